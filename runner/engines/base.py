@@ -34,6 +34,8 @@ class Resources:
     """Devices in all. On CPUs, that many processes compute."""
     torchrun: bool = True
     """Whether the launcher starts the command once a device. If not, it starts once a node and finds its own."""
+    own_threads: bool = False
+    """Whether the engine chooses its count of CPU threads itself. If not, each rank gets its share of the cores."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,8 @@ class Engine:
     """Its own rules of a valid layout, besides the common ones."""
     packages: ClassVar[tuple[str, ...]] = ()
     """Distributions that its interpreter must have."""
+    optional_packages: ClassVar[tuple[str, ...]] = ()
+    """Distributions that it uses where its interpreter has them."""
     install: ClassVar[str] = ""
     """The command that brings them."""
     measures: ClassVar[bool] = True
@@ -80,6 +84,13 @@ class Engine:
     def needs(self, spec: RunSpec) -> tuple[str, ...]:
         """The distributions that this run's interpreter must have, where that depends on the options."""
         return self.packages
+
+    def diagnose(self, versions: Mapping[str, str], vendor: str | None) -> list[str]:
+        """For `doctor`: each fault of an installation, as sentences that end with the command that mends it.
+
+        `versions` has those of its packages that are installed. `vendor` is `nvidia` or `amd`, or None with no GPUs.
+        """
+        return []
 
     def check(self, spec: RunSpec) -> None:
         """Raises BadInput for what it cannot run, besides what its rules say."""

@@ -17,6 +17,8 @@ from typing import Any, NoReturn
 from runner.core.secrets import scrub
 
 FOLDER_VARIABLE = "MESHRUNNER_FOLDER"
+ADDRESS_VARIABLE = "MESHRUNNER_ADDRESS"
+"""The IP address at which the run's other nodes reach this one."""
 JOB_FILE = "job.json"
 SHARED_DISK_LAG_S = 90.0
 """NFS may show another node's writes a minute late."""
@@ -143,6 +145,8 @@ class Worker:
 def run_worker(main: Callable[[Worker], None]) -> NoReturn:
     """Runs a worker's main function, and records how and when it failed."""
     faulthandler.enable()
+    # As activating the environment would: engines call its `ninja` and `python3` by those names.
+    os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
     worker = Worker()
     faulthandler.dump_traceback_later(max(worker.deadline - time.time(), 0.01))  # to show where a rank hangs
     worker.introduce()

@@ -15,7 +15,7 @@ from runner.core.point import read_point
 from runner.core.spec import RunSpec
 from runner.core.store import write_atomically
 from runner.engines.base import interpreter, load_engine
-from runner.engines.worker_protocol import FOLDER_VARIABLE, JOB_FILE
+from runner.engines.worker_protocol import ADDRESS_VARIABLE, FOLDER_VARIABLE, JOB_FILE
 from runner.launch.machine import usable_cores
 from runner.launch.processes import MARK_VARIABLE, descendants, end_all, new_mark
 from runner.launch.rank import adopt_orphans, die_with_parent
@@ -105,9 +105,12 @@ def _starter(spec: RunSpec, placement: Placement, port: int) -> list[str]:
 
 
 def _environment(spec: RunSpec, folder: Path, placement: Placement, port: int) -> dict[str, str]:
-    devices_here = load_engine(spec.engine.name).resources(spec).gpus // placement.nodes * placement.ranks_here
+    resources = load_engine(spec.engine.name).resources(spec)
+    devices_here = resources.gpus // placement.nodes * placement.ranks_here
     cores = min(len(usable_cores()), int(os.environ.get("SLURM_CPUS_PER_TASK", 2**20)))
-    defaults = _QUIET | {"OMP_NUM_THREADS": str(max(cores // devices_here, 1))}
+    defaults = _QUIET | {ADDRESS_VARIABLE: Placement.host}
+    if not resources.own_threads:
+        defaults["OMP_NUM_THREADS"] = str(max(cores // devices_here, 1))
     if placement.host == Placement.host:
         defaults["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
     # torchrun replaces these; a command that is started without it goes by them.

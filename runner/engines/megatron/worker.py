@@ -3,7 +3,6 @@
 import gc
 import importlib
 import json
-import os
 import runpy
 import shutil
 import sys
@@ -70,8 +69,6 @@ def _load(job: Job, *, on_cpu: bool) -> tuple[ModuleType, ModuleType]:
     """The modules that hold the code base's training loop and its argument parser."""
     if job.code_base:
         sys.path.insert(0, job.code_base)
-        # Its Makefile builds the dataset's C++ helper for the first python3 on the path.
-        os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     if job.deepspeed:
         return importlib.import_module("megatron.training"), importlib.import_module("megatron.arguments")
     if not hasattr(typing, "override"):  # Python 3.11

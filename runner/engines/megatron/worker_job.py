@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 DEEPSPEED_CONFIG = "ds_config.json"
 """In the run's folder, where the workers start."""
@@ -35,5 +35,5 @@ class Job:
     data: Data
 
     @classmethod
-    def parse(cls, stored: Mapping[str, Any]) -> Self:
+    def parse(cls, stored: Mapping[str, Any]) -> "Job":
         return cls(**{**stored, "data": Data(**stored["data"])})

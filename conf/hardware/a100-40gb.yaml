@@ -15,4 +15,4 @@ link_gb_s: 300  # [ml-eng] NVLink 3
 internode_gbps_per_node: 1600  # assumed: a 200 Gb/s port a GPU
 host_link_gb_s: 31  # [ml-eng] PCIe 4
 host_speed: 0.75  # assumed: a server of 2020
-driver_names: ['\ba100(?!.*(pcie|80g))']
+driver_names: ['\ba100(?!.*pcie\b|(.*\b)?80gb?\b)']

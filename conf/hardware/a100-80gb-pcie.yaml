@@ -15,4 +15,4 @@ link_gb_s: 31  # [ml-eng] PCIe 4
 internode_gbps_per_node: 200  # assumed
 host_link_gb_s: 31  # [ml-eng] PCIe 4
 host_speed: 0.75  # assumed: a server of 2020
-driver_names: ['\ba100(?!.*40g).*pcie']
+driver_names: ['\ba100(?!(.*\b)?40gb?\b).*pcie\b']

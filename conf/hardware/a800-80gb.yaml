@@ -16,4 +16,4 @@ link_gb_s: 200  # [llm-prof]
 internode_gbps_per_node: 1600  # assumed: a 200 Gb/s port a GPU
 host_link_gb_s: 31  # [ml-eng] PCIe 4
 host_speed: 0.75  # assumed: a server of 2020
-driver_names: ['\ba800\b(?!.*pcie)']
+driver_names: ['\ba800\b(?!.*pcie\b)']

@@ -14,4 +14,4 @@ link: switch
 link_gb_s: 450  # [ml-eng] NVLink 4
 internode_gbps_per_node: 400  # assumed
 host_link_gb_s: 450  # [ml-eng] NVLink C2C
-driver_names: ['\bgh200(?!.*144g)']
+driver_names: ['\bgh200(?!(.*\b)?14[14]gb?\b)']

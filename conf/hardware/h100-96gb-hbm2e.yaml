@@ -15,4 +15,4 @@ link: switch
 link_gb_s: 450  # [ml-eng] NVLink 4
 internode_gbps_per_node: 3200  # [ml-eng] DGX H100
 host_link_gb_s: 63  # [ml-eng] PCIe 5
-driver_names: ['\bh100.*96g']
+driver_names: ['\bh100(?!.*nvl\b)(.*\b)?96gb?\b', '^nvidia-h100$']

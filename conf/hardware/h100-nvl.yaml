@@ -1,10 +1,11 @@
 # NVIDIA H100 NVL, 94 GB; its bridges join pairs only, and are left out
 # [ml-eng] github.com/stas00/ml-engineering, compute/accelerator and network chapters (vendors' datasheets, matmul survey)
+# [nvidia] the table of nvidia.com/en-us/data-center/h100, as others quote it; torchtitan's MFU takes the same 835
 name: h100-nvl
 vendor: nvidia
 memory_gib: 93.1  # as CUDA reports it
 memory_gb_s: 3900  # [ml-eng]
-peak_tflops: {fp32: 67, fp16: 989, bf16: 989, fp8: 1979, int8: 1979}  # [ml-eng] the H100's chip
+peak_tflops: {fp32: 60, fp16: 835, bf16: 835, fp8: 1670, int8: 1670}  # [nvidia] half the figures with sparsity, but for fp32
 matmul_fraction: 0.803  # assumed: as the H100 SXM
 power_w: 400  # [ml-eng]
 portable_fraction: 0.58  # assumed: without Hopper's warpgroup instructions
@@ -14,4 +15,4 @@ link: pcie
 link_gb_s: 63  # [ml-eng] PCIe 5
 internode_gbps_per_node: 400  # assumed
 host_link_gb_s: 63  # [ml-eng] PCIe 5
-driver_names: ['\bh100.*nvl']
+driver_names: ['\bh100.*nvl\b']

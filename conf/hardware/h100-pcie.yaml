@@ -14,4 +14,4 @@ link: pcie
 link_gb_s: 63  # [ml-eng] PCIe 5
 internode_gbps_per_node: 400  # assumed
 host_link_gb_s: 63  # [ml-eng] PCIe 5
-driver_names: ['\bh100.*pcie']
+driver_names: ['\bh100(?!.*nvl\b).*pcie\b']

@@ -15,4 +15,4 @@ link: switch
 link_gb_s: 200  # [llm-prof]
 internode_gbps_per_node: 3200  # [ml-eng] DGX H100
 host_link_gb_s: 63  # [ml-eng] PCIe 5
-driver_names: ['\bh800\b(?!.*pcie)']
+driver_names: ['\bh800\b(?!.*(pcie|nvl)\b)']

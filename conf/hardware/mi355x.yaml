@@ -13,4 +13,4 @@ link: mesh
 link_gb_s: 535.5  # [ml-eng] seven XGMI links
 internode_gbps_per_node: 3200  # assumed: a 400 Gb/s port a GPU
 host_link_gb_s: 63  # [ml-eng] PCIe 5
-driver_names: ['\bmi355x']
+driver_names: ['\bmi355']

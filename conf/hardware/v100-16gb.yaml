@@ -14,4 +14,4 @@ link_gb_s: 150  # [ml-eng] NVLink 2
 internode_gbps_per_node: 400  # assumed: four 100 Gb/s ports
 host_link_gb_s: 16  # [llm-analysis] PCIe 3
 host_speed: 0.6  # assumed: a server of 2018
-driver_names: ['\bv100(?!.*(pcie|32g))']
+driver_names: ['\bv100(?!.*pcie\b|(.*\b)?32gb?\b)']

@@ -1,6 +1,7 @@
 """A device, the nodes that hold it and the links between them."""
 
 import re
+from collections.abc import Sequence
 from functools import cache
 from typing import Annotated, Literal, Self
 
@@ -14,6 +15,9 @@ from runner.core.record import Count, Positive, Record
 Fraction = Annotated[Positive, Field(ge=1e-3, le=1)]
 Figure = Annotated[Positive, Field(ge=1e-3, le=1e9)]
 _NOT_PRESETS = ("detect",)
+_MIG_SLICE = r"\dg-\d+gb"  # such as 3g.40gb, which has only a part of the chip
+_MODEL = re.compile(r"\b(?:[abhlv]|g[bh]|mi|rtx)\d+")
+_GPU_MEMORY = re.compile(r"(gpu-?(?:mem|ram)|vram|hbm|(?=\d+gb$))-?(\d+)(?:gi?b?)?")  # a bare 40g is a network
 
 
 class Hardware(Record):
@@ -72,7 +76,7 @@ class Hardware(Record):
         word = _word(device_name)
         # Drivers differ by a few percent in what they hold back.
         same_size = memory_gib is None or abs(self.memory_gib / memory_gib - 1) < 0.1
-        whole = not re.search(r"\d+g-\d+gb", word)  # a MIG slice, such as 3g.40gb, has only a part of the chip
+        whole = not re.search(_MIG_SLICE, word)
         return same_size and whole and any(re.search(pattern, word) for pattern in self.driver_names)
 
 
@@ -94,7 +98,31 @@ def match_preset(device_name: str, memory_gib: float | None = None) -> Hardware 
     None where no preset matches, or where several do and the memory, if given, does not single one out.
     """
     found = [one for one in map(load_preset, preset_names()) if one.describes(device_name, memory_gib)]
+    if len(found) > 1 and memory_gib:  # the driver calls both the 94 GB and the 96 GB card 'NVIDIA H100'
+        found = [one for one in found if abs(one.memory_gib / memory_gib - 1) < 0.01]
+    elif len(found) > 1 and _word(device_name).startswith("nvidia-"):  # a person means the usual card by that name
+        return match_preset(_word(device_name).removeprefix("nvidia-"))
     return found[0] if len(found) == 1 else None
+
+
+def match_node(gpu_type: str, features: Sequence[str]) -> Hardware | None:
+    """The preset for a Slurm node's type of GPU, which may be empty.
+
+    Most features are about other things: `nvlink`, `pcie_gen5`, `mem_96g`. One counts only if it names this model of
+    GPU, or is nothing but a form or a size that no name gives.
+    """
+    names, words = [_word(gpu_type)], [_word(feature) for feature in features]
+    models = set(_MODEL.findall(names[0]))
+    for word in words:
+        named = set(_MODEL.findall(word))
+        if named and (named & models or not models) and not re.search(_MIG_SLICE, word):
+            names.append(word)
+    said = " ".join(names)
+    if not re.search(r"sxm|hbm3|pcie|nvl\b", said) and not any(word.startswith("sxm") for word in words):
+        names += [word for word in words if word in ("pcie", "nvl")]
+    if not re.search(r"\dgb?\b", said):
+        names += [f"{size[2]}gb" for word in words if (size := _GPU_MEMORY.fullmatch(word))]
+    return match_preset(" ".join(names)) or match_preset(gpu_type)
 
 
 @cache

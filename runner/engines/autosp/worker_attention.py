@@ -4,7 +4,6 @@ Ulysses trades a share of the tokens with all heads for all tokens with a share 
 """
 
 from collections.abc import Sequence
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torch.nn import functional
 from transformers import AttentionInterface
 
 from runner.engines.autosp.worker_ranks import Place
+from runner.engines.autosp.worker_segments import Segments
 
 # With "flash" in the name, Qwen's towers hand over all their patches at once and do not cut them into images first.
 # transformers builds no mask for a name that it does not know.
@@ -42,13 +42,10 @@ def _seats(shares: Sequence[range]) -> list[int]:
 
 
 class Ulysses:
-    """Attention within each of a sequence's consecutive `segments`, of which every rank holds `rows` rows."""
+    """Attention within each of a sequence's `segments`, of which every rank holds `rows` rows."""
 
-    def __init__(
-        self, place: Place, heads: int, kv_heads: int, rows: int, segments: Sequence[int], causal: bool
-    ) -> None:
-        self._rows, self._length, self._causal = rows, sum(segments), causal
-        self._runs = [(len(list(run)), length) for length, run in groupby(segments)]
+    def __init__(self, place: Place, heads: int, kv_heads: int, rows: int, segments: Segments) -> None:
+        self._rows, self._length, self._segments = rows, segments.length, segments
         self._exchanged = DistributedAttention(self._attend, place.group, 2, 1) if place.sp > 1 else None
 
         def picker(picks: list[int], available: int) -> Tensor | None:
@@ -78,25 +75,12 @@ class Ulysses:
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         """All [batch, all rows, seats, width]. Padded rows and spare seats cost no compute, and come back as zeros."""
-        batch, rows, seats, _ = query.shape
+        _, rows, seats, _ = query.shape
         query = query[:, : self._length, : self._heads]
         key, value = (part[:, : self._length, : self._kv_heads] for part in (key, value))
         if not (self._evenly_grouped and _fused_kernel_groups_heads(query)):
             key, value = _pick(key, self._kv_of_each_query), _pick(value, self._kv_of_each_query)
-
-        # Neighbouring segments of one length go through the kernel together, as a batch.
-        sizes = [count * length for count, length in self._runs]
-        runs = zip(*(part.split(sizes, 1) if len(sizes) > 1 else [part] for part in (query, key, value)), strict=True)
-        outputs = []
-        for (count, length), run in zip(self._runs, runs, strict=True):
-            queries, keys, values = (
-                part.reshape(batch * count, length, *part.shape[2:]).transpose(1, 2) for part in run
-            )
-            output = functional.scaled_dot_product_attention(
-                queries, keys, values, is_causal=self._causal, scale=scale, enable_gqa=key.shape[2] < self._heads
-            )
-            outputs.append(output.transpose(1, 2).reshape(batch, count * length, self._heads, -1))
-        output = torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
+        output = self._segments.attend(query, key, value, scale)
         padding = (0, 0, 0, seats - self._heads, 0, rows - self._length)
         return functional.pad(output, padding) if any(padding) else output
 
@@ -106,7 +90,10 @@ def _pick(heads: Tensor, picks: Tensor | None) -> Tensor:
 
 
 def _fused_kernel_groups_heads(query: Tensor) -> bool:
-    """On a GPU only flash attention does. Without it, grouped heads would get the kernel that stores every score."""
+    """On a GPU, cuDNN's attention and FlashAttention do, and both need 16 bits and Ampere or later.
+
+    Without them, grouped heads would get the kernel that stores every score.
+    """
     if not query.is_cuda:
         return True
     return bool(query.dtype != torch.float32 and torch.cuda.get_device_capability(query.device) >= (8, 0))

@@ -13,6 +13,7 @@ from runner.engines.autosp.worker_job import Job
 from runner.engines.autosp.worker_loss import NO_LABEL, LossHead
 from runner.engines.autosp.worker_ranks import Place
 from runner.engines.autosp.worker_route import Route
+from runner.engines.autosp.worker_segments import Segments
 from runner.engines.autosp.worker_vision import TOWERS, patch_grids
 from runner.engines.autosp.worker_weights import DTYPES, describe_model
 
@@ -35,7 +36,8 @@ class ShardedModel(nn.Module):
         decoder = self.whole.get_decoder()
         heads = decoder.config.num_attention_heads
         kv_heads = getattr(decoder.config, "num_key_value_heads", heads)
-        attend_through(Ulysses(place, heads, kv_heads, rows, [job.seq_len], causal=True), decoder)
+        whole_sequence = Segments([job.seq_len], job.micro_batch, causal=True, device=place.device)
+        attend_through(Ulysses(place, heads, kv_heads, rows, whole_sequence), decoder)
         self._positions = place.shard(torch.arange(job.seq_len)[None]).to(place.device)
         if hasattr(decoder, "rotary_emb"):
             decoder.rotary_emb = _Rotation(decoder.rotary_emb, self._rotary_positions(visual), job, place)

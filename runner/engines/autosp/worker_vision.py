@@ -1,6 +1,6 @@
 """The vision towers, run on a rank's share of the patches. Every layer is transformers' own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Protocol
 
@@ -13,6 +13,7 @@ from runner.engines.autosp.worker_attention import Ulysses, attend_through
 from runner.engines.autosp.worker_job import Job
 from runner.engines.autosp.worker_ranks import Place
 from runner.engines.autosp.worker_route import Route
+from runner.engines.autosp.worker_segments import Segments
 
 
 class Tower(Protocol):
@@ -35,6 +36,10 @@ def patch_grids(job: Job, merge: int) -> Tensor:
     return torch.tensor([[1, rows * merge, columns * merge] for rows, columns in job.image_grids])
 
 
+def _within(job: Job, place: Place, heads: int, rows: int, lengths: Sequence[int]) -> Ulysses:
+    return Ulysses(place, heads, heads, rows, Segments(lengths, job.micro_batch, causal=False, device=place.device))
+
+
 class QwenTower:
     """Qwen2-VL and Qwen2.5-VL. Patches are dealt in the groups that merge into a token."""
 
@@ -47,14 +52,16 @@ class QwenTower:
         self.patches = sum(images)
         self.patch_values = config.in_channels * config.temporal_patch_size * config.patch_size**2
         rows = place.share(self.patches, group)
-        within = partial(Ulysses, place, config.num_heads, config.num_heads, rows, causal=False)
+        within = partial(_within, job, place, config.num_heads, rows)
 
         attend_through(within(images), visual.blocks)
         token_order = torch.arange(self.patches // group)
         if hasattr(config, "window_size"):
-            token_order, windows = _windows(grids, config.spatial_merge_size, config.window_size, config.patch_size)
+            token_order, edges = get_vision_window_index(
+                grids, config.spatial_merge_size, config.window_size, config.patch_size
+            )
             windowed = [block for at, block in enumerate(visual.blocks) if at not in config.fullatt_block_indexes]
-            attend_through(within(windows), nn.ModuleList(windowed))
+            attend_through(within(edges.diff().tolist()), nn.ModuleList(windowed))
 
         self.own_patches = place.shard((token_order[:, None] * group + torch.arange(group)).flatten(), group)
         self.token_rows, self.token_share = token_order.argsort(), rows // group
@@ -70,21 +77,6 @@ class QwenTower:
         return self._visual.merger(hidden).unflatten(0, (len(pixels), self.token_share))
 
 
-def _windows(grids: Tensor, merge: int, window_pixels: int, patch_pixels: int) -> tuple[Tensor, list[int]]:
-    """An order of the visual tokens that keeps each window together, and the windows' patches in that order.
-
-    An image's windows are sorted by size, so that they take four kernel calls at most.
-    """
-    orders, windows, start = [], [], 0
-    for grid in grids:
-        order, ends = get_vision_window_index(grid[None], merge, window_pixels, patch_pixels)
-        sizes = ends.diff()
-        orders.append(start + order[sizes.repeat_interleave(sizes // merge**2).argsort(stable=True)])
-        windows += sorted(sizes.tolist())
-        start += len(order)
-    return torch.cat(orders), windows
-
-
 class InternTower:
     """InternVL. A tile is a class token and its patches, so patches are regrouped into tokens after the last layer."""
 
@@ -96,7 +88,7 @@ class InternTower:
         self.patch_values = config.num_channels * config.patch_size[0] * config.patch_size[1]
         all_rows = torch.arange(tiles * (1 + tile_patches))
         rows, heads = place.share(len(all_rows)), config.num_attention_heads
-        attend_through(Ulysses(place, heads, heads, rows, [1 + tile_patches] * tiles, causal=False), self._tower)
+        attend_through(_within(job, place, heads, rows, [1 + tile_patches] * tiles), self._tower)
 
         own_rows = place.shard(all_rows)
         tile, position = own_rows // (1 + tile_patches), own_rows % (1 + tile_patches)

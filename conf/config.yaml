@@ -1,5 +1,6 @@
 # Every key is null until it is given: the engine and the preset then choose. docs/reference.md explains each.
 defaults:
+  - hydra/meshrunner
   - _self_
   - arch: qwen2vl
   - precision: auto
@@ -9,10 +10,6 @@ defaults:
   - hardware: detect
   - tracking: null # wandb where WANDB_PROJECT is set, and otherwise none
   - parallelism: none # last, so that a named layout can override other groups
-  - override hydra/sweeper: meshrunner
-  - override hydra/launcher: meshrunner
-  - override hydra/job_logging: none
-  - override hydra/hydra_logging: none
 
 # The layout: gpus = tp * pp * cp * sp * dp.
 tp: null

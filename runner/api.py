@@ -46,13 +46,14 @@ def sweep(*words: str, **keys: Any) -> "pd.DataFrame":
         for key, values in keys.items()
         if isinstance(values, list | tuple | range) and not Controls.owns(key)
     }
-    axes = [f"{key}={','.join(map(spelled, values))}" for key, values in swept.items()]
+    axes = [f"{key}={','.join(map(_spelled, values))}" for key, values in swept.items()]
     return load(_command(["-m"], [*words, *axes], {key: value for key, value in keys.items() if key not in swept}))
 
 
 def estimate(*words: str, **keys: Any) -> dict[str, Any]:
     """The `predicted` block of `engine=estimator`. It starts no process and writes no file."""
-    request, _ = one_request([*_words(words, keys), "engine=estimator"])
+    request, controls = one_request([*_words(words, keys), "engine=estimator"])
+    controls.refuse_all_but("prune", "dry_run", "repeats", verb="estimate")
     (point,) = freeze([request], Site.of([request]))
     if point.status == "invalid":
         raise BadInput(point.reason)
@@ -82,9 +83,13 @@ def load(folder: str | os.PathLike[str]) -> "pd.DataFrame":
     return frame
 
 
+def _spelled(value: object) -> str:
+    return spelled(value, from_python=True)
+
+
 def _words(words: Sequence[str], keys: Mapping[str, Any]) -> list[str]:
     given = {key: value for key, value in keys.items() if value is not None}
-    return [*words, *(f"{key}={value if key == 'out' else spelled(value)}" for key, value in given.items())]
+    return [*words, *(f"{key}={value if key == 'out' else _spelled(value)}" for key, value in given.items())]
 
 
 def _own_session() -> None:

@@ -58,7 +58,7 @@ def table(title: str, record: type[Record], prefix: str = "") -> Iterator[str]:
 
 def page() -> Iterator[str]:
     yield "# Reference\n\nEvery verb, group and key. `make docs` writes this page from the code."
-    yield "Where no default is shown, the engine or the preset chooses."
+    yield "Where no default is shown, the engine or the preset chooses. See also [how values are written](values.md)."
     yield "\n## Verbs\n\n| verb | does |\n|---|---|"
     yield from (
         f"| `{f'{name} {verb.takes}'.strip()}` | {verb.does} |".replace("|DIR", "\\|DIR")

@@ -3,12 +3,12 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_loader import ConfigLoader
@@ -22,9 +22,11 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.cli.controls import Controls
-from runner.cli.own_yaml import refuse_huge_yaml
-from runner.cli.words import parse, split
-from runner.core.errors import BadInput, Malformed, suggest
+from runner.cli.groups import accepted, group_of
+from runner.cli.keys import chosen_of, kind_at, kind_of_plugin, refuse_keys_of_other_verbs
+from runner.cli.loader import Loader, is_ours, params_of
+from runner.cli.words import as_recorded, key_of, parse, split
+from runner.core.errors import BadInput, Malformed
 from runner.core.paths import CONF, config_folders
 from runner.core.spec import RunSpec
 from runner.launch.freeze import Request
@@ -44,9 +46,6 @@ def hydra_errors() -> Iterator[None]:
 
 
 def _search_path(folders: Sequence[Path]) -> ConfigSearchPath:
-    for folder in (folder for folder in folders if folder != CONF):
-        for path in (*folder.glob("*.yaml"), *folder.glob("*/*.yaml")):
-            refuse_huge_yaml(path)
     search_path = create_config_search_path(f"file://{folders[0]}")
     for folder in reversed(folders[1:]):
         search_path.append("meshrunner", f"file://{folder}", anchor=SearchPathQuery(provider="main"))
@@ -59,9 +58,21 @@ def hydra_app() -> Iterator[Hydra]:
     version.setbase("1.3")
     try:
         with hydra_errors():
-            yield Hydra.create_main_hydra2("meshrunner", _search_path(config_folders()))
+            app = Hydra("meshrunner", Loader(_search_path(config_folders())))
+            GlobalHydra.instance().initialize(app)
+            yield app
     finally:
         GlobalHydra.instance().clear()
+
+
+@dataclass(frozen=True)
+class _Base:
+    """What one choice of groups composes."""
+
+    values: dict[str, Any]
+    interpolates: bool
+    params: list[str]
+    own_launcher: bool
 
 
 class Composer:
@@ -70,46 +81,42 @@ class Composer:
     def __init__(self, loader: ConfigLoader, master: DictConfig | None = None, config_name: str = "config") -> None:
         self.loader, self._master = loader, master
         self._config_name = master.hydra.job.config_name if master else config_name
-        self._bases: dict[tuple[str, ...], tuple[dict[str, Any], bool]] = {}
+        self._bases: dict[tuple[str, ...], _Base] = {}
         self._options = functools.cache(lambda group: loader.get_group_options(group) if "." not in group else [])
 
     def is_group(self, word: str) -> bool:
-        return bool(self._options(word.partition("=")[0].lstrip("+~").partition("@")[0]))
+        return bool(self._options(group_of(word)))
 
     def accepted(self, word: str) -> str:
-        """The word with the `++` that lets it add a key: it is for RunSpec to say which keys exist."""
-        key, _, value = word.partition("=")
-        if self.is_group(word):
-            return self._known_options(word, key, value)
-        return word if word.startswith(("+", "~", "hydra.", "hydra/")) else f"++{word}"
-
-    def _known_options(self, word: str, key: str, value: str) -> str:
-        if (key.startswith("~") and not value) or value.startswith(("glob(", "choice(")):
-            return word
-        known = self._options(key.lstrip("+~").partition("@")[0])
-        spelled = {option.lower(): option for option in known} | {option: option for option in known}
-        chosen = []
-        for option in (option.strip("'\"") for option in value.split(",")):
-            if not (found := spelled.get(option) or spelled.get(option.lower())):
-                raise Malformed(f"{key}={option[:80]} is not an option. {suggest(option[:80], known)}")
-            chosen.append(found)
-        return f"{key}={','.join(chosen)}"
+        """The word as Hydra takes it: with `++` before a key, or with a group's options by their own names."""
+        return accepted(word, self._options)
 
     def through_hydra(self, overrides: Sequence[str]) -> DictConfig:
         if self._master is not None:
             return self.loader.load_sweep_config(self._master, list(overrides))
         return self.loader.load_configuration(self._config_name, list(overrides), RunMode.RUN)
 
+    def base(self, overrides: Sequence[str]) -> _Base:
+        """Raises Malformed where the groups of a point change a setting of the whole command."""
+        groups = tuple(filter(self._chooses, overrides))
+        if groups not in self._bases:
+            config = self.through_hydra(groups)
+            values = _container(config, resolve=False)
+            interpolates = "${" in repr(values) or "???" in repr(values)
+            self._bases[groups] = _Base(values, interpolates, params_of(config), is_ours(config, "launcher"))
+        return self._bases[groups]
+
+    def _chooses(self, word: str) -> bool:
+        return self.is_group(word) or word.lstrip("+~").startswith("hydra.")
+
     def values(self, overrides: Sequence[str]) -> dict[str, Any]:
         """What Hydra composes from these overrides, resolved, without its own `hydra` node."""
-        groups = tuple(word for word in overrides if self.is_group(word) or word.lstrip("+~").startswith("hydra."))
+        groups = list(filter(self._chooses, overrides))
         plain = [_plain(word) for word in overrides if word not in groups]
         if None in plain:
             return resolved(self.through_hydra(overrides))
-        if groups not in self._bases:
-            base = _container(self.through_hydra(groups), resolve=False)
-            self._bases[groups] = base, "${" in repr(base) or "???" in repr(base)
-        values, interpolates = self._bases[groups]
+        base = self.base(groups)
+        values, interpolates = base.values, base.interpolates
         if interpolates and "hydra" in repr(values):
             return resolved(self.through_hydra(overrides))
         for path, value in filter(None, plain):
@@ -135,7 +142,7 @@ def _composer(folders: tuple[Path, ...], config_name: str, _edited: int) -> Comp
     setup_globals()
     if "name" not in JobRuntime().conf:
         JobRuntime().set("name", "meshrunner")
-    return Composer(ConfigLoaderImpl(_search_path(folders)), config_name=config_name)
+    return Composer(Loader(_search_path(folders)), config_name=config_name)
 
 
 def one_request(words: Sequence[str], verb: str | None = None) -> tuple[Request, Controls]:
@@ -148,27 +155,35 @@ def one_request(words: Sequence[str], verb: str | None = None) -> tuple[Request,
         )
         composer = _composer(folders, typed.config_name, edited)
         overrides = [composer.accepted(word) for word in typed.overrides]
-        values = composer.values(overrides)
+        values, base = composer.values(overrides), composer.base(overrides)
+    if swept := [key_of(word) for word in base.params if key_of(word) not in map(key_of, overrides)]:
+        raise BadInput(
+            f"hydra.sweeper.params sweeps {', '.join(swept)}, and `{verb or 'estimate'}` makes no sweep. "
+            "Give each one value, or add ~hydra.sweeper.params."
+        )
+    if verb in ("tune", "profile") and not base.own_launcher:
+        raise BadInput(
+            f"`{verb}` starts its own runs, and takes no hydra/launcher. For a cluster, give launcher=slurm."
+        )
     controls = Controls.of(values)
     return as_request(overrides, values, verb), controls.model_copy(update={"out": typed.out or controls.out})
 
 
 def as_request(overrides: Sequence[str], values: Mapping[str, Any], verb: str | None = None) -> Request:
-    """A composed config without what concerns only Hydra or the command as a whole."""
-    words = [word.removeprefix("++") for word in overrides]
-    own = [word for word in words if not Controls.owns(word) and not word.startswith("hydra")]
+    """A composed config without what concerns only Hydra or the command as a whole, and with one spelling a value."""
     for group in ("arch", "engine", "launcher", "hardware"):
         if not isinstance(values.get(group), Mapping):
             raise Malformed(f"No {group} is chosen. Give {group}=NAME; --help lists the names.")
     rest = {key: value for key, value in values.items() if key not in Controls.model_fields}
-    if isinstance(rest.get("parallelism"), Mapping):  # its file has no `@package` line, or a byte-order mark hides it
+    if isinstance(rest.get("parallelism"), Mapping):  # its file has no `@package` line
         layout = rest.pop("parallelism")
         rest |= {key: value for key, value in layout.items() if rest.get(key) is None}
     if not RunSpec.model_fields.keys() >= rest.keys():
-        from runner.cli.keys import refuse_keys_of_other_verbs  # late: it imports those verbs' options
-
         refuse_keys_of_other_verbs(rest, verb)
-    return Request(own, rest)
+    chosen = chosen_of({group: rest[group].get("name") for group in ("engine", "launcher")})
+    rest = kind_at(()).read(rest) | {group: kind_of_plugin(group, name).read(rest[group]) for group, name in chosen}
+    own = [word for word in overrides if not Controls.owns(word) and not word.removeprefix("++").startswith("hydra")]
+    return Request([as_recorded(word, chosen) for word in own], rest)
 
 
 def resolved(config: DictConfig) -> dict[str, Any]:

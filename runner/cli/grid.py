@@ -1,18 +1,21 @@
-"""Expands a sweep's words into points: grids, paired values, cases and a file of points."""
+"""Expands a sweep's words into points: grids, paired values, cases, a file of points and files' own sweeps."""
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from runner.cli.compose import Composer
 from runner.cli.controls import Controls
-from runner.cli.words import DEEPEST_NESTING, parse, spelled
+from runner.cli.keys import kind_at
+from runner.cli.words import flattened, in_grammar, key_of, parse, spelled
 from runner.core.errors import Malformed, suggest
+from runner.core.kinds import KeyPath, Kind
+from runner.core.user_files import read_at_most
+from runner.core.yaml_files import read_yaml
 
 MOST_POINTS = 100_000
 LARGEST_POINTS_FILE_BYTES = 2**24
@@ -22,7 +25,7 @@ Axis = list[tuple[str, ...]]
 
 def expand(words: Sequence[str], controls: Controls, composer: Composer) -> list[list[str]]:
     """In the order of Hydra's basic sweeper: the last word moves fastest."""
-    axes = {_key(word): _axis(word, composer) for word in words}
+    axes = {key_of(word): _axis(word, composer) for word in words}
     for key in Controls.model_fields:
         if len(axes.pop(key, ())) > 1:
             raise Malformed(f"{key} cannot be swept: it is a setting of the whole command.")
@@ -36,12 +39,35 @@ def expand(words: Sequence[str], controls: Controls, composer: Composer) -> list
     dimensions = [*axes.values(), *listed]
     refuse_too_many(math.prod(map(len, dimensions)) * controls.repeats)
     return [
-        list({_key(word): word for part in parts for word in part}.values()) for parts in itertools.product(*dimensions)
+        list({key_of(word): word for part in parts for word in part}.values())
+        for parts in itertools.product(*dimensions)
     ]
 
 
-def _key(word: str) -> str:
-    return word.partition("=")[0].lstrip("+~")
+def with_own_sweeps(
+    points: Sequence[list[str]], taken: list[str], typed: Collection[str], controls: Controls, composer: Composer
+) -> list[list[str]]:
+    """Each point becomes those of the `hydra.sweeper.params` that its own groups bring.
+
+    `taken` are the params that the points came from. They give way to a file's own, and those to the `typed` words.
+    """
+
+    def under(point: list[str], taken: list[str]) -> Iterator[list[str]]:
+        params = composer.base(point).params
+        if params == taken:
+            yield point
+            return
+        outdated = {key_of(word) for word in taken if word not in params} - {*map(key_of, typed)}
+        kept = [word for word in point if key_of(word) not in outdated]
+        held = {*map(key_of, kept)}
+        axes = [_axis(composer.accepted(word), composer) for word in params if key_of(word) not in held]
+        for parts in itertools.product(*axes):
+            yield from under([*kept, *itertools.chain(*parts)], params)
+
+    found = list(itertools.islice((one for point in points for one in under(point, taken)), MOST_POINTS + 1))
+    refuse_too_many(len(found) * controls.repeats)
+    # Points that differed only in a key which their file sweeps anew have become the same.
+    return found if found == points else list(map(list, dict.fromkeys(map(tuple, found))))
 
 
 def refuse_too_many(count: int) -> None:
@@ -80,49 +106,46 @@ def _pair(axes: dict[str, Axis], keys: Sequence[str]) -> None:
 
 def _cases(cases: Sequence[Any], others: Iterable[Axis], composer: Composer) -> Axis:
     keys = ("batch", "input_len", "output_len")
-    for key in sorted({_key(word) for axis in others for words in axis for word in words}.intersection(keys)):
+    for key in sorted({key_of(word) for axis in others for words in axis for word in words}.intersection(keys)):
         raise Malformed(f"{key} is given, and so is cases, which sets it. Give only one of them.")
     for case in cases or [cases]:
-        if not isinstance(case, list) or len(case) != len(keys) or any(type(count) is not int for count in case):
+        if not isinstance(case, list) or len(case) != len(keys) or any(isinstance(n, list | dict | None) for n in case):
             raise Malformed(
-                f"cases holds {str(case)[:80]}, and a case is [batch,input_len,output_len] in whole numbers. "
+                f"cases holds {str(case)[:80]}, and a case is [batch,input_len,output_len]. "
                 "Give a list of them, such as cases=[[8,512,128],[1,128,32]]."
             )
-    return [tuple(composer.accepted(f"{key}={n}") for key, n in zip(keys, case, strict=True)) for case in cases]
+    return [_words(zip(keys, case, strict=True), composer) for case in cases]
 
 
 def _listed(path: Path, axes: Mapping[str, Axis], composer: Composer) -> Axis:
-    try:
-        if path.stat().st_size > LARGEST_POINTS_FILE_BYTES:
-            raise Malformed(f"points={path} is larger than {LARGEST_POINTS_FILE_BYTES >> 20} MiB.")
-        with path.open("rb") as file:
-            listed = yaml.load(file, yaml.BaseLoader)  # scalars stay text, for Hydra's grammar to type
-    except OSError as error:
-        raise Malformed(f"points={path} cannot be read: {error.strerror}.") from None
-    except RecursionError:
-        raise Malformed(f"points={path} nests too deeply.") from None
+    content = read_at_most(path, LARGEST_POINTS_FILE_BYTES, limit_of="a file of points", key="points=")
+    listed = read_yaml(content, path, _kind_in_a_point)
     if isinstance(listed, dict) and list(listed) == ["points"]:
         listed = listed["points"]
     if not isinstance(listed, list) or not listed:
         raise Malformed(f"points={path} must hold a list of points, such as `- {{tp: 2, pp: 4}}`.")
-    swept = {_key(word) for axis in axes.values() if len(axis) > 1 for word in axis[0]}
+    swept = {key_of(word) for axis in axes.values() if len(axis) > 1 for word in axis[0]}
     axis = []
     for number, point in enumerate(listed, 1):
-        if point == "":
+        if point is None:
             continue
         if not isinstance(point, dict):
             raise Malformed(f"Point {number} of {path} is not a mapping of keys to values, such as `{{tp: 2, pp: 4}}`.")
-        words = list(itertools.islice(_flat(point, "", 0), 1000))
-        for key in map(_key, words):
-            if key in swept or Controls.owns(key):
+        values: dict[str, Any] = {}
+        for key, value in flattened(point):
+            if key_of(key) in swept or Controls.owns(key) or key_of(key).startswith(("hydra.", "hydra/")):
                 raise Malformed(f"Point {number} of {path} sets {key}, which is swept or set for the whole command.")
-        axis.append(tuple(map(composer.accepted, words)))
+            if key in values:
+                raise Malformed(f"Point {number} of {path} sets {key} twice. Keep one of them.")
+            values[key] = value
+        axis.append(_words(values.items(), composer))
     return axis
 
 
-def _flat(values: Mapping[str, Any], prefix: str, depth: int) -> Iterable[str]:
-    for key, value in values.items():
-        if isinstance(value, dict) and depth < DEEPEST_NESTING:
-            yield from _flat(value, f"{prefix}{key}.", depth + 1)
-        else:
-            yield f"{prefix}{key}={spelled(value, as_typed=True)}"
+def _kind_in_a_point(path: KeyPath) -> Kind:
+    keys = path[2:] if path[:1] == ("points",) else path[1:]
+    return kind_at([part for key in keys for part in (key_of(key).split(".") if isinstance(key, str) else [key])])
+
+
+def _words(values: Iterable[tuple[str, Any]], composer: Composer) -> tuple[str, ...]:
+    return tuple(composer.accepted(in_grammar(f"{key}={spelled(value)}")) for key, value in values)

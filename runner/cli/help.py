@@ -25,7 +25,8 @@ _KEYS = """\
   repeats paired points cases   sweeps beyond a grid; cases=[[8,512,128],...] is batch, input_len, output_len
   each_node                     run on each node of a partition or hostfile, and name the slow ones
   margin chance max_runs max_gpu_hours runs_a_round   when tune stops, and how many runs start together
-  arch.KEY engine.KEY launcher.KEY hardware.KEY       a group's own keys"""
+  arch.KEY engine.KEY launcher.KEY hardware.KEY       a group's own keys
+  Values may be written as in seq_len=128k total_tokens=15T time_limit_s=10m precision=bfloat16 hardware=H100."""
 _FLAGS = """\
   -m, --multirun       sweep over comma-separated values
   --config-dir DIR     your own YAML files, in DIR/arch, DIR/hardware and so on (or set MESHRUNNER_CONF)

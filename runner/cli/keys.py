@@ -1,6 +1,7 @@
-"""Which keys exist, read off the records that validate them."""
+"""Which keys exist and what each takes, read off the records that validate them."""
 
 import contextlib
+import functools
 from collections.abc import Mapping
 from typing import Any, Literal, get_args, get_origin
 
@@ -9,11 +10,11 @@ from pydantic.fields import FieldInfo
 from runner.cli.controls import Controls
 from runner.core.errors import BadInput, Malformed
 from runner.core.hardware import Hardware
+from runner.core.kinds import FREE, TEXT, KeyPath, Kind, kind_of, kind_of_records
 from runner.core.model import Model, Typical, Vision
+from runner.core.plugins import load_plugin, registered
 from runner.core.record import Record
 from runner.core.spec import RunSpec
-from runner.engines.base import load_engine
-from runner.launch.base import load_launcher
 from runner.planning.question import PlanOptions
 from runner.profiling.options import ProfileKeys
 from runner.tracking.options import Tracking
@@ -28,6 +29,40 @@ NESTED: dict[str, type[Record]] = {
     "hardware": Hardware,
     "tracking": Tracking,
 }
+Chosen = tuple[tuple[str, str], ...]
+"""The engine and the launcher, as far as they are known: each group with its name."""
+_PLUGINS = ("engine", "launcher")
+_HYDRAS_OWN = dict.fromkeys(("launcher", "job", "run", "sweep"), kind_of(str | int | float | bool))
+"""Much under these goes to sbatch or into the environment. Hydra's schemas make numbers of the text that needs it."""
+
+
+def chosen_of(names: Mapping[str, Any]) -> Chosen:
+    return tuple((group, str(names[group])) for group in _PLUGINS if str(names.get(group)) in registered(group))
+
+
+def kind_at(path: KeyPath, chosen: Chosen = ()) -> Kind:
+    """What a key of the composed config takes. Under an engine or launcher that is not known, what any of them does."""
+    match path:
+        case ["hydra", "sweeper", "params", *_]:
+            return TEXT
+        case ["hydra", node, *_]:
+            return _HYDRAS_OWN.get(str(node), FREE)
+        case ["engine" | "launcher" as group, *rest] if rest:
+            return kind_of_plugin(group, dict(chosen).get(group)).at(rest)
+    return kind_of_records(*TOP_LEVEL).at(path)
+
+
+@functools.cache
+def kind_of_plugin(group: str, name: str | None) -> Kind:
+    """Of the options of an engine or a launcher; with no name, of them all."""
+    return kind_of_records(*filter(None, (_options(group, one) for one in ([name] if name else registered(group)))))
+
+
+def _options(group: str, name: str) -> type[Record] | None:
+    with contextlib.suppress(BadInput):
+        options: type[Record] = load_plugin(group, name).Options
+        return options
+    return None
 
 
 def refuse_keys_of_other_verbs(values: Mapping[str, Any], verb: str | None) -> None:
@@ -42,12 +77,8 @@ def keys_under(group: str, chosen: Mapping[str, str]) -> dict[str, FieldInfo]:
     """Of the top level for an empty group. `chosen` may name the engine and the launcher."""
     if not group:
         return {name: field for record in TOP_LEVEL for name, field in record.model_fields.items()}
-    record = NESTED.get(group)
-    with contextlib.suppress(BadInput):
-        if group == "engine":
-            record = load_engine(chosen.get("engine", "autosp")).Options
-        elif group == "launcher":
-            record = load_launcher(chosen.get("launcher", "local")).Options
+    usual = {"engine": "autosp", "launcher": "local"}
+    record = _options(group, chosen.get(group, usual[group])) if group in usual else NESTED.get(group)
     return {name: field for name, field in record.model_fields.items() if name != "name"} if record else {}
 
 

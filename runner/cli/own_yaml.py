@@ -1,26 +1,64 @@
-"""Guards Hydra against a user's YAML file that it would take hours to expand."""
+"""Has Hydra read config files with our own YAML reader. Another Hydra app in the same process keeps Hydra's."""
 
 import contextlib
-import functools
 from pathlib import Path
+from typing import Any
 
-import yaml
+from hydra._internal.config_repository import ConfigRepository
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import OmegaConf
 
-from runner.core.errors import Malformed
+from runner.cli.groups import option_named
+from runner.cli.keys import chosen_of, kind_at
+from runner.core.errors import BadInput, Malformed
+from runner.core.kinds import TEXT, KeyPath, Kind
+from runner.core.paths import group_options
+from runner.core.user_files import read_at_most
+from runner.core.yaml_files import read_yaml
 
-MOST_VALUES = 100_000
+LARGEST_CONFIG_BYTES = 2**24
 
 
-def refuse_huge_yaml(path: Path) -> None:
-    """A file that cannot be read at all is left to Hydra, which says so if it is used."""
+class Repository(ConfigRepository):
+    def initialize_sources(self, config_search_path: ConfigSearchPath) -> None:
+        super().initialize_sources(config_search_path)
+        self.sources = [_Files(one.provider, one.path) if one.scheme() == "file" else one for one in self.sources]
 
-    @functools.cache
-    def values(node: yaml.Node) -> int:
-        if isinstance(node, yaml.MappingNode):
-            return 1 + sum(values(value) for _, value in node.value)
-        return 1 + sum(map(values, node.value)) if isinstance(node, yaml.SequenceNode) else 1
 
-    with contextlib.suppress(OSError, yaml.YAMLError, RecursionError):
-        text = path.read_bytes() if path.is_file() else b""
-        if b"&" in text and b"*" in text and values(yaml.compose(text, yaml.SafeLoader)) > MOST_VALUES:
-            raise Malformed(f"The aliases of {path} expand to over {MOST_VALUES:,} values, the most for a config.")
+class _Files(FileConfigSource):
+    def load_config(self, config_path: str) -> ConfigResult:
+        name = Path(self._normalize_file_name(config_path))
+        path = Path(f"{self.path}/{name}")
+        content = read_at_most(path, LARGEST_CONFIG_BYTES, limit_of="a config")
+        try:
+            header = self._get_header_dict(content.decode("utf-8-sig"))
+        except UnicodeDecodeError as error:
+            raise Malformed(f"{path} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from None
+        except ValueError as error:
+            raise Malformed(f"{path} has a header that is not as in `# @package _global_`: {error}.") from None
+        named = header["package"]
+        package = name.parent.parts if named in (None, "_group_") else str(named).split(".")
+        under = tuple(part for part in package if part not in ("_global_", "/"))
+        chosen = chosen_of({name.parent.name: name.stem})
+
+        def kind(keys: KeyPath) -> Kind:
+            return TEXT if keys[:1] == ("defaults",) else kind_at((*under, *keys), chosen)
+
+        if not isinstance(values := read_yaml(content, path, kind), dict | list | None):
+            raise Malformed(f"{path} must hold keys and values, such as `tp: 2`.")
+        if isinstance(values, dict) and isinstance(values.get("defaults"), list):
+            values["defaults"] = list(map(_by_own_name, values["defaults"]))
+        config = OmegaConf.create({} if values is None else values)
+        return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", config, header)
+
+
+def _by_own_name(default: Any) -> Any:
+    """Such as `override /hardware: H100` in a defaults list. Hydra itself refuses an option that does not exist."""
+    if isinstance(default, dict) and len(default) == 1:
+        ((key, option),) = default.items()
+        if (group := key.rpartition(" ")[2].lstrip("/")) in ("hardware", "precision") and isinstance(option, str):
+            with contextlib.suppress(BadInput):
+                return {key: option_named(group, option, group_options(group))}
+    return default

@@ -1,17 +1,21 @@
 """Reads a command's words, and puts them in the form that Hydra's grammar takes."""
 
+import contextlib
 import functools
 import itertools
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
+from runner.cli.as_typed import as_typed, written_out
+from runner.cli.keys import Chosen, chosen_of, kind_at
 from runner.core.errors import Malformed, suggest
 from runner.core.paths import CONF_VARIABLE
 
@@ -22,6 +26,8 @@ _KEY = re.compile(r"(\+{0,2}|~)[\w./@-]+")
 _PLAIN = re.compile(r"\+{0,2}[\w./]+=[\w.,/-]+", re.ASCII)
 _STRUCTURE = re.compile(r"""[\['"]|\{(?![\w.]+\})""")  # but `{python} train.py` is text
 _SWEEP_FUNCTION = re.compile(r"(range|choice|glob|interval|sort|shuffle|tag|int|float|str|bool)\(")
+_ONE_WORD = re.compile(r"[\w./+-]+", re.ASCII)
+_QUOTED_WORD = re.compile(r"'([\w.+-]+)'", re.ASCII)
 _VALUE_FLAGS = {"--config-dir": "dir", "-cd": "dir", "--config-name": "name", "-cn": "name"}
 
 
@@ -38,6 +44,7 @@ def split(words: Sequence[str]) -> Words:
     if len(words) > MOST_WORDS or any(len(word) > LONGEST_WORD for word in words):
         raise Malformed(f"A command takes at most {MOST_WORDS} words of {LONGEST_WORD} characters. Use points=FILE.")
     found, rest = Words(), iter(words)
+    chosen = chosen_of(dict(word.partition("=")[::2] for word in words))
     for word in rest:
         key, has_value, value = word.partition("=")
         if word in ("-m", "--multirun"):
@@ -67,17 +74,22 @@ def split(words: Sequence[str]) -> Words:
                 raise Malformed("out= needs a folder.")
             found.out = value
         else:
-            found.overrides.append(in_grammar(word))
+            found.overrides.append(in_grammar(word, chosen))
     return found
 
 
-def in_grammar(word: str) -> str:
-    """The word, with its value quoted if that is text which Hydra refuses, such as a path with an accent."""
-    if _PLAIN.fullmatch(word) and ",," not in word and not word.endswith(",") and "=," not in word:
-        return word
+def key_of(word: str) -> str:
+    return word.partition("=")[0].lstrip("+~")
+
+
+def in_grammar(word: str, chosen: Chosen = ()) -> str:
+    """The word, with text quoted that Hydra would take for a number, or refuse, such as a path with an accent."""
     key, _, value = word.partition("=")
     if sum(map(value.count, "[{(")) > DEEPEST_NESTING and _depth(value) > DEEPEST_NESTING:
         raise Malformed(f"The value of {key} nests deeper than {DEEPEST_NESTING} levels.")
+    word = as_typed(word, chosen)
+    if _PLAIN.fullmatch(word) and ",," not in word and not word.endswith(",") and "=," not in word:
+        return word
     try:
         parse(word)
     except Malformed:
@@ -95,22 +107,49 @@ def _depth(value: str) -> int:
     return deepest
 
 
-def spelled(value: object, *, as_typed: bool = False, depth: int = 0) -> str:
-    """A value in Hydra's grammar. Text stays text, but `as_typed` leaves such text as 2 or true for Hydra to type."""
+@functools.lru_cache(maxsize=65536)
+def as_recorded(word: str, chosen: Chosen) -> str:
+    """One point's word as it is stored and shown: one spelling for a value, and no quotes that a command needs not."""
+    key, _, value = word.removeprefix("++").partition("=")
+    if key.startswith("~"):
+        return word
+    kind = kind_at(key_of(word).split("."), chosen)
+    if _ONE_WORD.fullmatch(value):  # a sweeper writes true as True, and a True that was typed has quotes by now
+        return f"{key}={written_out(kind, value.lower() if value in ('True', 'False') else value)}"
+    meant = kind.read(parse(word).value())
+    plainest = _QUOTED_WORD.sub(r"\1", value if isinstance(meant, list | dict) else spelled(meant))
+    for form in (plainest, value) if _QUOTED_WORD.search(value) or not isinstance(meant, str) else (value,):
+        with contextlib.suppress(Malformed):
+            again = parse(as_typed(f"{key}={form}", chosen))
+            if not again.is_sweep_override() and repr(kind.read(again.value())) == repr(meant):
+                return f"{key}={form}"
+    return f"{key}={spelled(meant)}"
+
+
+def spelled(value: object, *, from_python: bool = False, depth: int = 0) -> str:
+    """A value in Hydra's grammar, where text stays text. `from_python` keeps the capital of True and False."""
     if isinstance(value, Mapping | list | tuple):
         if depth > 3 or len(value) > MOST_WORDS:
             raise Malformed(f"A value nests too deeply, or has over {MOST_WORDS} items.")
-        inner = functools.partial(spelled, as_typed=as_typed, depth=depth + 1)
+        inner = functools.partial(spelled, from_python=from_python, depth=depth + 1)
         if isinstance(value, Mapping):
             return "{" + ",".join(f"{key}:{inner(item)}" for key, item in value.items()) + "}"
         return "[" + ",".join(map(inner, value)) + "]"
-    if value is None or (as_typed and value in ("", "~")):
+    if value is None:
         return "null"
     if not isinstance(value, str | os.PathLike):
-        return str(value).lower()
+        return str(value) if from_python else str(value).lower()
     text = str(value)
-    bare = re.fullmatch(r"[\w./+-]+", text, re.ASCII) and (as_typed or isinstance(parse(f"a={text}").value(), str))
-    return text if bare else quoted(text)
+    return text if _ONE_WORD.fullmatch(text) and isinstance(parse(f"a={text}").value(), str) else quoted(text)
+
+
+def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value with its dotted key."""
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
 
 
 def quoted(text: str) -> str:

@@ -3,14 +3,12 @@
 from collections.abc import Collection
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from runner.core.record import Count, CountOrZero, Positive, Record
 
 MOST_CALLS = 16
 Name = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,39}$")]
-Times = Annotated[Count, BeforeValidator(lambda given: int(given) if str(given).isdecimal() else given)]
-"""A count, which a file may have quoted."""
 
 
 class Call(Record):
@@ -20,7 +18,7 @@ class Call(Record):
     does: Literal["generate", "score", "train"]
     after: tuple[Name, ...] = ()
     """The calls whose results it needs, all listed before it."""
-    samples: Times | None = None
+    samples: Count | None = None
     """Its sequences for each prompt, where they are not the iteration's."""
 
 
@@ -31,9 +29,9 @@ class Graph(Record):
     calls: Annotated[tuple[Call, ...], Field(min_length=1, max_length=MOST_CALLS)]
     scalar_heads: tuple[Name, ...] = ()
     """Roles whose head gives one number for a token, and no logits."""
-    samples: Times = 1
-    mini_batches: Times = 1
-    epochs: Times = 1
+    samples: Count = 1
+    mini_batches: Count = 1
+    epochs: Count = 1
     """With `samples` and `mini_batches`, the defaults of the top-level keys of these names."""
 
     @property

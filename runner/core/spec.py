@@ -7,13 +7,16 @@ from pydantic import Field
 
 from runner.core.hardware import Hardware
 from runner.core.model import Model
-from runner.core.record import Choice, Count, CountOrZero, Positive, Record
+from runner.core.record import Amount, Choice, Count, CountOrZero, Length, LengthOrZero, Positive, Record, Seconds
 from runner.core.rlhf import CallPlacement, Graph
+from runner.core.spelling import SWITCHES, Spelled
 
 Workload = Literal["train", "forward", "generate", "serve", "rlhf"]
 Precision = Literal["fp32", "fp16", "bf16", "fp8", "int8", "int4"]
 Recompute = Literal["none", "selective", "full"]
 Device = Literal["cpu", "cuda"]
+ProfileStore = Annotated[str, Spelled(lambda text: text if SWITCHES.get(text.lower(), True) else "none")]
+"""`false` and `off` are other words for `none`."""
 
 DEGREES = ("tp", "pp", "cp", "sp", "dp")
 """Their product is `gpus`."""
@@ -95,28 +98,28 @@ class RunSpec(Record):
     """Sequences in one forward pass of a data-parallel rank."""
     global_batch: Count | None = None
     """Sequences in one step."""
-    seq_len: Count | None = None
+    seq_len: Length | None = None
     """Tokens in a sequence, text and visual together."""
-    visual_tokens: CountOrZero | None = None
+    visual_tokens: LengthOrZero | None = None
     """How many of a sequence's tokens come from images."""
     images: Count | None = None
     """Images in a sequence, which share its visual tokens."""
 
     batch: Count | None = None
     """Requests generated at once."""
-    input_len: Count | None = None
+    input_len: Length | None = None
     """Tokens in a prompt."""
-    output_len: Count | None = None
+    output_len: Length | None = None
     """Tokens generated for a request."""
-    max_ttft_s: Positive | None = None
+    max_ttft_s: Seconds | None = None
     """The longest acceptable wait for a request's first token."""
-    max_tpot_s: Positive | None = None
+    max_tpot_s: Seconds | None = None
     """The longest acceptable time for each later token."""
     rate: Annotated[Positive, Field(ge=0.001, le=1_000_000)] | None = None
     """Requests that arrive in a second, on average."""
     concurrency: Count | None = None
     """The most requests in flight. With no `rate`, each answer brings the next request at once."""
-    requests: Annotated[Count, Field(le=1_000_000)] | None = None
+    requests: Annotated[Amount, Field(le=1_000_000)] | None = None
     """Requests in a served load."""
     length_spread: Annotated[float, Field(strict=True, ge=0, lt=1)] | None = None
     """Served lengths are spread evenly, up to this share either side of `input_len` and `output_len`."""
@@ -135,18 +138,18 @@ class RunSpec(Record):
     """RLHF: training passes over an iteration's samples."""
     output_spread: Annotated[float, Field(strict=True, ge=0, le=3)] | None = None
     """RLHF: the standard deviation of the logarithm of an answer's length, whose mean is `output_len`."""
-    max_output_len: Count | None = None
+    max_output_len: Length | None = None
     """RLHF: the length at which an answer is cut off; twice `output_len` unless given."""
     asynchronous: bool | None = None
     """RLHF: generate the next samples during training, with weights one step old. This changes the algorithm."""
 
-    iters: Annotated[Count, Field(le=1_000_000)] | None = None
+    iters: Annotated[Amount, Field(le=1_000_000)] | None = None
     """Timed steps. Unless given, timing stops when the interval is tight or `budget_s` is spent."""
     warmup: CountOrZero = 3
     """Untimed steps that come first."""
-    budget_s: Positive = 60.0
+    budget_s: Seconds = 60.0
     """Timed seconds after which a run with no `iters` stops; 10 on a CPU."""
-    time_limit_s: Positive = 1800.0
+    time_limit_s: Seconds = 1800.0
     """A run that takes longer, start-up included, ends as `timeout`."""
     seed: CountOrZero = 0
     """Decides the weights and the data."""
@@ -154,7 +157,7 @@ class RunSpec(Record):
     """Variables for the workers."""
     calibration: str | None = None
     """A file of constants for the estimator, in place of the shipped ones."""
-    profile: str | None = None
+    profile: ProfileStore | None = None
     """A store of timings for the estimator in place of the user's own, or `none`. Resolved: those that it uses."""
 
 

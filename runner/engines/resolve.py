@@ -37,13 +37,10 @@ def resolve(values: Mapping[str, Any], typed: Collection[str] = ()) -> RunSpec:
 def complete(values: Mapping[str, Any], typed: Collection[str] = ()) -> RunSpec:
     """Checks keys and types and fills in the defaults, but does not yet ask whether the layout can run."""
     given = {key: value for key, value in values.items() if value is not None}
-    given |= {key: given[key].lower() for key in ("recompute", "precision") if isinstance(given.get(key), str)}
-    if given.get("precision") == "auto":
+    if str(given.get("precision")).lower() == "auto":
         del given["precision"]
     if isinstance(given.get("calibration"), str):  # results.csv names it, and is read from any folder
         given["calibration"] = str(Path(given["calibration"]).expanduser().absolute())
-    if given.get("profile") is False:
-        given["profile"] = "none"
     for group in ("arch", "engine"):
         if not isinstance(given.get(group), Mapping) or (group == "engine" and "name" not in given[group]):
             raise Malformed(f"No {group} is chosen. Give {group}=NAME; --help lists the names.")
@@ -103,11 +100,7 @@ def _variables(env: Any) -> Any:
             or "\0" in str(value)
         ):
             raise Malformed(f"env.{name}={value} is not a variable with one value. Quote it: \"env.NAME='a,b'\".")
-    return {
-        name: json.dumps(value) if isinstance(value, bool) else str(value)
-        for name, value in env.items()
-        if value is not None
-    }
+    return {name: value for name, value in env.items() if value is not None}
 
 
 def _check_workload(workload: str, given: Mapping[str, Any], engine: Engine, name: str) -> None:

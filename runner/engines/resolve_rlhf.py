@@ -5,14 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from runner.core.errors import BadInput, Malformed, either, suggest
 from runner.core.hf import read_model
+from runner.core.kinds import kind_of_records
 from runner.core.model import Model
 from runner.core.paths import config_folders, group_options
+from runner.core.record import Record
 from runner.core.rlhf import PLACEMENT_KEYS, CallPlacement, Graph
 from runner.core.user_files import read_at_most
+from runner.core.yaml_files import read_yaml
 
 LARGEST_FILE_BYTES = 2**16
 USUAL_PROMPTS, USUAL_SMALL_PROMPTS = 512, 16
@@ -85,7 +86,7 @@ def _graph(algorithm: Any) -> Graph:
         raise Malformed(
             f"algorithm={name[:80]} is not known. {suggest(name, group_options('algorithms'))} Or give a YAML file."
         )
-    return Graph.parse({"name": path.stem} | _read(path), f"{path}: ")
+    return Graph.parse({"name": path.stem} | _read(path, Graph), f"{path}: ")
 
 
 def _model(role: str, given: Any, actor: Model) -> Model:
@@ -96,7 +97,8 @@ def _model(role: str, given: Any, actor: Model) -> Model:
     if "name" not in keys:
         return Model.parse(actor.model_dump(exclude={"hf_config", "source"}) | keys, f"roles.{role}.")
     if path := _preset("arch", str(keys["name"])):
-        return Model.parse(keys | _read(path) | {key: keys[key] for key in keys.keys() - {"name"}}, f"roles.{role}.")
+        edits = {key: keys[key] for key in keys.keys() - {"name"}}
+        return Model.parse(keys | _read(path, Model) | edits, f"roles.{role}.")
     if len(keys) == 1:
         raise Malformed(
             f"roles.{role}={keys['name'][:80]} is not a preset. {suggest(keys['name'], group_options('arch'))}"
@@ -125,14 +127,9 @@ def _preset(group: str, name: str) -> Path | None:
     return next(path for path in paths if path.exists()) if known else None
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path, record: type[Record]) -> dict[str, Any]:
     content = read_at_most(path, LARGEST_FILE_BYTES, limit_of="a graph or a model")
-    try:
-        if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(content, yaml.SafeLoader)):
-            raise Malformed(f"{path} has a YAML alias, which is not taken here. Write the value out.")
-        values = yaml.safe_load(content)
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise Malformed(f"{path} is not YAML: {' '.join(str(error).split())[:200]}") from None
+    values = read_yaml(content, path, kind_of_records(record).at)
     if not isinstance(values, dict):
         raise Malformed(f"{path} must hold keys and values; conf/algorithms/ppo.yaml is an example.")
     return {key: value for key, value in values.items() if value is not None}

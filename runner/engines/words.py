@@ -17,7 +17,7 @@ def _as_words(value: Any) -> Any:
         return value
     if any("\0" in word for word in value if isinstance(word, str)):
         raise ValueError("A command's argument cannot hold a NUL character.")
-    return [str(word).lower() if isinstance(word, int | float) else word for word in value]
+    return value
 
 
 def absolute(path: str) -> str:

@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner.core.errors import BadInput
+from runner.core.kinds import kind_of_records
+from runner.core.model import Model
+from runner.core.spec import RunSpec
 from runner.core.store import write_atomically
 from runner.core.user_files import read_at_most
 
@@ -117,7 +120,7 @@ def _name_columns(path: Path, typed: list[str], known: Collection[str]) -> list[
 
 
 def _respell(path: Path, table: Table, columns: list[str], separator: str) -> None:
-    """Takes out thousands separators and turns decimal commas into points."""
+    """Takes out thousands separators, turns decimal commas into points, and writes out lengths such as 8k."""
     distinct = {row[name] for row in table.rows for name in columns}
     bare = {cell: re.sub(r"[\s'\u2019_]", "", cell) for cell in distinct}
     # 1,234 is either; any other number with a mark, or commas between the cells, says which the file uses.
@@ -140,3 +143,9 @@ def _respell(path: Path, table: Table, columns: list[str], separator: str) -> No
     for row in table.rows if changed else ():
         for name in columns:
             row[name] = changed.get(row[name], row[name])
+    words = {cell for cell in distinct if cell not in changed and not _NUMBER.fullmatch(cell)} - {""}
+    for name in columns if words else ():
+        kind = kind_of_records(RunSpec, Model).under(name)
+        written_out = {cell: str(kind.read(cell)) for cell in words.intersection(row[name] for row in table.rows)}
+        for row in table.rows if written_out else ():
+            row[name] = written_out.get(row[name], row[name])

@@ -12,6 +12,7 @@ from runner.core.layout import Rule
 from runner.core.record import Count, Positive, Record
 from runner.core.secrets import refuse_secrets
 from runner.core.spec import DEGREES, LAYOUT_KEYS, LOAD_KEYS, PLAIN_LAYOUT, RunSpec
+from runner.core.spelling import Spelled, amount
 from runner.engines.base import load_engine
 from runner.engines.resolve import complete
 from runner.launch.freeze import Request, Site
@@ -28,7 +29,7 @@ class PlanOptions(Record):
 
     top: Annotated[Count, Field(le=100)] = 5
     """How many layouts are shown, each with its command."""
-    total_tokens: Annotated[Positive, Field(le=1e21)] | None = None
+    total_tokens: Annotated[Positive, Field(le=1e21), Spelled(amount)] | None = None
     """Tokens to train on or to generate, for GPU-hours and cost. Unless given, a billion, or a million generated."""
     price_per_gpu_hour: Annotated[Positive, Field(le=1e12)] | None = None
     """In any currency; the cost is in the same one."""

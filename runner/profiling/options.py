@@ -4,7 +4,7 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import BeforeValidator
 
-from runner.core.record import Positive, Record
+from runner.core.record import Record, Seconds
 from runner.launch.freeze import Request
 
 Part = Literal["operators", "layers", "collectives"]
@@ -26,7 +26,7 @@ class ProfileKeys(Record):
 class ProfileOptions(ProfileKeys):
     """With the keys of a run that mean something else here."""
 
-    budget_s: Positive | None = None
+    budget_s: Seconds | None = None
     """Timed seconds of all the runs together."""
     profile: str | Literal[False] | None = None
     """The store to add to."""

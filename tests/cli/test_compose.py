@@ -18,6 +18,7 @@ OWN_FILES = {
     "parallelism/chosen.yaml": "# @package _global_\nenv: {NOTE: '${hydra:runtime.choices.arch}'}\n",
     "arch/wider.yaml": "defaults: [llama, _self_]\nname: wider\nffn_hidden: ${.hidden}\n",
     "experiment/mine.yaml": "# @package _global_\ndefaults: [{override /arch: gpt}]\nseed: 7\n",
+    "experiment/clock.yaml": "# @package _global_\ntime_limit_s: 2h\nenv: {B: 12:00:00, C: '${seq_len}'}\n",
 }
 SWEEPS = [
     "arch=qwen2vl,internvl sp=1,2 precision=fp32,bf16",
@@ -26,6 +27,7 @@ SWEEPS = [
     "+experiment=mine seed=1,null env.A='1,2',x,1e3,true,-0.5",
     "dp=${sp},2 sp=1,2 engine.args={a:1},{b:[2]} +iters=3",
     "arch=glob(gpt3*) arch.typical.seq_len=choice(8,16) arch.typical=3",
+    "env.A=1.10,1.1,True,true,007 seq_len=8k,1e5 +experiment=clock hardware=H100",
 ]
 
 

@@ -20,8 +20,13 @@ class MeshrunnerSweeper(Sweeper):
     def sweep(self, arguments: list[str]) -> list[Sequence[JobReturn]]:
         from runner.cli.compose import Composer
         from runner.cli.controls import Controls
-        from runner.cli.grid import expand
+        from runner.cli.grid import expand, with_own_sweeps
+        from runner.cli.loader import params_of
+        from runner.cli.words import in_grammar
 
-        composer = Composer(self._context.config_loader, self._config)
-        words = [composer.accepted(word) for word in self._params] + arguments
-        return [self._launcher.launch(expand(words, Controls.of(self._config), composer), initial_job_idx=0)]
+        composer, controls = Composer(self._context.config_loader, self._config), Controls.of(self._config)
+        words = [composer.accepted(in_grammar(word)) for word in self._params] + arguments
+        points = with_own_sweeps(
+            expand(words, controls, composer), params_of(self._config), arguments, controls, composer
+        )
+        return [self._launcher.launch(points, initial_job_idx=0)]

@@ -55,11 +55,11 @@ class Segments:
         return output.unflatten(0, query.shape[:2])
 
     def _of_one_length(self, query: Tensor, key: Tensor, value: Tensor, length: int, scale: float | None) -> Tensor:
+        queries, keys, values = (
+            part.reshape(-1, length, *part.shape[2:]).transpose(1, 2) for part in (query, key, value)
+        )
         output = functional.scaled_dot_product_attention(
-            *(part.reshape(-1, length, *part.shape[2:]).transpose(1, 2) for part in (query, key, value)),
-            is_causal=self._causal,
-            scale=scale,
-            enable_gqa=key.shape[2] < query.shape[2],
+            queries, keys, values, is_causal=self._causal, scale=scale, enable_gqa=key.shape[2] < query.shape[2]
         )
         return output.transpose(1, 2).reshape(query.shape)
 

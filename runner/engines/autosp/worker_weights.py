@@ -18,7 +18,7 @@ LAYER_SCALE = 0.1
 def generator(seed: int, name: str, device: torch.device | str = "cpu") -> torch.Generator:
     """A stream of random numbers for one named thing, the same on whichever rank asks."""
     digest = hashlib.sha256(f"{seed} {name}".encode()).digest()
-    return torch.Generator(device).manual_seed(int.from_bytes(digest[:7]))
+    return torch.Generator(device).manual_seed(int.from_bytes(digest[:7], "big"))
 
 
 def describe_model(config: dict[str, Any]) -> PreTrainedModel:

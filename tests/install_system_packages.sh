@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs, from Debian, whichever of the programs that the tests drive are missing.
 set -euo pipefail
-packages=(slurmctld slurmd slurm-client slurmdbd mariadb-server munge iproute2 openssh-server openmpi-bin chromium)
+packages=(slurmctld slurmd slurm-client slurmdbd mariadb-server munge iproute2 openssh-server openmpi-bin chromium qemu-user)
 missing=()
 for package in "${packages[@]}"; do
   [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")

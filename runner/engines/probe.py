@@ -3,24 +3,40 @@
 import functools
 import json
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from runner.core.errors import Malformed
 from runner.core.spec import RunSpec
 from runner.engines.base import interpreter, load_engine
+from runner.engines.builds import BUILDS, Build
 
 _QUESTION = """
 import importlib.metadata, json, runpy, sys
-found, gpu_build = {}, "torch" not in sys.argv
-for name in sys.argv[1:]:
+needed, optional = (names.split() for names in sys.argv[1:])
+found, gpu_build = {}, "torch" not in needed
+for name in needed + optional:
     try:
         found[name] = importlib.metadata.version(name)
     except importlib.metadata.PackageNotFoundError:
         pass
-if "torch" in found:
+if "torch" in needed and "torch" in found:
     build = runpy.run_path(str(importlib.metadata.distribution("torch").locate_file("torch/version.py")))
     gpu_build = bool(build.get("cuda") or build.get("hip"))
 print(json.dumps([sys.version.split()[0], found, gpu_build]))
+"""
+# The library holds the text that torch.cuda.get_arch_list() gives, which only answers where a GPU works.
+_TORCH_QUESTION = r"""
+import contextlib, ctypes, importlib.metadata, json, re, runpy
+path = importlib.metadata.distribution("torch").locate_file
+build, archs, driver = runpy.run_path(str(path("torch/version.py"))), [], ctypes.c_int(0)
+if build.get("cuda"):
+    with contextlib.suppress(OSError):
+        library = path("torch/lib/libtorch_python.so").read_bytes()
+        archs = re.findall(rb"\0(sm_\d+[af]?(?: (?:sm|compute)_\d+[af]?)*)\0", library)
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(driver))
+print(json.dumps([build.get("cuda"), build.get("hip"), b" ".join(archs).decode().split(), driver.value]))
 """
 
 
@@ -29,8 +45,19 @@ class Interpreter:
     path: str
     version: str
     packages: dict[str, str]
+    """The version of each that is needed, and of each optional one that is installed."""
     gpu_build: bool
     """Whether its torch can use a GPU; true where the run needs no torch."""
+
+
+@dataclass(frozen=True)
+class Torch:
+    build: Build
+    driver_cuda: int
+    """The major version of CUDA of the driver library that it would load, or 0.
+
+    NVIDIA's forward compatibility package makes that newer than the machine's driver.
+    """
 
 
 def probe_for(spec: RunSpec) -> Interpreter:
@@ -42,17 +69,32 @@ def probe(python: str, engine_name: str, packages: tuple[str, ...] | None = None
     """Raises Malformed where the interpreter cannot run the engine."""
     engine = load_engine(engine_name)
     packages = engine.packages if packages is None else packages
-    try:
-        asked = [python, "-c", _QUESTION, *packages]
-        answer = subprocess.run(asked, capture_output=True, check=True, timeout=60, stdin=subprocess.DEVNULL).stdout
-        found = Interpreter(python, *json.loads(answer.splitlines()[-1]))
-    except OSError as error:
-        raise Malformed(f"engine.python={python} cannot be run: {error.strerror}. Give a Python's path.") from None
-    except (subprocess.SubprocessError, ValueError, IndexError, TypeError):
-        raise Malformed(f"engine.python={python} does not answer as Python does. Give a Python's path.") from None
+    found = Interpreter(python, *_ask(python, _QUESTION, " ".join(packages), " ".join(engine.optional_packages)))
     if missing := [package for package in packages if package not in found.packages]:
         raise Malformed(
             f"engine={engine_name} needs {', '.join(missing)}, which {python} lacks. "
             f"Run `{engine.install}`, or give an interpreter that has it with engine.python=PATH."
         )
     return found
+
+
+@functools.cache
+def probe_torch(python: str) -> Torch:
+    """Of an interpreter that has torch. It reads tens of megabytes, so it is not part of `probe`."""
+    cuda, hip, archs, driver = _ask(python, _TORCH_QUESTION)
+    if cuda:
+        name = f"cu{cuda.replace('.', '')}"
+        build = BUILDS.get(name, Build(name, "nvidia", int(cuda.split(".")[0])))
+        return Torch(replace(build, archs=tuple(archs) or build.archs), driver // 1000)
+    return Torch(Build("rocm", "amd") if hip else BUILDS["cpu"], 0)
+
+
+def _ask(python: str, question: str, *words: str) -> list[Any]:
+    try:
+        asked = [python, "-c", question, *words]
+        answer = subprocess.run(asked, capture_output=True, check=True, timeout=60, stdin=subprocess.DEVNULL).stdout
+        return list(json.loads(answer.splitlines()[-1]))
+    except OSError as error:
+        raise Malformed(f"engine.python={python} cannot be run: {error.strerror}. Give a Python's path.") from None
+    except (subprocess.SubprocessError, ValueError, IndexError, TypeError):
+        raise Malformed(f"engine.python={python} does not answer as Python does. Give a Python's path.") from None

@@ -1,24 +1,15 @@
 #!/usr/bin/env bash
-# usage: install_vllm.sh [VENV]
-# Installs vLLM into an environment of its own (default: .venv-vllm in the checkout, where engine=vllm finds it).
-# With an NVIDIA GPU, or with VLLM_DEVICE=cuda on a login node, that is the ordinary wheel. Without one, vLLM's
-# source package is built for the CPU, because its makers publish no CPU wheel on the package index.
+# usage: install_vllm_cpu.sh VENV VLLM_VERSION TORCH_VERSION
+# Builds vLLM's source package for the CPU, because its makers publish no CPU wheel on the package index.
 set -euo pipefail
 
-vllm=0.31.0
-torch=2.13.0 # the release that this vLLM is written for
+venv=$(realpath "$1") vllm=$2 torch=$3
 flags="-std=c++20 -O1 -fPIC -fopenmp -mavx2 -mf16c -w -DVLLM_CPU_EXTENSION -DVLLM_NUMA_DISABLED -DPy_LIMITED_API=3"
 
-venv=$(realpath -m "${1:-$(dirname "$0")/../.venv-vllm}")
 python=$venv/bin/python
 pip() { "$python" -m pip "$1" --quiet "${@:2}"; }
 where() { "$python" -c "import sysconfig; print(sysconfig.get_path('$1'))"; }
 
-if [[ ${VLLM_DEVICE:-$(nvidia-smi --list-gpus &>/dev/null && echo cuda)} == cuda ]]; then
-  "${PYTHON:-python3}" -m venv "$venv"
-  pip install "vllm==$vllm"
-  exit
-fi
 if ! grep -qsw avx2 /proc/cpuinfo || ! command -v g++ >/dev/null; then
   echo "Building vLLM for a CPU needs Linux, AVX2 and g++. Elsewhere, install it by its own guide" \
     "and give engine.python=PATH." >&2
@@ -50,7 +41,6 @@ install_wheel() {
   pip uninstall --yes triton # a dependency brings it, and vLLM would then take it for usable
 }
 
-"${PYTHON:-python3}" -m venv "$venv"
 pip install --no-compile "torch==$torch"
 
 key=$( (cat "$0" && g++ --version && "$python" -V && ls -d "$(where platlib)"/torch-*/ | xargs basename) | sha256sum)
@@ -72,9 +62,11 @@ else
   wait $!
   mv -T "$built" "$cache" || [[ -d $cache ]] # another clone may have finished first
 fi
-for name in _C _C_AVX2 _C_AVX512; do # vLLM picks among these by the CPU's flags
-  cp "$cache/kernels.so" "$(where platlib)/vllm/$name.abi3.so"
-done
+# vLLM picks among these names by the CPU's flags. As links they load as one library, where a second copy would abort.
+package=$(where platlib)/vllm
+cp --remove-destination "$cache/kernels.so" "$package/_C.abi3.so"
+ln -sf _C.abi3.so "$package/_C_AVX2.abi3.so"
+ln -sf _C.abi3.so "$package/_C_AVX512.abi3.so"
 # Shows that the build loads. It also byte-compiles the few modules in use, where pip would take minutes over all.
 env -u PYTHONDONTWRITEBYTECODE VLLM_LOGGING_LEVEL=ERROR "$python" -W ignore -c "
 import vllm._C, vllm.entrypoints.llm, vllm.model_executor.models.llama, vllm.v1.worker.cpu_worker

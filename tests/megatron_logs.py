@@ -11,6 +11,14 @@ def line(number, ms, loss=7.5, skipped=0, nans=0, batch=16):
     )
 
 
+def nemo_line(step, seconds, loss=2.5, epoch=0, of_epoch=None):
+    return (
+        f"3: Training epoch {epoch}, iteration {step if of_epoch is None else of_epoch}/99 | lr: 1e-05 | "
+        f"global_batch_size: 64 | global_step: {step} | max_memory_allocated: {3 * 2**30} | "
+        f"reduced_train_loss: {loss} | train_step_timing in s: {seconds}"
+    )
+
+
 def memory(rank, peak_mb):
     return (
         f"[Rank {rank}] (after 1 iterations) memory (MB) | allocated: 100.0 | max allocated: {peak_mb} | "

@@ -1,4 +1,4 @@
-"""Reads the log of Megatron-LM, Megatron-DeepSpeed, Megatron Bridge or a fork, from 2021 on."""
+"""Reads the log of Megatron-LM, Megatron-DeepSpeed, Megatron Bridge, NeMo 2, Primus or a fork, from 2021 on."""
 
 import math
 import re
@@ -6,18 +6,26 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from runner.engines.logs import megatron_endings
 from runner.engines.logs.text import blocks, lines_with
-from runner.engines.worker_protocol import status_of
 
 GIB = 2**30
 _MARKS = (
-    *("elapsed", " memory (", "Effective Tera", "skipped=", " ...", "- arguments -", "padded vocab"),
-    *("] datetime", "Error: ", "Exception: "),
+    *("iteration", " memory (", "Effective Tera", "skipped=", " ...", "- arguments -", "padded vocab"),
+    *("] datetime", "Trainer.fit` stopped", *megatron_endings.MARKS),
 )
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_ITERATION = re.compile(r"iteration[\s:]*(\d{1,18})\s*/")
-_TIME_UNITS_S = {"(ms)": 1e-3, "ms": 1e-3, "(s)": 1.0, "s": 1.0}
-_TFLOPS_NAMES = ("throughput per gpu (tflop/s/gpu)", "tflops")
+_ITERATION = re.compile(r"iteration[\s:]*(\d{1,18})\s*/[^|]{0,40}\|")
+_STRAY_TIME = re.compile(r"elapsed time per iteration[^|:]{0,8}:")
+_NEMO_TIME = "train step timing in s"
+_TIME_UNITS_S = {
+    **{f"elapsed time per iteration {unit}": 1e-3 for unit in ("(ms)", "ms")},
+    **{f"elapsed time per iteration {unit}": 1.0 for unit in ("(s)", "s")},
+    _NEMO_TIME: 1.0,
+}
+_LOSS_NAMES = ("lm loss", "lm-loss", "loss", "reduced train loss")
+_TFLOPS_NAMES = ("throughput per gpu (tflop/s/gpu)", "tflops", "tflops per gpu")
+_FINISHED = re.compile(r"\[after training is done\]|\[exiting program |trainer\.fit` stopped")
 _MEMORY = re.compile(r"(?:\[rank (\d{1,9})\] \()?after \d+ iterations\)? memory \((mb|gb)\)((?: \| [a-z -]+: [\d.]+)+)")
 _MEMORY_NAMES = {
     "max allocated": "peak_memory_gib",
@@ -25,15 +33,15 @@ _MEMORY_NAMES = {
     "max reserved": "peak_reserved_gib",
     "mem-max-reserved-gigabytes": "peak_reserved_gib",
 }
+_NEMO_MEMORY_NAMES = {
+    "max memory allocated": "peak_memory_gib",
+    "max memory reserved": "peak_reserved_gib",
+}
 _MEMORY_UNITS_BYTES = {"mb": 2**20, "gb": 1e9}  # as report_memory of Megatron-LM and of Megatron Bridge divide
 _ARGUMENT = re.compile(r"(?:^|\s)(\w+) \.{3,} (\S.*)")
 _DEEPSPEED_SKIPS = re.compile(r"step=(\d{1,18}), skipped=(\d{1,18})")
 _OLD_TFLOPS = re.compile(r"effective tera flops per gpu: (\d+\.?\d*)")
 _VOCAB = re.compile(r"padded vocab \(size: (\d+)\)")
-# The last line of a traceback, after whatever a launcher puts before each line.
-_RAISED = re.compile(r"(?:^|[\]:] ?)[\w.]{0,200}(?:Error|Exception): .*")
-_ONLY_STOPPED = re.compile(r"SignalException|ChildFailedError")
-_DIVERGED = re.compile(r"found (nan|inf)|is nan|loss scale already at minimum", re.IGNORECASE)
 
 
 class Iteration(NamedTuple):
@@ -51,6 +59,15 @@ class Iteration(NamedTuple):
     skipped: bool
 
 
+class Unread(NamedTuple):
+    """A step's line whose time could not be read."""
+
+    after: int
+    """How many lines were read before it."""
+    number: int | None
+    text: str
+
+
 @dataclass
 class MegatronLog:
     """One start of the training script."""
@@ -58,9 +75,11 @@ class MegatronLog:
     arguments: dict[str, str] = field(default_factory=dict)
     """As Megatron lists them, in lower case."""
     iterations: list[Iteration] = field(default_factory=list)
+    unread: list[Unread] = field(default_factory=list)
     memory: dict[int, dict[str, float]] = field(default_factory=dict)
     """By rank. Megatron prints it for the first data-parallel replica."""
     deepspeed: bool = False
+    nemo: bool = False
     error: tuple[str, str] | None = None
     """The status and the text of what ended it after its last iteration."""
     finished: bool = False
@@ -74,7 +93,11 @@ def read_megatron_log(path: Path) -> MegatronLog:
         plain = _COLOUR.sub("", block) if "\x1b" in block else block
         for line in lines_with(plain.replace("\N{NO-BREAK SPACE}", " "), _MARKS):
             reader.take(line)
-    return reader.log if reader.log.iterations or reader.log.error or not reader.earlier else reader.earlier
+    return reader.log if _got_anywhere(reader.log) or not reader.earlier else reader.earlier
+
+
+def _got_anywhere(log: MegatronLog) -> bool:
+    return bool(log.iterations or log.unread or log.error)
 
 
 class _Reader:
@@ -84,17 +107,19 @@ class _Reader:
         self._seen: dict[int, float] = {}
         self._deepspeed_skips = (0, 0)
         self._skipped: set[int] = set()
+        self._endings = megatron_endings.Endings()
 
     def take(self, printed: str) -> None:
         line = printed.lower()
-        if "elapsed" in line and (iteration := _iteration(line)):
-            self._add(iteration)
+        if "iteration" in line and self._took_steps(line, printed):
+            if not line.rstrip().endswith("|"):  # another rank's words may follow
+                self._note_ending(printed.rpartition("|")[2])
         elif "- arguments -" in line:
             self._restart({})
-        elif "[before the start of training step]" in line and self.log.iterations:
+        elif "[before the start of training step]" in line and _got_anywhere(self.log):
             self._restart(self.log.arguments)
-        elif "[after training is done]" in line:
-            self.log.finished = True
+        elif _FINISHED.search(line):
+            self.log.finished, self.log.error = True, None
         elif " ..." in line and (argument := _ARGUMENT.search(line)):
             # DeepSpeed lists its config alike, and means the data-parallel degree by `world_size`.
             if "config.py" not in line or argument[1] == "zero_optimization_stage":
@@ -105,17 +130,42 @@ class _Reader:
             self.log.iterations[-1] = self.log.iterations[-1]._replace(tflops=float(rate[1]))
         elif "padded vocab" in line and (vocab := _VOCAB.search(line)):
             self.log.arguments["vocab_size"] = vocab[1]
-        elif raised := _RAISED.search(printed):
-            self._note_error(raised[0].lstrip("]: "))
+        else:
+            self._note_ending(printed)
         if " memory (" in line:  # ranks print at once, so these share lines with each other and with anything else
             self._note_memory(line)
 
+    def _took_steps(self, line: str, printed: str) -> bool:
+        before, *steps = _ITERATION.split(line.replace("=", ":").replace("_", " "))
+        for number, rest in zip(map(int, steps[::2]), steps[1::2], strict=True):
+            nemo = _NEMO_TIME in rest
+            # Megatron ends each field with a bar, so one that has none may be cut short. NeMo ends with a field.
+            fields = _numbers(rest.split("|")[: None if nemo else -1])
+            if iteration := _iteration(number, fields):
+                self._add(iteration)
+                if nemo:
+                    self.log.nemo = True
+                    self._note_peaks(0, fields, _NEMO_MEMORY_NAMES, 1)
+            else:
+                self._note_unread(number, printed)
+        if stray := not steps and _STRAY_TIME.search(before):
+            self._note_unread(None, printed)
+        return bool(steps or stray)
+
+    def _note_unread(self, number: int | None, printed: str) -> None:
+        read, unread = len(self.log.iterations), self.log.unread
+        # Another rank printed it too, or this is the second half of a line that other output broke in two.
+        last = unread[-1].number if unread and unread[-1].after == read else None
+        if (last is None or number not in (last, None)) and not (read and number == self.log.iterations[-1].number):
+            unread.append(Unread(read, number, " ".join(printed[:1000].split())[:200]))
+
     def _restart(self, arguments: dict[str, str]) -> None:
-        if self.log.iterations or self.log.error:
+        if _got_anywhere(self.log):
             self.earlier = self.log
         starts = self.earlier.earlier_starts + 1 if self.earlier else 0
         self.log = MegatronLog(arguments, earlier_starts=starts)
         self._seen, self._skipped, self._deepspeed_skips = {}, set(), (0, 0)
+        self._endings = megatron_endings.Endings()
 
     def _add(self, iteration: Iteration) -> None:
         last = self.log.iterations[-1].number if self.log.iterations else -1
@@ -128,7 +178,11 @@ class _Reader:
         self._skipped = {step for step in self._skipped if step > iteration.number}
         self._seen[iteration.number] = iteration.seconds
         self.log.iterations.append(iteration._replace(skipped=True) if skipped else iteration)
-        self.log.error = None
+        if self.log.unread and self.log.unread[-1].number == iteration.number:
+            self.log.unread.pop()
+        self._endings.step()
+        self.log.finished = False
+        self._tell_ending()
 
     def _note_skips(self, step: int, total: int) -> None:
         last_step, last_total = self._deepspeed_skips
@@ -137,20 +191,24 @@ class _Reader:
             self._skipped.add(step)
         self._deepspeed_skips, self.log.deepspeed = (step, total), True
 
-    def _note_error(self, text: str) -> None:
-        if self.log.finished or _ONLY_STOPPED.search(text):
-            return
-        status = "diverged" if _DIVERGED.search(text) else status_of(text)
-        # The ranks that outlive the first to fall only report a lost peer.
-        if self.log.error is None or (self.log.error[0] == "crashed" and status != "crashed"):
-            self.log.error = (status, text[:300])
+    def _note_ending(self, printed: str) -> None:
+        if not self.log.finished:
+            self._endings.take(printed)
+            self._tell_ending()
+
+    def _tell_ending(self) -> None:
+        best = self._endings.best
+        self.log.error = (best.status, best.text) if best else None
 
     def _note_memory(self, line: str) -> None:
         for rank, unit, fields in _MEMORY.findall(line):
-            for name, amount in _numbers(fields.split("|")).items():
-                if (metric := _MEMORY_NAMES.get(name)) and 0 < amount < math.inf:  # a CPU run prints zeros
-                    peaks = self.log.memory.setdefault(int(rank or 0), {})
-                    peaks[metric] = max(peaks.get(metric, 0), amount * _MEMORY_UNITS_BYTES[unit] / GIB)
+            self._note_peaks(int(rank or 0), _numbers(fields.split("|")), _MEMORY_NAMES, _MEMORY_UNITS_BYTES[unit])
+
+    def _note_peaks(self, rank: int, fields: dict[str, float], names: dict[str, str], unit_bytes: float) -> None:
+        for name, metric in names.items():
+            if 0 < (amount := fields.get(name, 0)) < math.inf:  # a CPU run prints zeros
+                peaks = self.log.memory.setdefault(rank, {})
+                peaks[metric] = max(peaks.get(metric, 0), amount * unit_bytes / GIB)
 
 
 def _numbers(fields: list[str]) -> dict[str, float]:
@@ -158,29 +216,25 @@ def _numbers(fields: list[str]) -> dict[str, float]:
     for part in fields:
         name, _, value = part.rpartition(":")
         try:
-            found[name.strip()] = float(value)
+            found[name.strip()] = float(value.partition("/")[0])  # Primus puts the running mean after a slash
         except ValueError:  # not `suppress`, which would double the time that a long log takes
             continue
     return found
 
 
-def _iteration(line: str) -> Iteration | None:
-    line = line.replace("=", ":").replace("_", " ")
-    if not (number := _ITERATION.search(line)):
-        return None
-    fields = _numbers(line[number.end() :].split("|")[1:-1])  # a field with no bar after it may be cut short
-    times = (fields.get(f"elapsed time per iteration {unit}", 0) * size for unit, size in _TIME_UNITS_S.items())
-    if not 0 < (seconds := max(times)) < math.inf:
+def _iteration(number: int, fields: dict[str, float]) -> Iteration | None:
+    seconds = next((fields[name] * unit_s for name, unit_s in _TIME_UNITS_S.items() if name in fields), 0)
+    if not 0 < seconds < math.inf:
         return None
     skipped = fields.get("number of skipped iterations", 0) > 0
-    loss = next((fields[name] for name in ("lm loss", "lm-loss", "loss") if name in fields), None)
+    loss = next((fields[name] for name in _LOSS_NAMES if name in fields), None)
     whole = "number of skipped iterations" in fields
     if loss is None and whole and (fields.get("number of nan iterations") or not skipped):
         other_losses = any("loss" in name and name != "loss scale" and "balancing" not in name for name in fields)
         loss = None if other_losses else math.nan
     tokens_a_sample = fields.get("consumed tokens", 0) / (fields.get("consumed samples") or math.inf)
     return Iteration(
-        int(number[1]),
+        _count(fields.get("global step", 0)) or number,  # NeMo's iteration starts again with each epoch
         seconds,
         loss,
         fields.get("grad norm"),

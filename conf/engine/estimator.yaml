@@ -2,9 +2,21 @@
 name: estimator
 framework: null  # megatron-core, or vllm for generation
 year: null
+transformer_engine: null
 flash_attention: null
+overlap: null
+fusions:
+  masked_softmax: null
+  bias_activation: null
+  bias_dropout: null
+  rotary: null
+  gradient_accumulation: null
+  cross_entropy: null
+  grouped_experts: null
+  expert_permutation: null
 tp_overlap: null
 optimizer_offload: null
 loss_tile: null
 kv_precision: null
 eager: null
+balanced_routing: null

@@ -78,6 +78,10 @@ class Engine:
         """
         return {}
 
+    def pinned(self, spec: RunSpec) -> RunSpec:
+        """The spec with what its prediction needs to know of this installation, such as `engine.kernels_off`."""
+        return spec
+
     def all_rules(self, spec: RunSpec) -> tuple[Rule, ...]:
         return (*COMMON_RULES, *self.rules)
 

@@ -28,7 +28,7 @@ def saved(step: Step, shape: Shape, shard: Shard, length: Values, pairs: Values,
     norm_bytes = value_bytes + 4 * shape.rms_norm * (1 - stack.fused_norm)
     core = operators.attention(shape, shard, length / cp, pairs, pairs, drops)
     attended = core.sequences * core.queries
-    kv_heads = pick(stack.flash_attention, core.kv_heads, core.heads)
+    kv_heads = pick(stack.flash_attention * (1 - stack.expands_kv), core.kv_heads, core.heads)
     qkv = attended * (core.heads * core.qk_dim + kv_heads * (core.qk_dim + core.v_dim))
     context = attended * core.heads * core.v_dim
     # The output projection keeps a copy of its own where its input came back from other ranks, or was cast.

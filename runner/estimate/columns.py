@@ -11,9 +11,11 @@ from runner.core.model import Model, Vision
 from runner.core.paths import CONF, config_folders
 from runner.core.result import Result
 from runner.core.spec import LAYOUT_KEYS, LOAD_KEYS, RLHF_KEYS
+from runner.estimate.routing import router_had_collapsed
 from runner.estimate.setting import SOFTWARE_KEYS, software
+from runner.estimate.switches import FUSIONS
 
-LABELS = ("source", "sweep", "model", "status", "notes", "ran_on")
+LABELS = ("source", "sweep", "model", "status", "notes", "ran_on", "routing")
 MEASUREMENTS = ("step_time_s", "latency_s", "ttft_s", "tpot_s", "peak_memory_gib")
 WORK = ("seq_len", "global_batch", "visual_tokens", "images", "batch", "input_len", "output_len")
 RUN = ("workload", "gpus", *LAYOUT_KEYS, *WORK, "precision", "calibration", "profile")
@@ -21,6 +23,8 @@ DECODER = tuple(
     key for key in Model.model_fields if key not in ("name", "small", "typical", "vision", "source", "hf_config")
 )
 VISION = {f"vision_{key}": key for key in Vision.model_fields}
+FUSION = {f"fusions_{key}": key for key in FUSIONS}
+SOFTWARE = (*(key for key in SOFTWARE_KEYS if key != "fusions"), *FUSION)
 _NETWORK = ("gpus_per_node", "internode_gbps_per_node")
 HARDWARE = {
     key if key in _NETWORK else f"gpu_{key}": key
@@ -44,9 +48,7 @@ INFERENCE = (
     *("latency_s", "ttft_s", "tpot_s", "notes", "status"),
 )
 
-KNOWN = frozenset(
-    (*LABELS, *MEASUREMENTS, *RUN, *DECODER, *VISION, *HARDWARE, *PEAKS, *SOFTWARE_KEYS, "gpu", "memory_kind")
-)
+KNOWN = frozenset((*LABELS, *MEASUREMENTS, *RUN, *DECODER, *VISION, *HARDWARE, *PEAKS, *SOFTWARE, "gpu", "memory_kind"))
 WORDS = frozenset(
     (
         *(*LABELS, "gpu", "memory_kind", "workload", "recompute", "precision", "kv_precision", "calibration"),
@@ -59,6 +61,7 @@ FLAGS = frozenset(
         *(key for key in DECODER if Model.model_fields[key].annotation is bool),
         *(column for column, key in VISION.items() if Vision.model_fields[key].annotation is bool),
         *("sequence_parallel", "flash_attention", "tp_overlap", "optimizer_offload", "eager"),
+        *("transformer_engine", "overlap", "balanced_routing", *FUSION),
     )
 )
 NUMBERS = KNOWN - WORDS - FLAGS
@@ -71,6 +74,10 @@ def result_row(result: Result) -> dict[str, Any]:
     row = spec_row(result.spec) | {"status": result.status, "notes": result.reason, "memory_kind": result.memory_kind}
     if device := other_device(result):
         row["ran_on"] = device
+    if routing := result.method.get("routing"):
+        row["routing"] = routing
+    if router_had_collapsed(result):
+        row["balanced_routing"] = False
     workload = result.spec.get("workload")
     return row | result.metrics | prediction_cells(result.predicted, workload == "generate", result.memory_kind)
 
@@ -93,7 +100,7 @@ def spec_row(spec: Mapping[str, Any]) -> dict[str, Any]:
     workload, vision = spec.get("workload"), _mapping(arch.get("vision"))
     cells = {key: spec.get(key) for key in (*RUN, *LOAD_KEYS)} | {key: arch.get(key) for key in DECODER}
     cells |= {column: vision.get(key) for column, key in VISION.items()} if vision else {}
-    cells |= (software(engine, str(workload)) if "name" in engine else {}) | _hardware_cells(hardware)
+    cells |= (_software_cells(engine, str(workload)) if "name" in engine else {}) | _hardware_cells(hardware)
     cells["rlhf"] = json.dumps({key: spec.get(key) for key in RLHF_KEYS}) if workload == "rlhf" else None
     given = {key: value for key, value in cells.items() if value is not None}
     return (
@@ -116,6 +123,12 @@ def prediction_cells(predicted: Mapping[str, Any], generates: bool, memory_kind:
 
 def _mapping(value: object) -> Mapping[str, Any]:
     return value if isinstance(value, Mapping) else {}
+
+
+def _software_cells(engine: Mapping[str, Any], workload: str) -> dict[str, Any]:
+    cells = software(engine, workload)
+    fusions = cells.pop("fusions", {})
+    return cells | {column: fusions.get(key) for column, key in FUSION.items()}
 
 
 def _hardware_cells(hardware: Mapping[str, Any]) -> dict[str, Any]:

@@ -177,11 +177,12 @@ class Kernels:
         moved_bytes = (scores + 2 * vectors) * value_bytes
         to_scores_s = self._product(scores, dim, moved_bytes, self._wide_flops_s)
         from_scores_s = self._product(vectors, depth, moved_bytes, self._wide_flops_s)
-        dropout_bytes = op.dropout * (2 * value_bytes + 1)
+        # Dropout is a pass of its own, and so is a mask outside the softmax (Megatron's forward_torch_softmax).
+        further_bytes = op.dropout * (2 * value_bytes + 1) + (1 - self.stack.fused_softmax) * 2 * value_bytes
         if backward:
-            pointwise_bytes = scores * (3 * value_bytes + dropout_bytes) + 2 * vectors * value_bytes
+            pointwise_bytes = scores * (3 * value_bytes + further_bytes) + 2 * vectors * value_bytes
             return to_scores_s + 3 * from_scores_s + self.stream(pointwise_bytes, 4.0)
-        pointwise_bytes = scores * (2 * value_bytes + dropout_bytes) + 2 * vectors * value_bytes
+        pointwise_bytes = scores * (2 * value_bytes + further_bytes) + 2 * vectors * value_bytes
         return to_scores_s + from_scores_s + self.stream(pointwise_bytes, 3.0)
 
     def _cached_attention(self, op: CachedAttention) -> Values:

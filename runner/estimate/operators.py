@@ -131,6 +131,8 @@ def around_attention(shape: Shape, shard: Shard, device: Device, stack: Stack, d
     norm_passes, norm_kernels = 2 + 16 * eager_norm, 1 + 6 * eager_norm
     # An eager rotation negates, joins, multiplies twice and adds.
     rotated_bytes = qk_bytes * (shape.rotary * pick(stack.fused_rotation, 2, 10))
+    # Unfused, each of the two sums follows a pass for the bias and one for dropout.
+    loose_passes = 2 * (1 - stack.fused_residual) * (shape.mlp_bias + drops)
     operators: list[Operator] = [
         Pointwise(
             "norm",
@@ -139,7 +141,9 @@ def around_attention(shape: Shape, shard: Shard, device: Device, stack: Stack, d
             shape.norms * norm_kernels,
         ),
         # Two sums forward, and two of gradients backward; dropout adds a mask, and a pass backward.
-        Pointwise("residual", state_bytes * (6 + drops), state_bytes * (6 + 5 * drops), 2.0),
+        Pointwise(
+            "residual", state_bytes * (6 + drops + 2 * loose_passes), state_bytes * (6 + 5 * drops), 2.0 + loose_passes
+        ),
         # Queries, keys and values are split and laid out for the kernel, and their gradients joined again.
         Pointwise(
             "rotation", rotated_bytes, rotated_bytes + 3 * qk_bytes, shape.rotary * pick(stack.fused_rotation, 2, 10)
@@ -147,6 +151,9 @@ def around_attention(shape: Shape, shard: Shard, device: Device, stack: Stack, d
         *_to_heads(shape, shard),
         Linear("attention_out", shard.tokens, heads * shape.v_head_dim, shape.hidden),
     ]
+    if some(expands := stack.expands_kv * (kv_heads < heads)):
+        # Keys and values are each read once and written for every query head; their gradients are summed back.
+        operators.append(Pointwise("expand_kv", 2 * expands * qk_bytes, 2 * expands * qk_bytes, 2.0 * expands))
     if some(shape.qk_norm):
         normed_bytes = qk_bytes * (shape.qk_norm * norm_passes)
         operators.append(Pointwise("qk_norm", normed_bytes, 2 * normed_bytes, 2 * shape.qk_norm * norm_kernels))
@@ -171,19 +178,19 @@ def _to_heads(shape: Shape, shard: Shard) -> list[Operator]:
 def mlp(
     name: str, shape: Shape, rows: Values, width: Values, device: Device, stack: Stack, groups: Values = 1.0
 ) -> list[Operator]:
-    present = 1.0 * (width > 0)
+    calls = pick(stack.grouped_experts, 1.0, groups) * (width > 0)
     unfused = unfused_activation(shape, stack)
     width_bytes = rows * width * (groups * device.value_bytes)
-    width = larger(width, 1.0)
+    width, groups = larger(width, 1.0), pick(stack.grouped_experts, groups, 1.0)
     return [
-        Linear(f"{name}_up", rows, shape.hidden, width * (1 + shape.gated_mlp), groups, kernels=present),
+        Linear(f"{name}_up", rows, shape.hidden, width * (1 + shape.gated_mlp), groups, kernels=calls),
         Pointwise(
             f"{name}_activation",
             width_bytes * (2 + shape.gated_mlp + 2 * unfused),
             width_bytes * (3 + 2 * shape.gated_mlp + 4 * unfused),
-            present * (1 + unfused),
+            calls * (1 + unfused),
         ),
-        Linear(f"{name}_down", rows, width, shape.hidden, groups, kernels=present),
+        Linear(f"{name}_down", rows, width, shape.hidden, groups, kernels=calls),
     ]
 
 
@@ -204,8 +211,9 @@ def mixture(
     local_experts = shape.experts / shard.ep
     # An expert that no token chose is not read.
     busy = larger(local_experts * (1 - (1 - 1 / local_experts) ** rows), smaller(rows, 1.0))
-    # Tokens are copied out by rank and sorted by expert, and both are undone.
-    moved_bytes = rows * (shape.hidden * device.value_bytes) * pick(shard.ep > 1, 6, 2)
+    # Tokens are copied out by rank and sorted by expert, and both are undone. A scatter_add reads and writes its sum.
+    copies = pick(shard.ep > 1, 6, 2) + 2 * (1 - stack.fused_permutation)
+    moved_bytes = rows * (shape.hidden * device.value_bytes) * copies
     moved_bytes += 2 * shard.residual_tokens * (shape.hidden * device.value_bytes)
     operators: list[Operator] = [
         Linear("router", shard.residual_tokens, shape.hidden, shape.experts, quantised=False),

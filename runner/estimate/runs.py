@@ -17,7 +17,7 @@ from runner.estimate import columns
 from runner.estimate.constants import Calibration, priors
 from runner.estimate.cost import estimate
 from runner.estimate.layouts import Layouts
-from runner.estimate.setting import SOFTWARE_KEYS, Setting
+from runner.estimate.setting import Setting
 from runner.estimate.stacks import stack_for
 from runner.estimate.table import Row, Table, read_table
 
@@ -117,7 +117,7 @@ def _spec(given: dict[str, Any], workload: str) -> tuple[RunSpec, int]:
         "workload": workload,
         "arch": _model(_subset(given, (*columns.DECODER, *columns.VISION))),
         "hardware": _hardware(_subset(given, ("gpu", *columns.HARDWARE, *columns.PEAKS))),
-        "engine": _engine(_subset(given, SOFTWARE_KEYS)),
+        "engine": _engine(_subset(given, columns.SOFTWARE)),
     }
     spec = RunSpec.parse(values)
     facts = _usual(spec, given)
@@ -168,7 +168,10 @@ def _subset(given: Mapping[str, Any], names: tuple[str, ...]) -> tuple[tuple[str
 
 @lru_cache(maxsize=1024)
 def _engine(cells: tuple[tuple[str, Any], ...]) -> Choice:
-    return Choice(name="estimator", **{"framework": "unknown"} | dict(cells))
+    options = {name: value for name, value in cells if name not in columns.FUSION}
+    if fusions := {columns.FUSION[name]: value for name, value in cells if name in columns.FUSION}:
+        options["fusions"] = fusions
+    return Choice(name="estimator", **{"framework": "unknown"} | options)
 
 
 @lru_cache(maxsize=1024)

@@ -15,9 +15,12 @@ from runner.estimate.device import Device, describe
 from runner.estimate.kernels import Kernels
 from runner.estimate.shape import Shape, Tower, decoder_shape, tower
 from runner.estimate.stacks import Stack, stack_for
+from runner.estimate.switches import FUSIONS, KERNELS_OFF, Fusions
 from runner.estimate.values import GIB, Values, gather, pick
 
 WORKLOADS = ("train", "forward", "generate")
+FUSED_LOSS_TRAFFIC_BYTES = 28
+"""Megatron's fused_cross_entropy.py is compiled, but still works over fp32 logits."""
 
 
 class Software(Record):
@@ -27,8 +30,14 @@ class Software(Record):
     """A name from data/stacks.toml. By default the engine's own, or else megatron-core, or vllm for generation."""
     year: Annotated[int, Field(strict=True, ge=1990, le=2200)] | None = None
     """Of the framework's release; today's unless given."""
+    transformer_engine: bool | None = None
+    """False is Megatron's own layers, as `engine=megatron` runs them where Transformer Engine is absent."""
     flash_attention: bool | None = None
     """Fused attention, or scores that go through memory."""
+    fusions: Fusions = Fusions()
+    """A switch for each of Megatron's fused kernels, such as `engine.fusions.rotary=false`."""
+    overlap: bool | None = None
+    """Whether the data-parallel collectives at a step's end overlap compute."""
     tp_overlap: bool | None = None
     """Whether sequence-parallel collectives overlap their own product."""
     optimizer_offload: bool | None = None
@@ -39,6 +48,8 @@ class Software(Record):
     """That of the activations unless given."""
     eager: bool | None = None
     """Whether decoding runs with no captured graphs."""
+    balanced_routing: bool | None = None
+    """Tokens go about evenly to the experts. False is refused for a model that has any."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +82,11 @@ class Setting:
                 f"hardware={spec.hardware.name}. Leave it out, or calibrate on runs of this hardware."
             )
         options = Software.parse(software(dict(spec.engine), spec.workload), prefix="engine.")
+        if spec.arch.experts and options.balanced_routing is False:
+            raise BadInput(
+                "engine.balanced_routing=false cannot be predicted: the estimator takes tokens to go about evenly to "
+                "the experts, and cannot know where a router sends them. Leave it out."
+            )
         setting = cls(
             spec.workload,
             decoder_shape(spec.arch),
@@ -96,14 +112,35 @@ class Setting:
 
 def software(engine: Mapping[str, Any], workload: str) -> dict[str, Any]:
     """Those of an engine's options that are Software's, with the framework always named."""
-    given = {key: engine[key] for key in SOFTWARE_KEYS if engine.get(key) is not None}
+    off = engine.get(KERNELS_OFF) or ()
+
+    def decided(values: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:
+        return {key: value for key in keys if (value := False if key in off else values.get(key)) is not None}
+
+    given = decided({**engine, "fusions": decided(engine.get("fusions") or {}, FUSIONS) or None}, SOFTWARE_KEYS)
     usual = "vllm" if workload == "generate" else "megatron-core"
     return {"framework": usual if engine["name"] == "estimator" else engine["name"]} | given
 
 
 def _stack(options: Software, precision: str, vendor: str) -> Stack:
     stack = stack_for(options.framework, options.year, precision, vendor)
-    chosen: dict[str, Any] = {key: value for key in _STACK_OPTIONS if (value := getattr(options, key)) is not None}
+    if options.transformer_engine is not None:
+        plain = stack_for(options.framework, options.year, precision, vendor, transformer_engine=False)
+        if options.transformer_engine and plain == stack:
+            raise BadInput(
+                f"engine.transformer_engine=true is described for Megatron Core and what builds on it, and not for "
+                f"engine.framework={options.framework}. Leave it out."
+            )
+        if not options.transformer_engine and plain != stack and precision == "fp8":
+            raise BadInput("precision=fp8 needs Transformer Engine, and this run has none. Try precision=bf16.")
+        stack = stack if options.transformer_engine else plain
+    chosen = {fact: getattr(options, key) for key, fact in _FACTS_OF_OPTIONS.items()}
+    chosen |= {fact: getattr(options.fusions, key) for key, fact in _FACTS_OF_FUSIONS.items()}
+    if options.fusions.cross_entropy:
+        chosen["loss_traffic_bytes"] = min(stack.loss_traffic_bytes, FUSED_LOSS_TRAFFIC_BYTES)
+    elif options.fusions.cross_entropy is False:  # the defaults are those of Megatron's cross_entropy.py
+        chosen |= {fact: max(getattr(stack, fact), getattr(Stack, fact)) for fact in _LOSS_FACTS}
+    chosen = {fact: value for fact, value in chosen.items() if value is not None}
     return replace(stack, **chosen) if chosen else stack
 
 
@@ -117,4 +154,17 @@ def interval_scale(calibration: Calibration, workload: str) -> float:
 
 
 SOFTWARE_KEYS = tuple(Software.model_fields)
-_STACK_OPTIONS = ("flash_attention", "tp_overlap", "optimizer_offload", "loss_tile", "eager")
+_FACTS_OF_OPTIONS = {
+    **{key: key for key in ("flash_attention", "tp_overlap", "optimizer_offload", "loss_tile", "eager")},
+    "overlap": "dp_overlap",
+}
+_FACTS_OF_FUSIONS = {
+    "masked_softmax": "fused_softmax",
+    "bias_activation": "fused_activation",
+    "bias_dropout": "fused_residual",
+    "rotary": "fused_rotation",
+    "gradient_accumulation": "fused_accumulation",
+    "grouped_experts": "grouped_experts",
+    "expert_permutation": "fused_permutation",
+}
+_LOSS_FACTS = ("loss_traffic_bytes", "loss_peak_bytes")

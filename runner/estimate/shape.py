@@ -23,6 +23,7 @@ class Shape:
     v_head_dim: float = 1
     vocab: float = 0
     gated_mlp: float = 0
+    mlp_bias: float = 0
     quick_gelu: float = 0
     """Whether the activation is x * sigmoid(1.702 x), for which PyTorch has no kernel."""
     tied_embeddings: float = 0
@@ -130,5 +131,5 @@ NO_TOWER = Tower()
 _AS_IN_MODEL = (
     *("layers", "hidden", "ffn_hidden", "heads", "kv_heads", "head_dim", "v_head_dim", "vocab", "gated_mlp"),
     *("tied_embeddings", "norms", "qk_norm", "kv_lora_rank", "q_lora_rank", "rope_head_dim"),
-    *("moe_layers", "top_k", "shared_expert_ffn_hidden"),
+    *("mlp_bias", "moe_layers", "top_k", "shared_expert_ffn_hidden"),
 )

@@ -18,10 +18,20 @@ class Stack:
     flash_attention: bool = True
     attention_kernel: str = "native"
     """`first` (FlashAttention 1 and its Triton port), `portable` (FlashAttention 2), or `native` to the chip."""
+    expands_kv: bool = False
+    """Whether keys and values are copied for each query head before fused attention, and kept so."""
+    fused_softmax: bool = True
+    """Whether plain attention masks its scores inside the softmax's kernel, or in a pass of its own."""
     fused_norm: bool = True
     """Whether an RMS norm is one kernel. A layer norm always is."""
     fused_activation: bool = True
     fused_rotation: bool = True
+    fused_residual: bool = True
+    """Whether a bias, dropout and the residual sum are one kernel, as in Megatron's fused_bias_dropout.py."""
+    grouped_experts: bool = True
+    """Whether a rank's experts are one grouped product, or run one after another, as in Megatron's SequentialMLP."""
+    fused_permutation: bool = True
+    """Whether experts' outputs are summed as they are read, or by a scatter_add, as in Megatron's `unpermute`."""
     fused_accumulation: bool = True
     """Whether the product that gives a weight's gradient also adds it to the sum over micro-batches."""
     fused_cast: bool = False
@@ -92,11 +102,13 @@ class Stack:
 
 
 @cache
-def stack_for(framework: str | None, year: int | None, precision: str, vendor: str) -> Stack:
+def stack_for(
+    framework: str | None, year: int | None, precision: str, vendor: str, *, transformer_engine: bool = True
+) -> Stack:
     """A framework as it was in a year (today's, unless given). One that is not listed gets the defaults."""
     listed = _entry_name(framework)
-    facts = _facts(listed or "unknown", year or 9999, {"precision": precision, "vendor": vendor})
-    return Stack(known=listed is not None, **facts)
+    where = {"precision": precision, "vendor": vendor, "transformer_engine": transformer_engine}
+    return Stack(known=listed is not None, **_facts(listed or "unknown", year or 9999, where))
 
 
 def frameworks() -> list[str]:
@@ -113,7 +125,7 @@ def _entry_name(framework: str | None) -> str | None:
     return next((key for key, entry in _entries().items() if re.fullmatch(entry["names"], name)), None)
 
 
-def _facts(name: str, year: int, where: dict[str, str]) -> dict[str, Any]:
+def _facts(name: str, year: int, where: dict[str, Any]) -> dict[str, Any]:
     entry = _entries()[name]
     facts = _facts(entry["like"], year, where) if "like" in entry else {}
     for case in (entry, *entry.get("when", ())):

@@ -1,16 +1,19 @@
 """A run's result, from what its ranks left and from how its watch ended."""
 
+import contextlib
 import os
 from itertools import takewhile
 from pathlib import Path
 from typing import cast
 
-from runner.core.point import read_point
+from runner.core.errors import BadInput
+from runner.core.point import Point, read_point
 from runner.core.processor import processor_name
-from runner.core.result import Result, Status
+from runner.core.result import Measurement, Result, Status
 from runner.engines.base import load_engine
 from runner.engines.collect import ran_on_its_hardware, reported
 from runner.engines.worker_protocol import RunFailed, log_path, read_events
+from runner.estimate.switches import KERNELS_OFF, own_engine
 from runner.launch.verdict import blame, with_log
 
 
@@ -33,11 +36,26 @@ def result_of(folder: Path, lead: Path, failure: RunFailed | None) -> Result:
             measured.environment["processor"] = processor_name()
             if job := os.environ.get("SLURM_JOB_ID"):
                 measured.environment["slurm_job"] = job
-            result = point.ended("ok", None, measured)
+            result = _as_it_ran(point, measured).ended("ok", None, measured)
             if ran_on_its_hardware(spec, measured) or (
                 spec.profile and spec.hardware and spec.hardware.vendor == "cpu"
             ):
                 result.prediction_error.update(result.errors_of_prediction())
             return result
     seen = reported(events).model_copy(update={"metrics": {}})
-    return point.ended(cast(Status, failure.status), str(failure), seen)
+    return _as_it_ran(point, seen).ended(cast(Status, failure.status), str(failure), seen)
+
+
+def _as_it_ran(point: Point, seen: Measurement) -> Point:
+    """Where the job chose other kernels than were expected, its spec and its prediction are for those."""
+    off = seen.method.get(KERNELS_OFF)
+    if off is None or off == own_engine(point.spec).get(KERNELS_OFF):
+        return point
+    ran = point.model_copy(update={"predicted": {}}, deep=True)
+    own_engine(ran.spec)[KERNELS_OFF] = off
+    if point.predicted:
+        from runner.estimate.predict import predict  # late: most runs end as they were predicted
+
+        with contextlib.suppress(BadInput):  # the job may not see the calibration or the profile
+            return ran.model_copy(update={"predicted": predict(ran.run_spec())})
+    return ran

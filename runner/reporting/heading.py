@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from runner.core.spec import LAYOUT_KEYS, LOAD_KEYS, PLAIN_LAYOUT
+from runner.estimate.switches import lacks_transformer_engine, own_engine
 from runner.reporting.console import count, printable
 
 _WORK_KEYS = ("seq_len", "visual_tokens", "global_batch", "batch", "input_len", "output_len", *LOAD_KEYS)
@@ -19,17 +20,17 @@ def device_words(spec: Mapping[str, Any], environment: Mapping[str, Any]) -> str
     if "imported_from" in environment:
         return f"imported from {environment['imported_from']}"
     gpus, hardware = spec["gpus"], (spec.get("hardware") or {}).get("name", "GPU")
+    lack = " with no Transformer Engine" * lacks_transformer_engine(own_engine(spec))
     if spec["engine"]["name"] == "estimator":
-        return f"predicted for {gpus} x {hardware}: not a measurement"
+        return f"predicted for {gpus} x {hardware}{lack}: not a measurement"
     if spec["device"] == "cpu":
         return f"on the CPU, {gpus} rank{'s' * (gpus > 1)}: not a GPU measurement"
-    return f"on {gpus} x {environment.get('device_name', hardware)}"
+    return f"on {gpus} x {environment.get('device_name', hardware)}{lack}"
 
 
 def heading(spec: Mapping[str, Any], model: Mapping[str, Any], environment: Mapping[str, Any]) -> str:
     size = f" ({count(model['parameters'])})" if "parameters" in model else ""
-    engine = (spec["engine"].get("run") or spec)["engine"] if spec["engine"]["name"] == "profile" else spec["engine"]
-    what = f"{spec['arch']['name']}{size} {spec['workload']} with {engine['name']}, {spec['precision']}"
+    what = f"{spec['arch']['name']}{size} {spec['workload']} with {own_engine(spec)['name']}, {spec['precision']}"
     words = [*layout_words(spec), *(f"{key}={spec[key]}" for key in _WORK_KEYS if spec.get(key))]
     return printable(f"{what}, {device_words(spec, environment)}\n{' '.join(words)}")
 

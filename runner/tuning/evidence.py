@@ -17,12 +17,18 @@ from runner.estimate.columns import other_device, result_row
 from runner.estimate.constants import priors
 from runner.estimate.profile.one_rank import ENGINE as PROFILING
 from runner.estimate.profile.one_rank import RANK_TIME, run_of_rank
+from runner.estimate.routing import router_had_collapsed, routing_is_untold
 from runner.estimate.runs import Run, read_runs, run_of, unusable_measurements
+from runner.estimate.switches import KERNELS_OFF
 from runner.estimate.table import Row
 from runner.tuning.posterior import Evidence
 
 MOST_RUNS = 5000
 _HOST_MEMORY = re.compile(r"host memory|host ran out of memory|DefaultCPUAllocator|\bMemoryError")
+_COLLAPSED = (
+    "its routing was not balanced, and with random weights a router sends nearly all tokens to a few experts; "
+    "run it again with engine.balanced_routing=true"
+)
 _UNMEASURED = {
     "estimated": "it is a prediction, not a measurement",
     **dict.fromkeys(("pruned", "invalid"), "it never ran"),
@@ -72,6 +78,10 @@ def of_result(result: Result, name: str = "") -> Evidence:
     """Raises BadInput, with the reason, for a result that the estimator cannot learn from."""
     spec, seen = result.spec, result.environment
     _refuse_unmeasured(result.status)
+    if router_had_collapsed(result):
+        raise BadInput(_COLLAPSED)
+    if _ran_unfused_adam(result):
+        raise BadInput("Meshrunner 0.1 ran it with no Transformer Engine and an unfused Adam; run it again")
     of_one_rank = run_of_rank(result)
     if "imported_from" in seen:
         if missing := [f"{key}=" for key in FOR_CALIBRATION if key not in spec]:
@@ -126,6 +136,8 @@ def _usable(row: Row) -> Run:
     if row.get("overrides") and not (row.get("predicted_step_time_s") or row.get("predicted_latency_s")):
         raise BadInput("its sweep had no prediction for it, so the row may not describe what ran")
     run = run_of(row)
+    if run.spec.arch.experts and routing_is_untold(row):
+        raise BadInput(_COLLAPSED)
     _refuse_misleading(run, row.get("ran_on"), row.get("notes"))
     telling = (
         ("latency_s", "ttft_s", "tpot_s") if run.spec.workload == "generate" else ("step_time_s", "peak_memory_gib")
@@ -133,6 +145,13 @@ def _usable(row: Row) -> Run:
     if status == "ok" and not run.measured.keys() & telling:
         raise BadInput(unusable_measurements(row) or f"it has no {telling[0]}")
     return run
+
+
+def _ran_unfused_adam(result: Result) -> bool:
+    """On a GPU that took 4 bytes more for each parameter, which the estimator does not describe."""
+    kernels = result.method.get("kernels")
+    unfused = isinstance(kernels, dict) and kernels.get("optimizer") == "torch.optim.adamw.AdamW"
+    return unfused and result.spec.get("device") == "cuda" and KERNELS_OFF not in result.method
 
 
 def _refuse_misleading(run: Run, ran_on: str | None, reason: str | None) -> None:

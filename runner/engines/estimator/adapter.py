@@ -1,5 +1,6 @@
 """The engine that runs nothing: its result is the prediction alone."""
 
+from operator import attrgetter
 from typing import get_args
 
 from runner.core.errors import BadInput, suggest
@@ -8,11 +9,13 @@ from runner.core.spec import Precision, RunSpec
 from runner.engines.base import Engine, EngineOptions
 from runner.estimate.setting import WORKLOADS, Software
 from runner.estimate.stacks import frameworks, is_listed
+from runner.estimate.switches import FUSIONS, RING_NEEDS_TRANSFORMER_ENGINE
 
+_OF_TRAINING = ("transformer_engine", "overlap", *(f"fusions.{name}" for name in FUSIONS))
 _FOREIGN_OPTIONS = {
     "train": ("kv_precision", "eager"),
-    "forward": ("kv_precision", "eager", "optimizer_offload"),
-    "generate": ("optimizer_offload", "loss_tile"),
+    "forward": ("kv_precision", "eager", "optimizer_offload", "overlap", "fusions.gradient_accumulation"),
+    "generate": ("optimizer_offload", "loss_tile", *_OF_TRAINING),
 }
 
 
@@ -24,6 +27,7 @@ class Estimator(Engine):
     Options = EstimatorOptions
     workloads = (*WORKLOADS, "rlhf")
     precisions = get_args(Precision)
+    rules = (RING_NEEDS_TRANSFORMER_ENGINE,)
     measures = False
 
     def all_rules(self, spec: RunSpec) -> tuple[Rule, ...]:
@@ -32,14 +36,15 @@ class Estimator(Engine):
 
     def check(self, spec: RunSpec) -> None:
         # In a table an unlisted framework is a fact about someone's run; typed here, it is more likely a slip.
-        framework = getattr(spec.engine, "framework", None)
+        options = EstimatorOptions.of(spec)
+        framework = options.framework
         if framework not in (None, "unknown") and not is_listed(framework):
             raise BadInput(
                 f"engine.framework={framework} is not described. {suggest(str(framework), frameworks())} "
                 "engine.framework=unknown stands for any other."
             )
         for key in _FOREIGN_OPTIONS.get(spec.workload, ()):
-            if getattr(spec.engine, key, None) is not None:
+            if attrgetter(key)(options) is not None:
                 raise BadInput(f"engine.{key} means nothing to workload={spec.workload}. Leave it out.")
         if not spec.arch.small and spec.hardware and spec.hardware.vendor == "cpu" and spec.device != "cpu":
             raise BadInput(

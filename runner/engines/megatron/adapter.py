@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from runner.core.errors import Malformed
 from runner.core.hf import read_model
 from runner.core.paths import CONF
 from runner.core.result import Measurement
@@ -14,13 +15,15 @@ from runner.core.spec import RunSpec
 from runner.engines.base import Command, Engine, interpreter
 from runner.engines.megatron import checks
 from runner.engines.megatron.deepspeed import deepspeed_config
-from runner.engines.megatron.flags import OPTIONAL_FLAGS, as_words, measuring_flags, training_flags
-from runner.engines.megatron.kernels import choose_kernels
+from runner.engines.megatron.flags import as_words, measuring_flags, optional_flags, training_flags
+from runner.engines.megatron.kernels import check_kernels, choose_kernels, expected_kernels, with_kernels
+from runner.engines.megatron.libraries import installed
 from runner.engines.megatron.options import MegatronOptions
 from runner.engines.megatron.rules import RULES
 from runner.engines.megatron.worker_job import Data, Job
 from runner.engines.resolve import fill_degrees, untouched_default_arch
 from runner.engines.worker_timing import MOST_SKIPPED_IN_A_ROW
+from runner.estimate.switches import KERNELS_OFF
 
 MOST_TIMED_STEPS = 640
 """Where no `iters` is given. Megatron indexes every sample of the run before it starts."""
@@ -32,9 +35,15 @@ class Megatron(Engine):
     precisions = ("fp32", "fp16", "bf16", "fp8")
     rules = RULES
     packages = ("torch", "megatron-core")
+    optional_packages = ("transformer-engine",)
     install = "make engines"
 
     def defaults(self, given: Mapping[str, Any], typed: Collection[str]) -> Mapping[str, Any]:
+        if f"engine.{KERNELS_OFF}" in typed:
+            raise Malformed(
+                f"engine.{KERNELS_OFF} is filled in for each run. "
+                "Switch a kernel off by its own key, such as engine.transformer_engine=false."
+            )
         found: dict[str, Any] = {}
         if untouched_default_arch(given["arch"], typed):
             found["arch"] = read_model(yaml.safe_load((CONF / "arch" / "gpt.yaml").read_text(encoding="utf-8")))
@@ -48,9 +57,24 @@ class Megatron(Engine):
             found |= {"global_batch": total, "micro_batch": max(total // a_round, 1)}
         return found
 
+    def pinned(self, spec: RunSpec) -> RunSpec:
+        return spec if spec.device == "cpu" else with_kernels(spec, expected_kernels(spec))
+
     def needs(self, spec: RunSpec) -> tuple[str, ...]:
         kind = MegatronOptions.of(spec).kind
         return {"megatron-lm": ("torch",), "megatron-deepspeed": ("torch", "deepspeed")}.get(kind, self.packages)
+
+    def diagnose(self, versions: Mapping[str, str], vendor: str | None) -> list[str]:
+        if vendor is None or "transformer-engine" in versions:
+            return []
+        fault = "Transformer Engine is absent, so Megatron is slower than in a real job and has no fp8 or cp."
+        if vendor == "amd":  # PyPI's is for CUDA alone
+            return [f"{fault} AMD's training containers have it. In one, run `meshrunner doctor engine.python=PATH`."]
+        return [f"{fault} Run `make engines DEVICE=cuda`."]
+
+    def predictable(self, spec: RunSpec) -> bool:
+        """With random weights, a router that is left alone sends nearly all tokens to a few experts."""
+        return not spec.arch.experts or MegatronOptions.of(spec).balances
 
     def check(self, spec: RunSpec) -> None:
         checks.check(spec)
@@ -61,7 +85,12 @@ class Megatron(Engine):
             check_source(_data(spec, options))
 
     def command(self, spec: RunSpec, folder: Path) -> Command:
-        options, kernels = MegatronOptions.of(spec), choose_kernels(spec)
+        # This runs in the job, whose packages may not be those that the submitting side expected.
+        check_kernels(spec, libraries := installed(spec))
+        options, kernels = MegatronOptions.of(spec), choose_kernels(spec, libraries)
+        spec = with_kernels(spec, kernels)
+        method: dict[str, Any] = {} if spec.device == "cpu" else {KERNELS_OFF: kernels.off}
+        method |= {"routing": "balanced" if options.balances else "router"} if spec.arch.experts else {}
         skipped = 2 * MOST_SKIPPED_IN_A_ROW * (spec.precision == "fp16")
         steps = max(spec.warmup + (spec.iters or MOST_TIMED_STEPS) + skipped, options.lr_warmup_iters) + 1
         own_init = options.deepspeed or any(part in flag for flag in options.extra_flags for part in _CHANGES_WEIGHTS)
@@ -70,13 +99,14 @@ class Megatron(Engine):
             code_base=options.code_base,
             packages=self.needs(spec),
             flags=as_words(training_flags(spec) | measuring_flags(spec, steps)),
-            optional_flags=OPTIONAL_FLAGS,
+            optional_flags=optional_flags(options),
             extra_args=options.extra_args,
             deepspeed=deepspeed_config(spec),
             transformer_engine=kernels.transformer_engine,
             flash_attention=kernels.flash_attention,
             weights_by_name=not own_init,
             data=_data(spec, options),
+            method=method,
         )
         # Megatron orders its collectives before the products that they overlap by having one queue to the GPU.
         env = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if spec.tp * spec.cp > 1 else {}

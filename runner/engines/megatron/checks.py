@@ -5,8 +5,10 @@ from runner.core.model import Model
 from runner.core.spec import RunSpec
 from runner.engines.megatron.code_base import broken_by_fpdt
 from runner.engines.megatron.flags import recorded_flags
-from runner.engines.megatron.kernels import choose_kernels, computes_in
+from runner.engines.megatron.kernels import check_kernels, computes_in
+from runner.engines.megatron.libraries import possible
 from runner.engines.megatron.options import MegatronOptions
+from runner.estimate.routing import BALANCE_FLAG
 
 _DATA_FLAGS = ("--mock-data", "--data-path", "--train-data-path", "--data-args-path")
 _LENGTH_FLAGS = ("--train-iters", "--train-samples", "--skip-train")
@@ -15,7 +17,7 @@ _LENGTH_FLAGS = ("--train-iters", "--train-samples", "--skip-train")
 def check(spec: RunSpec) -> None:
     options = MegatronOptions.of(spec)
     _check_model(spec.arch, options)
-    choose_kernels(spec)
+    check_kernels(spec, possible(spec))
     _check_settings(spec, options)
     _check_extra_flags(spec, options)
 
@@ -78,6 +80,10 @@ def _check_settings(spec: RunSpec, options: MegatronOptions) -> None:
         "engine.ends_as_layers=true needs pp above 1, and not Megatron-DeepSpeed. Leave it out.": (
             options.ends_as_layers and (spec.pp == 1 or options.deepspeed)
         ),
+        f"engine.balanced_routing=true needs {BALANCE_FLAG}, which {options.code_base} lacks. "
+        "Use a newer Megatron-LM, or leave it out to time the router as it is.": (
+            spec.arch.experts and options.balanced_routing and not options.balances
+        ),
     }
     if found := next((fault for fault, holds in faults.items() if holds), None):
         raise BadInput(found)
@@ -86,6 +92,8 @@ def _check_settings(spec: RunSpec, options: MegatronOptions) -> None:
 def _check_extra_flags(spec: RunSpec, options: MegatronOptions) -> None:
     owners = dict.fromkeys(recorded_flags(spec), "the run's own keys, such as tp= or arch.layers=")
     owners |= dict.fromkeys(_DATA_FLAGS, "engine.data=") | dict.fromkeys(_LENGTH_FLAGS, "iters=")
+    against_routing = "--moe-router-force-biased" if options.balances else BALANCE_FLAG
+    owners[against_routing] = f"engine.balanced_routing={str(not options.balances).lower()}"
     for flag in options.extra_flags:
         if flag in owners:
             raise BadInput(

@@ -40,6 +40,12 @@ def adds_a_token(code_base: str | None) -> bool:
     )
 
 
+def can_balance(code_base: str | None) -> bool:
+    """Whether it can force an even routing, which Megatron-DeepSpeed and older checkouts of Megatron-LM cannot."""
+    config = "megatron/core/transformer/transformer_config.py"
+    return code_base is None or _says(code_base, config, b"moe_router_force_load_balancing")
+
+
 @functools.cache
 def _says(code_base: str | None, file: str, code: bytes) -> bool:
     return code_base is not None and (path := Path(code_base, file)).is_file() and code in path.read_bytes()

@@ -3,7 +3,7 @@
 from typing import Any
 
 from runner.core.spec import RunSpec
-from runner.engines.megatron.kernels import choose_kernels
+from runner.engines.megatron.kernels import kernels_of
 from runner.engines.megatron.options import MegatronOptions
 
 
@@ -12,7 +12,7 @@ def deepspeed_config(spec: RunSpec) -> dict[str, Any] | None:
     options = MegatronOptions.of(spec)
     if not options.deepspeed:
         return None
-    zero: dict[str, Any] = {"stage": spec.zero, "overlap_comm": choose_kernels(spec).overlap}
+    zero: dict[str, Any] = {"stage": spec.zero, "overlap_comm": kernels_of(spec).overlap}
     if options.optimizer_offload:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": spec.device != "cpu"}
     config = {

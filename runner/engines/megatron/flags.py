@@ -3,24 +3,30 @@
 In a table of flags True is a switch, and None or False a flag that is left out.
 """
 
+import re
+
 from runner.core.spec import RunSpec
 from runner.engines.megatron.code_base import adds_a_token
-from runner.engines.megatron.kernels import Kernels, choose_kernels, window_bites
+from runner.engines.megatron.kernels import Kernels, kernels_of, window_bites
 from runner.engines.megatron.options import MegatronOptions
 from runner.engines.megatron.rules import pipeline_places
 from runner.engines.megatron.worker_job import DEEPSPEED_CONFIG
+from runner.estimate.routing import BALANCE_FLAG
 
 Flags = dict[str, str | int | float | bool | None]
 ADAM_BETAS = (0.9, 0.95)
 _POSITIONS = {"rotary": "rope", "learned": "learned_absolute", "fixed": "none"}
+_OF_CHECKPOINTS = re.compile(r"^--(save|load)|ckpt|-checkpoint$|reshardable")
 
 
 def megatron_flags(spec: RunSpec) -> list[str]:
     """The model, layout, optimizer and kernels of a run: a training script adds its data and its length.
 
-    For Megatron-DeepSpeed they name a file, whose content is `deepspeed.deepspeed_config(spec)`.
+    For Megatron-DeepSpeed they name a file, whose content is `deepspeed.deepspeed_config(spec)`. They never force
+    the routing, which would keep a real job's router from learning.
     """
-    return [*as_words(training_flags(spec)), *MegatronOptions.of(spec).extra_args]
+    extra = [word for word in MegatronOptions.of(spec).extra_args if word != BALANCE_FLAG]
+    return [*as_words(training_flags(spec)), *extra]
 
 
 def as_words(flags: Flags) -> list[str]:
@@ -29,7 +35,7 @@ def as_words(flags: Flags) -> list[str]:
 
 
 def training_flags(spec: RunSpec) -> Flags:
-    options, kernels = MegatronOptions.of(spec), choose_kernels(spec)
+    options, kernels = MegatronOptions.of(spec), kernels_of(spec)
     tuned = _deepspeed_kernels(kernels) if options.deepspeed else _core_kernels(spec, options, kernels)
     return recorded_flags(spec) | _optimizer(spec, options) | _shared_kernels(kernels) | tuned
 
@@ -217,14 +223,16 @@ def _deepspeed_kernels(kernels: Kernels) -> Flags:
 
 def measuring_flags(spec: RunSpec, steps: int) -> Flags:
     """What a timed run adds, besides its data's path."""
+    options = MegatronOptions.of(spec)
     return {
+        BALANCE_FLAG: spec.arch.experts > 0 and options.balances,
         "--train-iters": steps,
         "--log-interval": 1,
         "--eval-iters": 0,
         "--eval-interval": steps + 1,
         "--tokenizer-type": "NullTokenizer",
         "--split": "100,0,0",
-        "--data-impl": MegatronOptions.of(spec).deepspeed and "mmap",
+        "--data-impl": options.deepspeed and "mmap",
         "--num-workers": spec.device == "cpu" and 0,
         "--distributed-backend": spec.device == "cpu" and "gloo",
         # The launcher owns the time limit, so that a hang ends as `timeout`.
@@ -232,11 +240,15 @@ def measuring_flags(spec: RunSpec, steps: int) -> Flags:
     }
 
 
-OPTIONAL_FLAGS = (
-    ["--log-throughput"],
-    ["--no-one-logger"],
-    # We check each step's loss off the clock. Megatron's check waits for the device in every micro-batch.
-    ["--no-check-for-nan-in-loss-and-grad"],
-    ["--rerun-mode", "disabled"],
-)
-"""Given to a code base that knows them. One that does not has nothing for them to switch."""
+def optional_flags(options: MegatronOptions) -> list[list[str]]:
+    """Given to a code base that knows them. One that does not has nothing for them to switch."""
+    checkpoints = any(_OF_CHECKPOINTS.search(flag) for flag in options.extra_flags)
+    return [
+        ["--log-throughput"],
+        ["--no-one-logger"],
+        # We check each step's loss off the clock. Megatron's check waits for the device in every micro-batch.
+        ["--no-check-for-nan-in-loss-and-grad"],
+        ["--rerun-mode", "disabled"],
+        # Only checkpoints use the gloo groups, which fail to connect where a host's name resolves to loopback.
+        *[["--disable-gloo-process-groups"]] * (not checkpoints),
+    ]

@@ -17,8 +17,8 @@ from runner.core.secrets import scrub
 from runner.core.spec import LAYOUT_KEYS, RunSpec
 from runner.engines.collect import with_throughput
 from runner.engines.logs.megatron import MegatronLog, read_megatron_log
-from runner.engines.logs.megatron_steps import cut_short, measure_log
-from runner.engines.megatron.logged_spec import logged_engine, logged_model, logged_run
+from runner.engines.logs.megatron_steps import cut_short, measure_log, unreadable
+from runner.engines.megatron.logged_spec import logged_engine, logged_model, logged_routing, logged_run
 from runner.engines.megatron.options import MegatronOptions
 from runner.engines.resolve import fill_degrees
 from runner.engines.worker_protocol import RunFailed
@@ -46,13 +46,15 @@ def import_log(path: Path, values: Mapping[str, Any], typed: Collection[str]) ->
     """`values` is a composed config, null where nothing was given; `typed` has the keys of the command line."""
     given = _given(values)
     log = read_megatron_log(path)
-    if not (log.iterations or log.error or "num_layers" in log.arguments):
+    if not (log.iterations or log.unread or log.error or "num_layers" in log.arguments):
         raise BadInput(
             f"{path} has no line with `iteration N/M | ... elapsed time per iteration`, and no error. Give a log in "
             "UTF-8 with the output of Megatron's last rank, which prints those lines."
         )
     warmup = given.get("warmup", _warmup(log))
     log = cut_short(log, warmup, given.get("iters"))
+    if not log.error and (fault := unreadable(log)):
+        raise BadInput(f"{path}: {fault}")
     stated = _agreed(given, logged_run(log), "") | _groups(log, values, typed) | {"workload": "train", "warmup": warmup}
     spec = _spec(stated)
     status, reason = "ok", None
@@ -61,13 +63,15 @@ def import_log(path: Path, values: Mapping[str, Any], typed: Collection[str]) ->
     except RunFailed as failure:
         status, reason, measured = failure.status, scrub(f"{failure}\nLog: {path}"), Measurement()
     if measured.metrics and not warmup:
-        measured.method["note"] = "No line was left out as warm-up, so the time may hold the start's one-off costs."
+        cold = "No line was left out as warm-up, so the time may hold the start's one-off costs."
+        measured.method["note"] = f"{measured.method.get('note', '')} {cold}".lstrip()
     logged = {
         "logged_step_time_s": [line.seconds for line in log.iterations],
         "logged_tflops_per_gpu": [line.tflops for line in log.iterations if line.tflops],
     }
     measured.samples.update({name: series for name, series in logged.items() if series})
     measured.method.update({"earlier_starts": log.earlier_starts} if log.earlier_starts else {})
+    measured.method.update({"routing": routing} if (routing := logged_routing(log)) else {})
     measured.environment["imported_from"] = str(path.absolute())
     measured.model.update(describe(spec.arch) if "arch" in stated else {})
     predicted = _predicted(spec) if stated.keys() >= set(FOR_PREDICTION) else {}
@@ -110,12 +114,16 @@ def _agreed(given: Mapping[str, Any], logged: Mapping[str, Any], prefix: str) ->
 
 def _groups(log: MegatronLog, values: Mapping[str, Any], typed: Collection[str]) -> dict[str, Any]:
     def edits(group: str) -> dict[str, Any]:
-        return {key: value for key, value in values[group].items() if f"{group}.{key}" in typed}
+        named = {key.split(".")[1] for key in typed if key.startswith(f"{group}.")}
+        return {key: value for key, value in values[group].items() if key in named}
 
     if (engine := values["engine"].get("name")) != "megatron":
         raise BadInput(f"`import` reads Megatron's logs, and not those of engine={engine}. Leave engine out.")
     options = {"name": "megatron"} | logged_engine(log) | edits("engine")
-    MegatronOptions.parse(options, "engine.")
+    if (given := MegatronOptions.parse(options, "engine.").balanced_routing) is not None and (
+        routing := logged_routing(log)
+    ):
+        _agreed({"balanced_routing": given}, {"balanced_routing": routing == "balanced"}, "engine.")
     groups: dict[str, Any] = {"engine": Choice(**options)}
     shape = logged_model(log)
     if "arch" in typed:
@@ -166,4 +174,4 @@ def _with_rates(measured: Measurement, spec: RunSpec, stated: Collection[str]) -
 def _predicted(spec: RunSpec) -> dict[str, Any]:
     from runner.estimate.predict import predict  # late: most imports need no numpy
 
-    return predict(spec)
+    return {} if spec.arch.experts and MegatronOptions.of(spec).balanced_routing is False else predict(spec)

@@ -1,77 +1,103 @@
 """Which kernels a run gets: what was asked for, among what its device and interpreter have."""
 
-import functools
-import subprocess
 from dataclasses import dataclass
 
 from runner.core.errors import BadInput
 from runner.core.spec import RunSpec
 from runner.engines.base import interpreter
+from runner.engines.megatron.libraries import (
+    APEX_ACCUMULATION,
+    APEX_SOFTMAX,
+    FLASH_ATTN,
+    TRANSFORMER_ENGINE,
+    likely,
+    possible,
+)
 from runner.engines.megatron.options import MegatronOptions
-from runner.engines.probe import probe
+from runner.estimate.switches import FUSIONS, KERNELS_OFF
 
-TRANSFORMER_ENGINE, FLASH_ATTN = "transformer_engine", "flash_attn"
-APEX_ACCUMULATION, APEX_SOFTMAX = "fused_weight_gradient_mlp_cuda", "scaled_masked_softmax_cuda"
-LIBRARIES = (TRANSFORMER_ENGINE, FLASH_ATTN, APEX_ACCUMULATION, APEX_SOFTMAX)
-_QUESTION = "import importlib.util, sys; print(*filter(importlib.util.find_spec, sys.argv[1:]))"
 _NEEDS_ENGINE = "needs Transformer Engine"
+_SWITCHES = ("transformer_engine", "flash_attention", "overlap")
 
 
 @dataclass(frozen=True)
 class Kernels:
     transformer_engine: bool
     flash_attention: bool
-    fusions: frozenset[str]
     overlap: bool
+    fusions: frozenset[str]
+
+    @property
+    def off(self) -> list[str]:
+        switches = [name for name in _SWITCHES if not getattr(self, name)]
+        return switches + [name for name in FUSIONS if name not in self.fusions]
 
 
-@functools.cache
-def gpu_libraries(python: str) -> frozenset[str]:
-    """An interpreter that cannot use a GPU is planning for one that can, which is taken to have them all."""
-    if not probe(python, "megatron", ("torch",)).gpu_build:
-        return frozenset(LIBRARIES)
-    answer = subprocess.run([python, "-c", _QUESTION, *LIBRARIES], capture_output=True, text=True, check=True)
-    return frozenset(answer.stdout.split()) & frozenset(LIBRARIES)
+def kernels_of(spec: RunSpec) -> Kernels:
+    """Those that are pinned in the spec, or else the expected ones."""
+    if (off := MegatronOptions.of(spec).kernels_off) is None:
+        return expected_kernels(spec)
+    switches = {name: name not in off for name in _SWITCHES}
+    return Kernels(**switches, fusions=frozenset(FUSIONS).difference(off))
 
 
-def choose_kernels(spec: RunSpec) -> Kernels:
-    """Raises BadInput for one that was asked for and cannot be had."""
+def with_kernels(spec: RunSpec, kernels: Kernels) -> RunSpec:
+    return spec.model_copy(update={"engine": spec.engine.model_copy(update={KERNELS_OFF: kernels.off})})
+
+
+def expected_kernels(spec: RunSpec) -> Kernels:
+    """What the job is likely to choose. One that needs a library will have it, or will not run."""
+    try:
+        check_kernels(spec, libraries := likely(spec))
+    except BadInput:
+        libraries = possible(spec)
+    return choose_kernels(spec, libraries)
+
+
+def choose_kernels(spec: RunSpec, libraries: frozenset[str]) -> Kernels:
+    """All that can run with these libraries, and that the options do not switch off."""
     options, on_gpu = MegatronOptions.of(spec), spec.device != "cpu"
-    libraries = gpu_libraries(interpreter(spec)) if on_gpu else frozenset()
     engine = TRANSFORMER_ENGINE in libraries and not options.deepspeed and options.transformer_engine is not False
+    flash = options.flash_attention is not False and not _flash_obstacle(spec, options, libraries, engine)
+    obstacles = _obstacles(spec, options, libraries, engine, flash)
+    fusions = {name for name, asked in options.fusions if on_gpu and asked is not False and not obstacles[name]}
+    overlap = on_gpu and _can_overlap(spec, options) if options.overlap is None else options.overlap
+    return Kernels(engine, flash, overlap, frozenset(fusions))
+
+
+def check_kernels(spec: RunSpec, libraries: frozenset[str]) -> None:
+    """Raises BadInput for one that the run needs or asks for, and cannot have with these libraries."""
+    options, chosen = MegatronOptions.of(spec), choose_kernels(spec, libraries)
+    engine, flash = chosen.transformer_engine, chosen.flash_attention
     if not engine:
         _refuse_without_engine(spec, options)
-    flash = _flash_attention(spec, options, libraries, engine)
-    fusions = set()
-    for name, obstacle in _obstacles(spec, options, libraries, engine, flash).items():
-        asked = getattr(options.fusions, name)
-        if asked and (obstacle or not on_gpu):
-            raise BadInput(f"engine.fusions.{name}=true {obstacle if on_gpu else 'needs a GPU'}. Leave it out.")
-        if on_gpu and not obstacle and asked is not False:
-            fusions.add(name)
-    can_overlap = not options.deepspeed or (spec.zero > 0 and spec.pp == 1)
-    if options.overlap and not can_overlap:
-        raise BadInput("engine.overlap=true under Megatron-DeepSpeed needs pp=1 and zero=1 or more. Leave it out.")
-    overlap = on_gpu and can_overlap if options.overlap is None else options.overlap
-    return Kernels(engine, flash, frozenset(fusions), overlap)
-
-
-def _flash_attention(spec: RunSpec, options: MegatronOptions, libraries: frozenset[str], engine: bool) -> bool:
-    # With neither library, the worker puts in PyTorch's fused attention, which takes any precision.
-    obstacle = _first(
-        (not options.deepspeed or FLASH_ATTN in libraries, "needs a GPU and the flash-attn package"),
-        (spec.precision != "fp32" or not (engine or options.deepspeed), "needs 16 bits"),
-    )
-    if obstacle and options.flash_attention:
+    if options.flash_attention and not flash:
+        obstacle = _flash_obstacle(spec, options, libraries, engine)
         raise BadInput(f"engine.flash_attention=true {obstacle} under {options.kind}. Leave it out.")
-    flash = not obstacle and options.flash_attention is not False
     if spec.cp > 1 and (window_bites(spec) or not flash):
         raise BadInput(f"cp={spec.cp} needs flash attention, in 16 bits and with no sliding window. Try cp=1.")
     if spec.arch.kv_lora_rank and not (flash or engine):
         raise BadInput("Megatron's unfused attention cannot run latent attention. Leave engine.flash_attention out.")
     if spec.sequence_parallel and options.deepspeed and not flash:
         raise BadInput("Megatron-DeepSpeed's sequence parallelism needs flash attention. Try sequence_parallel=false.")
-    return flash
+    for name, obstacle in _obstacles(spec, options, libraries, engine, flash).items():
+        if getattr(options.fusions, name) and name not in chosen.fusions:
+            lack = "needs a GPU" if spec.device == "cpu" else obstacle
+            raise BadInput(f"engine.fusions.{name}=true {lack}. Leave it out.")
+    if options.overlap and not _can_overlap(spec, options):
+        raise BadInput("engine.overlap=true under Megatron-DeepSpeed needs pp=1 and zero=1 or more. Leave it out.")
+
+
+def _can_overlap(spec: RunSpec, options: MegatronOptions) -> bool:
+    return not options.deepspeed or (spec.zero > 0 and spec.pp == 1)
+
+
+def _flash_obstacle(spec: RunSpec, options: MegatronOptions, libraries: frozenset[str], engine: bool) -> str:
+    # With neither library, the worker puts in PyTorch's fused attention, which takes any precision.
+    return _first(
+        (not options.deepspeed or FLASH_ATTN in libraries, "needs a GPU and the flash-attn package"),
+        (spec.precision != "fp32" or not (engine or options.deepspeed), "needs 16 bits"),
+    )
 
 
 def _first(*needs: tuple[object, str]) -> str:

@@ -72,7 +72,17 @@ def logged_run(log: MegatronLog) -> dict[str, Any]:
 
 
 def logged_engine(log: MegatronLog) -> dict[str, Any]:
-    return {"framework": "megatron-deepspeed"} if log.deepspeed or _is_set(log.arguments, "deepspeed") else {}
+    if log.deepspeed or _is_set(log.arguments, "deepspeed"):
+        return {"framework": "megatron-deepspeed"}
+    forced = {"balanced_routing": True} if logged_routing(log) == "balanced" else {}
+    return forced | ({"framework": "nemo"} if log.nemo else {})
+
+
+def logged_routing(log: MegatronLog) -> str | None:
+    """None where the log lists no experts."""
+    if _counts(log.arguments, {"experts": ("num_experts",)}).get("experts", 1) == 1:
+        return None
+    return "balanced" if _is_set(log.arguments, "moe_router_force_load_balancing") else "router"
 
 
 def logged_model(log: MegatronLog) -> dict[str, Any]:

@@ -6,10 +6,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from runner.core.record import CountOrZero, Positive, Record
+from runner.core.record import CountOrZero, Positive
 from runner.engines.base import EngineOptions
-from runner.engines.megatron.code_base import Kind, kind_of
+from runner.engines.megatron.code_base import Kind, can_balance, kind_of
 from runner.engines.words import AbsolutePath, Words, absolute
+from runner.estimate.switches import Fusions
 
 NotNegative = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]
 
@@ -20,19 +21,6 @@ def _path_or_url(source: str) -> str:
 
 def _path_or_name(source: str) -> str:
     return absolute(source) if Path(source).expanduser().exists() else source
-
-
-class Fusions(Record):
-    """Null is on wherever it can run, and true is refused where it cannot."""
-
-    masked_softmax: bool | None = None
-    bias_activation: bool | None = None
-    bias_dropout: bool | None = None
-    rotary: bool | None = None
-    gradient_accumulation: bool | None = None
-    cross_entropy: bool | None = None
-    grouped_experts: bool | None = None
-    expert_permutation: bool | None = None
 
 
 class MegatronOptions(EngineOptions):
@@ -51,6 +39,10 @@ class MegatronOptions(EngineOptions):
     """A switch for each fused kernel, such as `engine.fusions.rotary=false`. Null is on wherever it can run."""
     overlap: bool | None = None
     """Whether data-parallel collectives overlap compute. Null is on for a GPU, except under DeepSpeed's pipeline."""
+    kernels_off: list[str] | None = None
+    """Filled in, and not to be given: the switches above that a run on GPUs goes without."""
+    balanced_routing: bool | None = None
+    """Sends tokens evenly to the experts, as a trained router does. Null is on where the code base can force it."""
     optimizer_offload: bool = False
     """Keeps the optimizer's state and step on the host."""
     ends_as_layers: bool = False
@@ -99,6 +91,10 @@ class MegatronOptions(EngineOptions):
     @property
     def deepspeed(self) -> bool:
         return self.kind == "megatron-deepspeed"
+
+    @property
+    def balances(self) -> bool:
+        return self.balanced_routing is not False and can_balance(self.code_base)
 
     @property
     def extra_flags(self) -> list[str]:

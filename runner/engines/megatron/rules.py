@@ -4,6 +4,7 @@ from typing import Any
 
 from runner.core.layout import WHOLE_ROUNDS, Rule, only
 from runner.engines.megatron.code_base import kind_of
+from runner.estimate.switches import RING_NEEDS_TRANSFORMER_ENGINE
 
 
 def _deepspeed(s: Any) -> bool:
@@ -125,4 +126,5 @@ RULES = (
         "splits learned positions as it splits the sequence, so it needs arch.context={s.seq_len}.",
     ),
     _of_deepspeed("ep", "ep must divide dp", lambda s: s.dp % s.ep == 0, "needs ep={s.ep} to divide dp={s.dp}."),
+    RING_NEEDS_TRANSFORMER_ENGINE,
 )

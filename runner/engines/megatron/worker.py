@@ -22,6 +22,7 @@ SCRATCH = "data"
 
 def main(worker: Worker) -> None:
     job = Job.parse(worker.job)
+    worker.report(method=dict(job.method))
     scratch = worker.folder / SCRATCH
     try:
         _pretrain(worker, job, scratch)

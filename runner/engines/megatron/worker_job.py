@@ -33,6 +33,8 @@ class Job:
     flash_attention: bool
     weights_by_name: bool
     data: Data
+    method: Mapping[str, Any]
+    """What the result records of the adapter's choices, however the run ends."""
 
     @classmethod
     def parse(cls, stored: Mapping[str, Any]) -> "Job":

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from typing import Any
 
 import torch
@@ -18,6 +19,9 @@ _make_attention = DotProductAttention.__init__
 def adapt(*, flash_attention: bool) -> None:
     WrappedTorchNorm.__new__ = staticmethod(_norm)
     transformer_block.LayerNormImpl = WrappedTorchNorm  # Apex's has no RMS norm
+    # Megatron's fallback names no kernel. On a GPU torch would then make a copy of Adam's second moments each step.
+    for adam in (torch.optim.Adam, torch.optim.AdamW):
+        adam.__init__ = functools.partialmethod(adam.__init__, fused=True)
     if flash_attention:
         DotProductAttention.__init__ = _of_any_widths
         DotProductAttention.forward = _fused_attention

@@ -83,6 +83,7 @@ def _kernels(job: Job, args: Any, model: list[torch.nn.Module], optimizer: Any, 
     optimizer = getattr(optimizer, "chained_optimizers", [optimizer])[0]
     while (inner := getattr(optimizer, "optimizer", None)) is not None:
         optimizer = inner
+    fused = ", fused" * any(group.get("fused") for group in getattr(optimizer, "param_groups", ()))
     switches = [name for name in _FUSION_SWITCHES if getattr(config, name, False)]
     switches += [name for name in ("overlap_grad_reduce", "overlap_param_gather") if getattr(args, name, False)]
     return {
@@ -90,7 +91,7 @@ def _kernels(job: Job, args: Any, model: list[torch.nn.Module], optimizer: Any, 
         "attention": _attention(job),
         "linear": classes("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2", "query_key_value", "dense"),
         "norm": classes("layernorm") or "inside the linear layers",
-        "optimizer": f"{type(optimizer).__module__}.{type(optimizer).__name__}",
+        "optimizer": f"{type(optimizer).__module__}.{type(optimizer).__name__}{fused}",
         "switches": switches,
     }
 

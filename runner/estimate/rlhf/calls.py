@@ -54,7 +54,7 @@ class Work:
         engine = {key: value for key, value in spec.engine if key != "optimizer_offload"}
         if call.does == "generate":
             sizes = {"batch": sequences, "global_batch": None, "micro_batch": None}
-            engine |= {"framework": None, "flash_attention": None}
+            engine |= dict.fromkeys(("framework", "flash_attention", "transformer_engine", "fusions"))
         else:
             sizes = {"seq_len": spec.input_len + spec.output_len, "global_batch": sequences // steps}
             sizes |= {"input_len": None, "output_len": None}

@@ -2,6 +2,7 @@ import pytest
 import yaml
 
 from runner.core.paths import CONF
+from runner.engines.megatron import libraries
 from runner.engines.resolve import resolve
 
 
@@ -15,6 +16,12 @@ def spec_of():
         return resolve(values, ["arch"])
 
     return resolved
+
+
+@pytest.fixture
+def plain_gpu_torch(monkeypatch):
+    """This interpreter, which has neither Transformer Engine nor Apex, passes for one whose torch can use a GPU."""
+    monkeypatch.setattr(libraries, "_can_use_a_gpu", lambda python: True)
 
 
 @pytest.fixture

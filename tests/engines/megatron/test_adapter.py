@@ -3,9 +3,9 @@ import pytest
 from runner.core.errors import BadInput
 from runner.core.hardware import load_preset
 from runner.engines.base import load_engine
-from runner.engines.megatron import kernels
 from runner.engines.megatron.deepspeed import deepspeed_config
-from runner.engines.megatron.flags import megatron_flags
+from runner.engines.megatron.flags import megatron_flags, optional_flags
+from runner.engines.megatron.options import MegatronOptions
 
 
 def line(spec):
@@ -19,8 +19,7 @@ def test_a_gpu_run_overlaps_and_fuses(spec_of):
     assert "--no-rope-fusion" not in flags
 
 
-def test_a_gpu_with_plain_torch_gets_only_what_it_has(spec_of, monkeypatch):
-    monkeypatch.setattr(kernels, "gpu_libraries", lambda python: frozenset())
+def test_a_gpu_with_plain_torch_gets_only_what_it_has(spec_of, plain_gpu_torch):
     flags = line(spec_of("llama", device="cuda"))
     wanted = ("--transformer-impl local", "--no-rope-fusion", "--no-gradient-accumulation-fusion")
     assert [flag for flag in wanted if f" {flag} " not in flags] == []
@@ -36,6 +35,22 @@ def test_windows_are_spread_as_in_the_published_models(spec_of):
 def test_extra_flags_come_last_as_arguments(spec_of):
     spec = spec_of("gpt", options={"extra_args": "--adam-eps 1e-6 --wandb-exp-name 'a; $(b)'"})
     assert megatron_flags(spec)[-4:] == ["--adam-eps", "1e-6", "--wandb-exp-name", "a; $(b)"]
+
+
+@pytest.mark.parametrize(
+    ("extra", "dropped"), [("--adam-eps 1e-6", True), ("--save a", False), ("--ckpt-format=torch", False)]
+)
+def test_gloo_groups_are_dropped_unless_a_checkpoint_may_need_them(spec_of, extra, dropped):
+    options = MegatronOptions.of(spec_of("gpt", options={"extra_args": extra}))
+    assert (["--disable-gloo-process-groups"] in optional_flags(options)) == dropped
+
+
+def test_doctor_misses_transformer_engine_only_on_gpus():
+    engine, plain = load_engine("megatron"), {"torch": "2.13.0", "megatron-core": "0.19.2"}
+    assert engine.diagnose(plain, "nvidia")[0].endswith("Run `make engines DEVICE=cuda`.")
+    assert "cuda" not in engine.diagnose(plain, "amd")[0]
+    assert engine.diagnose(plain, None) == []
+    assert engine.diagnose(plain | dict.fromkeys(engine.optional_packages, "2.9"), "nvidia") == []
 
 
 def test_what_a_layout_cannot_do_without_is_its_default(spec_of):

@@ -1,11 +1,12 @@
 import pytest
-from megatron_logs import arguments, line, memory
+from megatron_logs import arguments, line, memory, nemo_line
 
 from runner.cli.main import dispatch
 from runner.core.errors import BadInput
 from runner.core.store import read_result
 from runner.estimate.columns import result_row
 from runner.estimate.runs import run_of
+from runner.tuning.evidence import of_result
 
 STEPS = (line(1, 9000), memory(0, 10240), memory(4, 20480), line(2, 2000), line(3, 2000))
 LLAMA2_7B = {
@@ -31,6 +32,7 @@ LLAMA2_7B = {
     "use_distributed_optimizer": True,
     "recompute_granularity": None,
 }
+MIXTURE = LLAMA2_7B | {"num_experts": 4, "moe_router_topk": 2, "moe_ffn_hidden_size": 1024}
 
 
 @pytest.fixture
@@ -88,6 +90,8 @@ def test_a_failed_run_keeps_its_times_out_of_the_metrics(imported):
         (STEPS, ["gpus=6", "tp=4"], "gpus=6 is not a multiple"),
         (STEPS, ["arch.layers=4"], "arch.hidden is needed"),
         (STEPS, ["input_len=4"], "means nothing"),
+        ([step.replace("000.0", "000,0") for step in STEPS], [], "No time can be read in 3 of 3"),
+        ([arguments(**MIXTURE), *STEPS], ["engine.balanced_routing=true"], "was given, and the log says False"),
         (["a shopping list"], [], "has no line with"),
     ],
 )
@@ -95,6 +99,26 @@ def test_what_cannot_be_right_is_refused(imported, tmp_path, lines, words, told)
     with pytest.raises(BadInput, match=told):
         imported(lines, *words)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("forced", "routing"), [(True, "balanced"), (False, "router")])
+def test_a_real_job_is_learnt_from_whichever_routing_its_log_tells(imported, forced, routing):
+    result = imported([arguments(**MIXTURE, moe_router_force_load_balancing=forced), *STEPS], "hardware=a100-80gb")
+    assert result.method["routing"] == routing
+    assert result.predicted
+    assert of_result(result).run.measured["step_time_s"] == 2
+
+
+def test_a_host_that_ran_out_of_memory_teaches_nothing_of_the_gpus(imported):
+    result = imported([arguments(**LLAMA2_7B), *STEPS, "srun: error: a: task 0: Out Of Memory"], "hardware=a100-80gb")
+    assert (result.status, result.metrics) == ("oom", {})
+    with pytest.raises(BadInput, match="host's memory"):
+        of_result(result)
+
+
+def test_nemo_is_taken_for_nemo_and_a_typed_fusion_is_kept(imported):
+    engine = imported([nemo_line(0, 9), nemo_line(1, 2)], "engine.fusions.rotary=false").spec["engine"]
+    assert (engine["framework"], engine["fusions"]["rotary"]) == ("nemo", False)
 
 
 def test_a_log_from_a_cpu_cannot_pass_for_one_from_a_gpu(imported):

@@ -13,10 +13,11 @@ from runner.core.parameters import describe
 WORK = ("engine=megatron", "device=cpu", "seq_len=16", "micro_batch=1", "global_batch=4", "warmup=1", "iters=2")
 SMALL = ("arch.hidden=64", "arch.vocab=512", "engine.lr=0.01")
 LATENT = ("arch.kv_heads=8", "arch.head_dim=12", "arch.rope_head_dim=4", "arch.kv_lora_rank=16", "arch.q_lora_rank=24")
+OWN_ROUTER = "engine.balanced_routing=false"  # a forced balance is drawn at random on each rank
 MODELS = {
     "gpt": ("arch=gpt",),
     "llama": ("arch=qwen", "arch.kv_heads=1", "arch.qk_norm=true"),
-    "moe": ("arch=moe", "arch.dense_layers=1", "arch.shared_expert_ffn_hidden=32", *LATENT),
+    "moe": ("arch=moe", "arch.dense_layers=1", "arch.shared_expert_ffn_hidden=32", *LATENT, OWN_ROUTER),
 }
 LEARNING = ("first_loss", "first_grad_norm", "loss", "grad_norm")
 
@@ -71,6 +72,9 @@ def test_the_result_says_what_ran_and_how_fast(alone):
     assert (method["timed_steps"], method["warmup_steps"]) == (2, 1)
     assert method["kernels"]["attention"] == "torch scaled_dot_product_attention"
     assert method["kernels"]["linear"] == "ColumnParallelLinear, RowParallelLinear"
+    assert method["kernels"]["optimizer"] == "torch.optim.adamw.AdamW, fused"
+    assert "--disable-gloo-process-groups" in method["flags"]
+    assert "routing" not in method
     assert not (alone("gpt").out / "data").exists()
 
 

@@ -4,6 +4,7 @@ python: null           # the worker's interpreter
 weights: dummy         # or real, from arch.source
 eager: null            # no compilation and no CUDA graphs: false on a GPU, true on a CPU
 kv_precision: null     # fp8, int8 or int4; by default that of the activations
+balanced_routing: null # tokens go evenly to a mixture's experts: true with dummy weights, false with real ones
 chunked_prefill: true  # false prefills a fixed batch in one step
 n: 1                   # sequences for each prompt, or the beam's width
 beam_search: false

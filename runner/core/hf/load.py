@@ -20,9 +20,9 @@ from runner.core.model import MOST_LAYERS
 LARGEST_CONFIG_BYTES = 2**22
 _SETS_A_LIST_LENGTH = re.compile(r"(n|num)_(hidden_)?(layers?|labels)|depth")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-# A run has random weights and its own precision, and never runs a checkpoint's code.
+# A run has its own precision, and never runs a checkpoint's code. quantization_config is kept for vLLM's rules.
 _OF_THE_CHECKPOINT = {
-    *("auto_map", "quantization_config", "compression_config", "dtype", "torch_dtype", "_name_or_path"),
+    *("auto_map", "compression_config", "dtype", "torch_dtype", "_name_or_path"),
     *("id2label", "label2id", "transformers_version", "attn_implementation", "_attn_implementation"),
 }
 

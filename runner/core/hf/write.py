@@ -16,6 +16,8 @@ _NOT_SHAPE = {"name", "family", "small", "typical", "context", "source", "hf_con
 _SPECIAL_TOKEN = re.compile(r".*_token_(id|index)")
 _TOKENS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
 _MROPE_SECTIONS = [16, 24, 24]
+_DEEPSEEK_V3_ROUTER = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+"""transformers' code has no other. vLLM reads these keys, and without them runs DeepSeek-V2's router."""
 _QWEN_TOKENS = {
     "vision_start_token_id": 151652,
     "vision_end_token_id": 151653,
@@ -81,6 +83,8 @@ def to_config(model: Model, context: int | None = None) -> Config:
     _fit_rotation(text, model.head_dim)
     if model.experts and text.get("n_group") and not _groups_fit(text, model):
         text.update(n_group=1, topk_group=1)
+    if text["model_type"] == "deepseek_v3":
+        text.update(_DEEPSEEK_V3_ROUTER | text)
     _check(config, model)
     return config
 
@@ -88,7 +92,10 @@ def to_config(model: Model, context: int | None = None) -> Config:
 def _starting_config(model: Model) -> Config:
     if model.hf_config:
         named = model.hf_config.get("architectures") or _BLANKS.get(model.family, {}).get("architectures")
-        return copy.deepcopy(model.hf_config | {"architectures": named})
+        config = copy.deepcopy(model.hf_config | {"architectures": named})
+        for section in (config, config.get("text_config") or {}):
+            section.pop("quantization_config", None)  # The run's precision decides.
+        return config
     if model.family not in _BLANKS:
         raise BadInput(
             f"arch.family={model.family} is built only from its own config. "

@@ -15,6 +15,8 @@ from runner.engines.base import Command, Engine, Resources, interpreter
 from runner.engines.vllm import arguments, checkpoint, installed, measurement
 from runner.engines.vllm.capacity import Demand, over_limits
 from runner.engines.vllm.options import VllmOptions
+from runner.engines.vllm.rules import RULES, width_rules
+from runner.engines.vllm.worker_checkpoint import QUANTISED
 
 CPU_HEAD_WIDTHS = (32, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)
 USUAL_CONCURRENCY = 8
@@ -36,20 +38,7 @@ class Vllm(Engine):
     Options = VllmOptions
     workloads = ("generate", "serve")
     precisions = get_args(Precision)
-    rules = (
-        Rule(
-            "dp",
-            "vllm measures one replica",
-            lambda s: s.dp == 1,
-            "engine=vllm measures one replica, and gpus={s.gpus} with tp={s.tp} and pp={s.pp} makes dp={s.dp} of them.",
-        ),
-        Rule(
-            "ep",
-            "vllm needs ep=1 or ep=tp",
-            lambda s: (s.ep == 1) | (s.ep == s.tp),
-            "vLLM spreads experts over a whole tensor-parallel group, and ep={s.ep} is not tp={s.tp}.",
-        ),
-    )
+    rules = RULES
     packages = ("vllm", "torch")
     install = "make engines"
 
@@ -60,6 +49,15 @@ class Vllm(Engine):
         if given.get("workload") == "serve":
             defaults |= _usual_load(given)
         return defaults
+
+    def all_rules(self, spec: RunSpec) -> tuple[Rule, ...]:
+        return (*super().all_rules(spec), *width_rules(spec))
+
+    def diagnose(self, versions: Mapping[str, str], vendor: str | None) -> list[str]:
+        return installed.diagnose(versions, vendor)
+
+    def check_installed(self, spec: RunSpec) -> None:
+        installed.check_build(interpreter(spec), spec.device, spec.hardware.vendor if spec.hardware else None)
 
     def check(self, spec: RunSpec) -> None:
         options, demand = VllmOptions.of(spec), _demand(spec)
@@ -84,25 +82,28 @@ class Vllm(Engine):
 
     def predictable(self, spec: RunSpec) -> bool:
         options = VllmOptions.of(spec)
-        return options.n == 1 and not options.beam_search and not options.args.keys() & _UNMODELLED
+        unmodelled = options.beam_search or options.args.keys() & _UNMODELLED or arguments.is_collapsed(spec, options)
+        return options.n == 1 and not unmodelled
 
     def describe(self, spec: RunSpec) -> dict[str, Any]:
         return describe(spec.arch.model_copy(update={"vision": None}))
 
     def resources(self, spec: RunSpec) -> Resources:
-        return Resources(spec.gpus, torchrun=False)
+        return Resources(spec.gpus, torchrun=False, own_threads=spec.device != "cpu")
 
     def sharing_key(self, spec: RunSpec) -> Hashable:
         options = VllmOptions.of(spec)
         # vLLM sets memory aside for its largest step. A huge one would take it from the other cases' KV cache.
         step_size = math.ceil(math.log2(max(_demand(spec).step_tokens / SHARED_STEP_TOKENS, 1)))
-        loaded = [options.python, arguments.engine_arguments(spec, options), step_size]
+        loaded = [options.python, _loading_arguments(spec, options), step_size]
         return json.dumps([loaded, spec.model_dump(mode="json", exclude={*_OF_THE_CASE, "engine"})], sort_keys=True)
 
     def command(self, spec: RunSpec, folder: Path) -> Command:
         options = VllmOptions.of(spec)
-        job = {"arguments": arguments.engine_arguments(spec, options), **_cache_bytes(spec, options)}
-        env = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_COLOR": "0"}
+        job = {"arguments": _loading_arguments(spec, options), **_cache_bytes(spec, options)}
+        env = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_COLOR": "0", arguments.ROUTING_SIMULATOR: ""}
+        # vLLM's warm-up would compile this sampler with nvcc. It serves top-k and top-p, which no request here has.
+        env["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
         if options.weights == "dummy":
             job["config"] = checkpoint.dummy_config(spec, options, _demand(spec).length)
         if spec.device == "cpu":
@@ -115,13 +116,20 @@ class Vllm(Engine):
         return measurement.collect(spec, folder)
 
 
+def _loading_arguments(spec: RunSpec, options: VllmOptions) -> dict[str, Any]:
+    given = arguments.engine_arguments(spec, options)
+    if arguments.is_collapsed(spec, options):
+        given["model_loader_extra_config"] = {"only_quantised": True}
+    return given
+
+
 def _demand(spec: RunSpec) -> Demand:
     return Demand.of(spec.model_dump(include={*_OF_THE_CASE, "workload", "engine"}))
 
 
 def _check_on_cpu(spec: RunSpec, options: VllmOptions) -> None:
     for key, precision in (("precision", spec.precision), ("engine.kv_precision", options.kv_precision)):
-        if precision in checkpoint.QUANTISED:
+        if precision in QUANTISED:
             raise BadInput(f"{key}={precision} needs a GPU: the CPU build has no quantised kernels. Leave it out.")
     if spec.ep > 1:
         raise BadInput(

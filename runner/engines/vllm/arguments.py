@@ -7,7 +7,10 @@ from runner.core.spec import RunSpec
 from runner.engines.vllm.options import VllmOptions
 
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+ROUTING_SIMULATOR = "VLLM_MOE_ROUTING_SIMULATION_STRATEGY"
 _KV_DTYPES = {"fp8": "fp8", "int8": "int8_per_token_head", "int4": "int4_per_token_head"}
+TRITON_KV_PRECISIONS = ("int8", "int4")
+"""Of vLLM's attention backends, only the one in Triton reads such a cache."""
 _COUNTS = (
     *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "max_num_active_seqs", "max_num_scheduled_tokens"),
     *("kv_cache_memory_bytes", "num_gpu_blocks_override", "block_size"),
@@ -53,7 +56,25 @@ def check(spec: RunSpec, options: VllmOptions) -> None:
         )
     if "load_format" in args and (options.weights == "dummy" or args["load_format"] == "dummy"):
         raise BadInput(f"engine.args.load_format={args['load_format']} contradicts engine.weights={options.weights}.")
+    if "model_loader_extra_config" in args and options.weights == "dummy":
+        raise BadInput("engine.args.model_loader_extra_config means nothing to engine.weights=dummy. Leave it out.")
     _check_precisions(spec, options)
+    _check_routing(spec, options)
+
+
+def _check_routing(spec: RunSpec, options: VllmOptions) -> None:
+    if not spec.arch.experts:
+        return
+    if options.balanced_routing and options.weights == "real":
+        raise BadInput(
+            "engine.balanced_routing=true needs engine.weights=dummy: real weights choose their own experts. "
+            "Leave one of the two out."
+        )
+    if spec.env.get(ROUTING_SIMULATOR):
+        raise BadInput(
+            f"env.{ROUTING_SIMULATOR} cannot be set: some of vLLM's kernels ignore it, so the result could not say "
+            "how tokens were routed. Leave it out: with dummy weights, engine.balanced_routing spreads them evenly."
+        )
 
 
 def _check_precisions(spec: RunSpec, options: VllmOptions) -> None:
@@ -70,6 +91,11 @@ def _check_precisions(spec: RunSpec, options: VllmOptions) -> None:
         raise BadInput(
             f"engine.kv_precision={options.kv_precision} is neither quantised nor that of the activations, which are "
             f"{activation_dtype(spec, options)}. Leave it out, or try engine.kv_precision=fp8."
+        )
+    if spec.arch.kv_lora_rank and options.kv_precision in TRITON_KV_PRECISIONS:
+        raise BadInput(
+            f"vLLM has no kernel for latent attention with engine.kv_precision={options.kv_precision}. "
+            "Try engine.kv_precision=fp8."
         )
     kind = str(args.get("kv_cache_dtype", ""))
     if kind and (options.kv_precision not in _KV_DTYPES or options.kv_precision[-1] not in kind):
@@ -91,6 +117,18 @@ def activation_dtype(spec: RunSpec, options: VllmOptions) -> str:
 
 def is_eager(spec: RunSpec, options: VllmOptions) -> bool:
     return spec.device == "cpu" if options.eager is None else options.eager
+
+
+def routing(spec: RunSpec, options: VllmOptions) -> str | None:
+    """What decides a token's experts; None for a dense model."""
+    if not spec.arch.experts:
+        return None
+    return "balanced" if options.weights == "dummy" and options.balanced_routing is not False else "router"
+
+
+def is_collapsed(spec: RunSpec, options: VllmOptions) -> bool:
+    """Whether the router keeps vLLM's own dummy values, with which it may send all tokens to the same few experts."""
+    return options.weights == "dummy" and routing(spec, options) == "router"
 
 
 def engine_arguments(spec: RunSpec, options: VllmOptions) -> dict[str, Any]:

@@ -6,7 +6,7 @@ The adapter and the worker both use this, so it needs the standard library alone
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 GIB = 2**30
 CPU_BLOCK_TOKENS = 128
@@ -34,7 +34,7 @@ class Demand:
     """The smallest budget of tokens for one step with which the case can be run."""
 
     @classmethod
-    def of(cls, spec: Values) -> Self:
+    def of(cls, spec: Values) -> "Demand":
         """Of a dumped RunSpec."""
         options = spec["engine"]
         prompt, output = (length_range(spec[key], spec["length_spread"])[1] for key in ("input_len", "output_len"))

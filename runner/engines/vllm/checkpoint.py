@@ -9,38 +9,14 @@ from runner.core.hf.read import from_config
 from runner.core.model import Model
 from runner.core.spec import RunSpec
 from runner.engines.vllm.options import VllmOptions
+from runner.engines.vllm.quantisation import posed_config
 
-INT4_GROUP = 128
 _TEXT_FAMILIES = {family: family for family in ("llama", "mistral", "qwen2", "qwen3")} | {
     "qwen2_vl_text": "qwen2",
     "qwen2_5_vl_text": "qwen2",
     "qwen3_vl_text": "qwen3",
     "qwen3_vl_moe_text": "qwen3_moe",
 }
-
-
-def _compressed_tensors(layout: str, **scheme: Any) -> dict[str, Any]:
-    return {
-        "quant_method": "compressed-tensors",
-        "format": layout,
-        "config_groups": {"group_0": {"targets": ["Linear"], **scheme}},
-        "ignore": ["lm_head", "re:.*\\.(gate|router|shared_expert_gate)$"],
-    }
-
-
-_INTEGERS = {"type": "int", "symmetric": True}
-QUANTISED = {
-    "fp8": {"quant_method": "fp8", "activation_scheme": "dynamic"},
-    "int8": _compressed_tensors(
-        "int-quantized",
-        weights=_INTEGERS | {"num_bits": 8, "strategy": "channel"},
-        input_activations=_INTEGERS | {"num_bits": 8, "strategy": "token", "dynamic": True},
-    ),
-    "int4": _compressed_tensors(
-        "pack-quantized", weights=_INTEGERS | {"num_bits": 4, "strategy": "group", "group_size": INT4_GROUP}
-    ),
-}
-"""Dummy weights pose as a quantised checkpoint (W8A8, W8A8 and W4A16), and so get the kernels that one would."""
 
 
 def decoder(arch: Model) -> Model:
@@ -54,8 +30,8 @@ def decoder(arch: Model) -> Model:
 
 def dummy_config(spec: RunSpec, options: VllmOptions, length: int) -> dict[str, Any]:
     config = to_config(decoder(spec.arch), context=max(length, options.args.get("max_model_len", 0)))
-    if spec.precision in QUANTISED and "quantization" not in options.args:
-        config["quantization_config"] = QUANTISED[spec.precision]
+    if posed := posed_config(spec):
+        config["quantization_config"] = posed
     return config
 
 

@@ -4,19 +4,24 @@ import ast
 import functools
 import re
 import subprocess
+from collections.abc import Mapping
 from pathlib import Path
 
-from runner.core.errors import Malformed, suggest
+from runner.core.errors import Malformed, either, suggest
 from runner.engines.base import load_engine
 from runner.engines.probe import probe
 
 OLDEST = (0, 31)
+_GPU_VENDORS = ("nvidia", "amd")
+_DEVICES = {"nvidia": "cuda", "amd": "rocm", "cpu": "cpu"}
+"""For each vendor, the DEVICE of `make engines`."""
+_BUILT_FOR = {"nvidia": "NVIDIA GPUs", "amd": "AMD GPUs", "cpu": "CPUs"}
 _WHERE = "import importlib.util; print(importlib.util.find_spec('vllm').origin)"
 
 
 def check(python: str, arguments: list[str]) -> None:
     """Says nothing where the interpreter is not at hand, as on some login nodes: its worker checks again."""
-    if (version := _version(python)) is None:
+    if (version := _versions(python).get("vllm")) is None:
         return
     if (0, 1) < tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST:  # an untagged checkout calls itself 0.1
         raise Malformed(
@@ -30,12 +35,47 @@ def check(python: str, arguments: list[str]) -> None:
             raise Malformed(f"engine.args.{name} is not an engine argument of vLLM {version}. {advice}")
 
 
+def check_build(python: str, device: str, vendor: str | None) -> None:
+    """A build serves one kind of device. `vendor` is that of the run's hardware, where it is known."""
+    if not (versions := _versions(python)):
+        return
+    built, gpus = _vendor(versions), [one for one in _GPU_VENDORS if one == vendor or vendor not in _GPU_VENDORS]
+    needed = ["cpu"] if device == "cpu" else gpus
+    if built not in needed:
+        raise Malformed(
+            f"{python} has vLLM {versions['vllm']}, which is built for {_BUILT_FOR[built]}, and this run is for "
+            f"{either(_BUILT_FOR[one] for one in needed)}. "
+            f"Run {either(map(_mend, needed))}, or give another interpreter with engine.python=PATH."
+        )
+
+
+def diagnose(versions: Mapping[str, str], vendor: str | None) -> list[str]:
+    """With no GPU, any build may be right: a login node holds the one for its cluster."""
+    if "vllm" not in versions or vendor is None or (built := _vendor(versions)) == vendor:
+        return []
+    return [
+        f"vLLM {versions['vllm']} is built for {_BUILT_FOR[built]}, and this machine has {_BUILT_FOR[vendor]}. "
+        f"Run {_mend(vendor)}."
+    ]
+
+
+def _vendor(versions: Mapping[str, str]) -> str:
+    """vLLM tags the version of each build but its usual one for CUDA, and picks the CPU by that tag."""
+    if "cpu" in versions["vllm"]:
+        return "cpu"
+    return "amd" if "rocm" in versions["vllm"] + versions.get("torch", "") else "nvidia"
+
+
+def _mend(vendor: str) -> str:
+    return f"`make engines DEVICE={_DEVICES[vendor]}`"
+
+
 @functools.cache
-def _version(python: str) -> str | None:
+def _versions(python: str) -> Mapping[str, str]:
     try:
-        return probe(python, "vllm", load_engine("vllm").packages).packages["vllm"]
+        return probe(python, "vllm", load_engine("vllm").packages).packages
     except Malformed:
-        return None
+        return {}
 
 
 @functools.cache

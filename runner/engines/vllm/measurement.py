@@ -1,7 +1,7 @@
 """Turns what the vLLM worker left into a measurement."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,13 @@ from runner.core.spec import RunSpec
 from runner.core.statistics import PERCENTILES
 from runner.core.store import write_atomically
 from runner.engines.collect import reported, with_times
+from runner.engines.vllm import arguments
 from runner.engines.vllm.options import VllmOptions
 from runner.engines.worker_protocol import RunFailed, read_events
 
 BENCH_FILE = "vllm_latency.json"
+HOPPER = 9
+"""The major compute capability from which vLLM prefers kernels that nvcc compiles as it starts."""
 _TIMES = ("latency_s", "ttft_s", "tpot_s")
 Timed = Sequence[Mapping[str, float]]
 """The times of each iteration of a batch, or of each request of a load."""
@@ -36,7 +39,40 @@ def collect(spec: RunSpec, folder: Path) -> Measurement:
         _write_as_vllm_bench(folder / BENCH_FILE, spec, measured)
     if spec.max_ttft_s or spec.max_tpot_s:
         _add_share_within_limits(measured, spec, timed)
+    _add_conditions(measured, spec)
     return measured.model_copy(update={"ranks": found["ranks"]})
+
+
+def _add_conditions(measured: Measurement, spec: RunSpec) -> None:
+    """How tokens were routed, and what makes this run unlike the job that its keys suggest."""
+    method, options = measured.method, VllmOptions.of(spec)
+    if routing := arguments.routing(spec, options):
+        method["routing"] = routing
+    if notes := [*filter(None, [method.get("note")]), *caveats(spec, method.get("kernels", {}))]:
+        method["note"] = " ".join(notes)
+
+
+def caveats(spec: RunSpec, kernels: Mapping[str, Any]) -> Iterator[str]:
+    options, capability = VllmOptions.of(spec), kernels.get("capability", 0)
+    if arguments.is_collapsed(spec, options):
+        yield (
+            "With engine.balanced_routing=false, dummy weights may send all tokens to the same few experts, "
+            "which a trained model does not."
+        )
+    if options.kv_precision in arguments.TRITON_KV_PRECISIONS:
+        yield (
+            f"engine.kv_precision={options.kv_precision} also decides the attention kernel: "
+            f"{', '.join(kernels.get('attention', ()))} ran. To compare caches alone, give the other run the same one "
+            "with engine.args.attention_backend=."
+        )
+    uses_nvcc = capability > HOPPER or (
+        capability == HOPPER and (spec.tp > 1 or spec.arch.experts or spec.precision == "fp8")
+    )
+    if uses_nvcc and not kernels["flashinfer"]:
+        yield (
+            "vLLM found no nvcc, and so left out FlashInfer's kernels for all-reduce, experts and fp8. A server that "
+            "has them may be faster. Put the CUDA toolkit's bin folder on PATH to measure with them."
+        )
 
 
 def _on_every(ranks: Sequence[Mapping[str, Any]]) -> list[str]:

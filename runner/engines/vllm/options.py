@@ -16,6 +16,8 @@ class VllmOptions(EngineOptions):
     """No compilation and no CUDA graphs. Unless given, false on a GPU and true on a CPU."""
     kv_precision: Precision | None = None
     """Of the KV cache; that of the activations unless given."""
+    balanced_routing: bool | None = None
+    """Dummy weights send tokens evenly to a mixture's experts. Unless given, true; real weights keep their router."""
     chunked_prefill: bool = True
     """Whether prompts may be split over steps. If not, a fixed batch is prefilled in one step."""
     n: Count = 1

@@ -11,6 +11,8 @@ from typing import Any
 from runner.core.paths import user_cache
 from runner.engines.worker_protocol import RunFailed
 
+QUANTISED = ("fp8", "int8", "int4")
+
 
 def dummy_folder(config: Mapping[str, Any], vocab: int | None) -> Path:
     """A folder with the config and, given a vocabulary's size, a made-up tokenizer.
@@ -40,8 +42,7 @@ def _tokenizer(vocab: int) -> dict[str, Any]:
 
 def quantisation_for(precision: str, config: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, str]:
     """The arguments that give a real checkpoint this precision. vLLM follows the checkpoint, whatever is asked."""
-    stored = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
-    quantised = precision in ("fp8", "int8", "int4")
+    stored, quantised = stored_quantisation(config), precision in QUANTISED
     if stored:
         held = stored_precision(stored)
         if not quantised or held not in (None, precision):
@@ -62,10 +63,20 @@ def quantisation_for(precision: str, config: Mapping[str, Any], given: Mapping[s
     )
 
 
+def stored_quantisation(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    sections = (config, config.get("text_config") or {})
+    return next((section["quantization_config"] for section in sections if section.get("quantization_config")), {})
+
+
+def first_weights(stored: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The format of the first group of layers, in a quantization_config that lists groups."""
+    groups = list((stored.get("config_groups") or {}).values())
+    return (groups and groups[0].get("weights")) or {}
+
+
 def stored_precision(stored: Mapping[str, Any]) -> str | None:
     """Of a checkpoint's weights, where its quantization_config tells. Any four-bit format counts as int4."""
-    groups = list((stored.get("config_groups") or {}).values())
-    weights = (groups and groups[0].get("weights")) or {}
+    weights = first_weights(stored)
     bits = weights.get("num_bits") or stored.get("bits") or stored.get("w_bit")
     method = f"{stored.get('quant_method')} {stored.get('quant_algo')}".lower()
     if bits == 4 or "fp4" in method:

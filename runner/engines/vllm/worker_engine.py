@@ -33,6 +33,10 @@ class LoadedEngine:
         llm.collective_rpc("meshrunner_unlink_queues")
         self.ranks = [one["rank"] for one in facts]
         self._device = facts[0]["device"]
+        # The stages of a pipeline may hold different kinds of layer.
+        self._kernels = facts[0]["kernels"] | {
+            kind: sorted({name for one in facts for name in one["kernels"][kind]}) for kind in ("attention", "experts")
+        }
         if self._device["device"] == "cpu" and arguments["pipeline_parallel_size"] > 1:
             llm.collective_rpc("meshrunner_prepare_stage")
 
@@ -42,6 +46,7 @@ class LoadedEngine:
         blocks_each = max(self._llm.collective_rpc("meshrunner_blocks", args=(demand.cached_tokens,)))
         versions = {name: importlib.metadata.version(name) for name in ("vllm", "torch", "transformers")}
         method = {"vllm": settings, "vllm_arguments": self._arguments, "kv_blocks_a_sequence": blocks_each}
+        method["kernels"] = self._kernels
         case.report(environment={"versions": versions, **self._device}, method=method)
         if fault := cache.shortage(demand.sequences, blocks_each):
             raise RunFailed("oom", fault)

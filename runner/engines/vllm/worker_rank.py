@@ -6,10 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from vllm.utils.flashinfer import has_flashinfer
 
+from runner.engines.vllm import worker_weights
 from runner.engines.vllm.capacity import GIB
 from runner.engines.worker_device import describe_device
 from runner.engines.worker_protocol import host_name
+
+# Each rank imports this module for its worker's class, before it loads the model.
+worker_weights.register()
 
 
 class RankFacts:
@@ -25,7 +30,7 @@ class RankFacts:
             rank["weights_gib"] = runner.model_memory_usage / GIB
         elif all(parameter.numel() for parameter in parameters):  # oneDNN takes weights out of torch's sight
             rank["weights_gib"] = _held_bytes(parameters) / GIB
-        return {"rank": rank, "device": describe_device(self.device)}
+        return {"rank": rank, "device": describe_device(self.device), "kernels": _kernels(self)}
 
     def meshrunner_unlink_queues(self) -> None:
         """Once all have mapped vLLM's shared memory it needs no name, and with one it would outlive a killed run."""
@@ -49,6 +54,20 @@ class RankFacts:
         decoding = _Overlay(self.vllm_config, model_config=model, max_in_flight_tokens=1)
         cache = self.model_runner.kv_cache_config
         return round(float(cache.num_blocks / sequences_that_fit(decoding, cache)))
+
+
+def _kernels(worker: Any) -> dict[str, Any]:
+    """What vLLM chose for this device, model and installation."""
+    layers = list(worker.get_model().modules())
+    attention = {layer.get_attn_backend().get_name() for layer in layers if hasattr(layer, "get_attn_backend")}
+    mixtures = (getattr(getattr(layer, "quant_method", None), "moe_kernel", None) for layer in layers)
+    kernels: dict[str, Any] = {
+        "attention": sorted(attention),
+        "experts": sorted({type(kernel.fused_experts).__name__ for kernel in mixtures if kernel is not None}),
+    }
+    if worker.device.type == "cuda" and not torch.version.hip:
+        kernels |= {"flashinfer": has_flashinfer(), "capability": torch.cuda.get_device_capability(worker.device)[0]}
+    return kernels
 
 
 class _Overlay:

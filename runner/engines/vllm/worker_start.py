@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-import vllm
+import vllm.envs
 from vllm import LLM, EngineArgs
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
@@ -82,6 +82,9 @@ def _arguments(worker: Worker, cases: Sequence[Worker]) -> dict[str, Any]:
     if worker.world_size > 1:
         arguments |= {"distributed_executor_backend": "mp", "nnodes": worker.world_size, "node_rank": worker.rank}
         arguments |= {"master_addr": os.environ["MASTER_ADDR"], "master_port": int(os.environ["MASTER_PORT"])}
+    if spec["device"] == "cuda" and not vllm.envs.VLLM_SKIP_P2P_CHECK:
+        # That check names a file for the GPUs. Without their numbers it takes their UUIDs, of which eight are too long.
+        arguments["device_ids"] = list(range(spec["gpus"] // worker.world_size))
     return arguments | {"worker_extension_cls": "runner.engines.vllm.worker_rank.RankFacts"}
 
 

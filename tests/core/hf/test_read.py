@@ -44,8 +44,11 @@ def test_a_folder_is_read_and_repeats_without_its_file(tmp_path):
     assert read_model(json.loads(model.model_dump_json())) == model
 
 
-def test_a_checkpoints_own_code_and_quantisation_are_left_out():
-    config = to_config(described({"model_type": "llama", "auto_map": {"AutoConfig": "a.B"}, "quantization_config": {}}))
+def test_a_checkpoints_own_code_and_quantisation_are_not_built():
+    awq = {"quant_method": "awq", "bits": 4}
+    model = described({"model_type": "llama", "auto_map": {"AutoConfig": "a.B"}, "quantization_config": awq})
+    config = to_config(model)
+    assert model.hf_config["quantization_config"] == awq
     assert not {"auto_map", "quantization_config"} & set(config)
     assert config["architectures"] == ["LlamaForCausalLM"]
 

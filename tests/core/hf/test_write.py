@@ -71,6 +71,12 @@ def test_fewer_experts_than_the_router_groups_still_route():
     assert build(to_config(model))(input_ids=torch.ones(1, 4, dtype=torch.long)).logits.isfinite().all()
 
 
+def test_deepseek_v3_names_its_router_unless_its_source_does():
+    config = to_config(preset("deepseek-v3"))
+    assert (config["topk_method"], config["scoring_func"]) == ("noaux_tc", "sigmoid")
+    assert to_config(preset("deepseek-v3", hf_config=config | {"topk_method": "greedy"}))["topk_method"] == "greedy"
+
+
 @pytest.mark.parametrize(
     ("name", "edit", "message"),
     [

@@ -1,22 +1,14 @@
 import json
 
 import pytest
-import yaml
 from commands import ROOT
+from vllm_specs import spec
 
 from runner.core.errors import BadInput
 from runner.core.hf import to_config
-from runner.engines.resolve import resolve
 from runner.engines.vllm.adapter import Vllm
 
 PRESETS = sorted(path.stem for path in (ROOT / "conf/arch").glob("*.yaml") if path.stem != "hf")
-
-
-def spec(arch="llama", engine=None, args=None, **keys):
-    arch = yaml.safe_load((ROOT / f"conf/arch/{arch}.yaml").read_text()) if isinstance(arch, str) else arch
-    return resolve(
-        {"arch": arch, "engine": {"name": "vllm", "args": args or {}, **(engine or {})}, "device": "cuda"} | keys
-    )
 
 
 def job(*arguments, **keys):
@@ -36,6 +28,11 @@ def test_a_gpu_gets_graphs_and_no_prefix_cache():
     assert wanted.items() <= command.job["arguments"].items()
     assert command.env["VLLM_NO_USAGE_STATS"] == "1"
     assert "TORCHDYNAMO_DISABLE" not in command.env
+    assert command.env["VLLM_USE_FLASHINFER_SAMPLER"] == "0"
+
+
+def test_vllm_sets_its_own_threads_on_a_gpu_alone():
+    assert [Vllm().resources(spec(device=device)).own_threads for device in ("cuda", "cpu")] == [True, False]
 
 
 def test_expert_parallelism_brings_its_tensor_group():
@@ -69,6 +66,10 @@ def test_arguments_pass_through_as_vllm_spells_them_on_its_command_line():
         ({"engine": {"weights": "real"}}, "only a shape"),
         ({"arch": "moe", "ep": 2, "device": "cpu"}, "ep=2 needs GPUs"),
         ({"precision": "int8", "device": "cpu"}, "precision=int8 needs a GPU"),
+        ({"arch": "deepseek-v3", "engine": {"kv_precision": "int8"}}, "no kernel for latent attention"),
+        ({"arch": "moe", "engine": {"weights": "real", "balanced_routing": True}}, "needs engine.weights=dummy"),
+        ({"arch": "moe", "env": {"VLLM_MOE_ROUTING_SIMULATION_STRATEGY": "uniform_random"}}, "kernels ignore it"),
+        ({"args": {"model_loader_extra_config": {"only_quantised": True}}}, "means nothing to engine.weights=dummy"),
         ({"gpus": 2}, "one replica"),
         ({"arch": "moe", "tp": 4, "ep": 2}, "ep=2 is not tp=4"),
         ({"batch": 10**6, "input_len": 10**5}, "at most 1,000,000,000"),
@@ -113,6 +114,18 @@ def test_points_share_an_engine_only_if_they_differ_in_their_requests():
 def test_the_estimator_is_not_asked_about_beams_or_samples():
     assert Vllm().predictable(spec())
     assert not Vllm().predictable(spec(engine={"n": 2}))
+
+
+def test_a_router_left_to_collapse_has_no_prediction_and_its_own_engine():
+    usual, asked, collapsed = (spec("moe", {"balanced_routing": value}) for value in (None, True, False))
+    assert [Vllm().predictable(one) for one in (usual, asked, collapsed)] == [True, True, False]
+    assert Vllm().sharing_key(usual) == Vllm().sharing_key(asked) != Vllm().sharing_key(collapsed)
+
+
+def test_routing_does_not_matter_to_a_dense_model():
+    told = spec(engine={"balanced_routing": False})
+    assert Vllm().predictable(told)
+    assert Vllm().command(told, ROOT) == Vllm().command(spec(), ROOT)
 
 
 def test_an_unknown_argument_ends_the_command_before_anything_starts(meshrunner):

@@ -2,17 +2,13 @@
 
 import gzip
 import json
-import os
-import subprocess
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
-from commands import ROOT, Meshrunner, wait_for
+from commands import Meshrunner, wait_for
 
-from runner.engines.base import default_interpreter
-from runner.engines.vllm.checkpoint import QUANTISED
 from runner.engines.worker_protocol import read_events
 
 VLLM = ("engine=vllm", "device=cpu", "env.OMP_NUM_THREADS=1")
@@ -86,6 +82,8 @@ def test_every_case_records_the_engine_that_it_ran_on(cases):
         assert result["environment"]["versions"]["vllm"].endswith("+cpu")
         assert result["method"]["vllm"]["max_model_len"] == 124 + 16
         assert result["method"]["vllm"]["enable_prefix_caching"] is False
+        assert result["method"]["kernels"] == {"attention": ["CPU_ATTN"], "experts": []}
+        assert "routing" not in result["method"]
 
 
 def test_prompts_that_waited_for_a_chunk_are_said_to_have(cases):
@@ -154,6 +152,8 @@ def test_two_ranks_split_the_weights_and_leave_nothing_when_their_worker_is_kill
     assert (ran.code, ran.statuses) == (1, ["ok", "crashed"]), ran.text
     result = ran.results[0]
     assert [rank["rank"] for rank in result["ranks"]] == [0, 1]
+    assert result["method"]["routing"] == "balanced"
+    assert len(result["method"]["kernels"]["experts"]) == 1
     assert result["metrics"]["weights_gib"] * GIB == pytest.approx(result["model"]["parameters"], rel=0.01)
     assert len(vllms_own) >= 2
     wait_for(lambda: not running(vllms_own), 10)
@@ -197,13 +197,6 @@ def test_a_case_that_kills_the_engine_takes_no_other_with_it(meshrunner):
     psutil.Process(stepping(ran, 1)).kill()
     assert ran.code == 1
     assert (ran.statuses, starts(ran)) == (["ok", "crashed", "ok"], 2), ran.text
-
-
-def test_vllm_reads_our_quantised_configs_as_the_schemes_that_they_stand_for():
-    asked = [default_interpreter("vllm"), str(ROOT / "tests/engines/vllm/read_quantised.py"), json.dumps(QUANTISED)]
-    env = os.environ | {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
-    answer = subprocess.run(asked, capture_output=True, check=True, text=True, env=env).stdout.splitlines()[-1]
-    assert json.loads(answer) == {"fp8": True, "int8": True, "int4": True}
 
 
 def test_a_case_list_is_one_slurm_job(on_slurm):

@@ -1,0 +1,124 @@
+"""The layouts that vLLM can load."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from runner.core.layout import Rule
+from runner.core.model import Model
+from runner.core.spec import RunSpec
+from runner.engines.vllm.quantisation import Scheme, checkpoint_scheme, posed_config
+
+VOCAB_PADDING = 64
+FINEST_EXPERT_GROUP = 32
+_REFINING_METHODS = ("fp8", "awq", "gptq")
+"""For these, vLLM cuts the groups or blocks of an expert finer until they fit a rank's share."""
+
+RULES = (
+    Rule(
+        "dp",
+        "vllm measures one replica",
+        lambda s: s.dp == 1,
+        "engine=vllm measures one replica, and gpus={s.gpus} with tp={s.tp} and pp={s.pp} makes dp={s.dp} of them.",
+    ),
+    Rule(
+        "ep",
+        "vllm needs ep=1 or ep=tp",
+        lambda s: (s.ep == 1) | (s.ep == s.tp),
+        "vLLM spreads experts over a whole tensor-parallel group, and ep={s.ep} is not tp={s.tp}.",
+    ),
+    Rule(
+        "tp",
+        "tp must divide the padded vocabulary",
+        lambda s: math.ceil(s.arch.vocab / VOCAB_PADDING) * VOCAB_PADDING % s.tp == 0,
+        f"vLLM pads vocab={{s.arch.vocab}} to a multiple of {VOCAB_PADDING}, which tp={{s.tp}} does not divide.",
+    ),
+    Rule(
+        "tp",
+        "each rank needs a KV head of its own",
+        lambda s: (s.arch.family not in ("gpt_oss", "param2moe")) | (s.tp <= s.arch.kv_heads),
+        "vLLM's {s.arch.family} cannot copy KV heads, and tp={s.tp} is above kv_heads={s.arch.kv_heads}.",
+    ),
+    Rule(
+        "pp",
+        "the ranks of a gpt-oss must divide an expert's width",
+        lambda s: (s.arch.family != "gpt_oss") | (s.arch.expert_ffn_hidden % (s.tp * s.pp) == 0),
+        "vLLM's gpt-oss needs tp={s.tp} times pp={s.pp} to divide expert_ffn_hidden={s.arch.expert_ffn_hidden}.",
+    ),
+)
+
+
+@dataclass(frozen=True)
+class _Width:
+    """A side of some matrices, which tensor parallelism cuts."""
+
+    name: str
+    size: int
+    layers: str
+    """A pattern for the names under which a checkpoint would exempt those matrices from quantisation."""
+    grouped: bool = True
+    """Whether it is the input of one of them. Groups lie along inputs, and blocks along both sides."""
+    routed: bool = False
+
+    def ranks(self, s: Any) -> Any:
+        """How many it is cut over. Expert parallelism keeps each expert whole."""
+        return 1 + (s.tp - 1) * (s.ep == 1) if self.routed else s.tp
+
+
+def width_rules(spec: RunSpec) -> Iterator[Rule]:
+    """Each rank holds an equal share of a matrix, with whole groups or blocks of the weights that share a scale."""
+    arch, posed = spec.arch, Scheme.of(posed_config(spec))
+    widths, stored = _cut_widths(arch), checkpoint_scheme(spec)
+    if posed.group:
+        whole = {"hidden": arch.hidden, "q_lora_rank": arch.q_lora_rank, "kv_lora_rank": arch.kv_lora_rank}
+        for name, size in (whole | {width.name: width.size for width in widths if width.grouped}).items():
+            if size % posed.group:
+                yield _no_whole_groups(name, size, posed.group)
+    for width in widths:
+        # Dummy weights stand for their source's checkpoint, so a layout has to suit both.
+        yield _share_rule(width, math.lcm(_unit(width, posed), _unit(width, stored)))
+
+
+def _cut_widths(arch: Model) -> list[_Width]:
+    attention = r"\bo_proj|self_attn\W*$"
+    widths = [
+        _Width("heads * v_head_dim", arch.heads * arch.v_head_dim, attention),
+        # Latent attention has a matrix for the queries alone. vLLM lets a fused one's parts straddle blocks.
+        _Width("heads * head_dim", arch.heads * arch.head_dim * bool(arch.kv_lora_rank), attention, grouped=False),
+        _Width("ffn_hidden", arch.ffn_hidden * (arch.moe_layers < arch.layers), r"mlp\W*$|mlp\W[^.]*down"),
+        _Width("shared_expert_ffn_hidden", arch.shared_expert_ffn_hidden, r"shared_experts?(\W*$|\W.*down)"),
+        _Width("expert_ffn_hidden", arch.expert_ffn_hidden, r"\bexperts\W*$", routed=True),
+    ]
+    return [width for width in widths if width.size]
+
+
+def _unit(width: _Width, scheme: Scheme) -> int:
+    """What a rank's share has to be a multiple of."""
+    # A checkpoint cannot have quantised a matrix that its groups do not fill.
+    group = scheme.group if scheme.group and width.grouped and width.size % scheme.group == 0 else 1
+    unit = 1 if scheme.exempts(width.layers) else math.lcm(group, *scheme.block)
+    return math.gcd(unit, FINEST_EXPERT_GROUP) if width.routed and scheme.method in _REFINING_METHODS else unit
+
+
+def _share_rule(width: _Width, unit: int) -> Rule:
+    summary, fault = f"tp must divide {width.name}", f"tp={{s.tp}} does not divide {width.name}={width.size}."
+    if unit > 1:
+        summary = f"a rank's share of {width.name} must hold whole groups of {unit}"
+        fault = (
+            f"With precision={{s.precision}}, vLLM needs whole groups of {unit} weights on each rank, and "
+            f"tp={{s.tp}} does not cut {width.name}={width.size} into multiples of {unit}."
+        )
+    if width.routed:
+        fault += " With ep={s.tp} each expert stays whole."
+    return Rule("tp", summary, lambda s: (width.ranks(s) == 1) | (width.size % (width.ranks(s) * unit) == 0), fault)
+
+
+def _no_whole_groups(name: str, size: int, group: int) -> Rule:
+    return Rule(
+        "precision",
+        f"int4 needs {name} to be a multiple of {group}",
+        lambda s: s.tp < 0,
+        f"With precision=int4, vLLM needs whole groups of {group} weights, and {name}={size} is not a multiple of "
+        f"{group}. Try precision=fp8, or give the model's own four-bit checkpoint with arch=hf arch.source=.",
+    )

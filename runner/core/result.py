@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from runner.core.record import Record
+from runner.core.secrets import blanked_override, scrub, without_secrets
 
 FORMAT = 1
 Status = Literal["ok", "estimated", "invalid", "pruned", "oom", "timeout", "diverged", "cancelled", "crashed"]
@@ -50,6 +51,13 @@ class Result(Measurement):
     def time_key(self) -> str:
         """The name of the time by which runs of this workload are ranked."""
         return "latency_s" if self.spec.get("workload") in ("generate", "serve") else "step_time_s"
+
+    def shown(self) -> "Result":
+        """For a page, a table or W&B. An earlier release may have stored a secret that would now be refused."""
+        words = list(map(blanked_override, self.overrides))
+        own = {key: without_secrets(self.spec[key]) for key in ("engine", "env", "launcher") if key in self.spec}
+        told = {"overrides": words, "spec": self.spec | own, "reason": self.reason and scrub(self.reason)}
+        return self if all(getattr(self, key) == value for key, value in told.items()) else self.model_copy(update=told)
 
     def errors_of_prediction(self) -> dict[str, float]:
         """What goes in `prediction_error`. Memory counts only where both sides have the same kind."""

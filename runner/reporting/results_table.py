@@ -17,7 +17,7 @@ def result_rows(folder: Path, results: Mapping[Path, Result]) -> list[dict[str, 
         result_row(result)
         | {"sweep": name, "point": place.name, "repeat": result.repeat}
         | {"device": result.spec.get("device"), "overrides": " ".join(result.overrides)}
-        for place, result in results.items()
+        for place, result in zip(results, map(Result.shown, results.values()), strict=True)
     ]
 
 

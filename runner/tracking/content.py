@@ -7,7 +7,6 @@ from typing import Any
 from runner.comparing.matching import kind_of
 from runner.comparing.nodes import node_of
 from runner.core.result import Result
-from runner.core.secrets import scrub
 from runner.core.spec import LAYOUT_KEYS
 from runner.reporting.console import printable
 from runner.reporting.heading import layout_words
@@ -71,7 +70,7 @@ def figures(result: Result) -> dict[str, Any]:
             block.setdefault("tokens_per_s_per_gpu", block["tokens_per_s"] / result.spec["gpus"])
     found |= {f"predicted/{key}": value for key, value in predicted.items()}
     found |= {f"prediction_error/{key}": value for key, value in prediction_errors(result).items()}
-    return found | ({"reason": scrub(printable(result.reason))} if result.reason else {})
+    return found | ({"reason": printable(result.reason)} if result.reason else {})
 
 
 def summary(result: Result) -> dict[str, Any]:

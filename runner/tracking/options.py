@@ -34,6 +34,13 @@ class Tracking(Record):
     most_unmeasured: CountOrZero = 100
     """How many estimated, pruned and invalid points get a run of their own."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _hold_no_secret(cls, given: Any) -> Any:
+        """First, since any other refusal would repeat the value."""
+        refuse_secrets(given, "tracking")
+        return given
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.project and set(self.project) & set(_NOT_IN_A_PROJECT):
@@ -43,7 +50,6 @@ class Tracking(Record):
             )
         if not self.on and (given := self.model_fields_set) and "name" not in given:
             raise ValueError(f"tracking.{min(given)} is given, and tracking is off. Add tracking=wandb.")
-        refuse_secrets(dict(self), "tracking")
         return self
 
     @property

@@ -52,7 +52,7 @@ def digest(*parts: object) -> str:
 
 def of_sweep(sweep: Sweep) -> Source:
     """As it stands now. Only new results are read."""
-    results = {str(number): result for number, result in sweep.results().items()}
+    results = {str(number): result.shown() for number, result in sweep.results().items()}
     overrides = [point.overrides for point in sweep.points]
     return Source(sweep.identity, results, overrides, sweep.single, faults=list(sweep.damaged.values()))
 
@@ -65,7 +65,7 @@ def read_source(folder: Path) -> Source:
     found, faults = load_results(folder)
     if not found:
         raise BadInput(faults[0] if faults else f"{folder} holds no results. Give the folder that was `out=`.")
-    results = {str(place.relative_to(folder)): result for place, result in found.items()}
+    results = {str(place.relative_to(folder)): result.shown() for place, result in found.items()}
     overrides = [result.overrides for result in found.values()]
     return Source(digest(folder.resolve().name), results, overrides, folder in found, faults=faults)
 
@@ -73,10 +73,11 @@ def read_source(folder: Path) -> Source:
 def _of_plan(folder: Path) -> Source:
     plan = read_any_plan(folder)
     identity = digest(plan.model_dump(mode="json"))
+    asked = Result(status="estimated", overrides=plan.overrides, spec=plan.spec, model=plan.model).shown()
 
     def estimate(layout: Mapping[str, Any], predicted: dict[str, Any]) -> Result:
-        spec = plan.spec | dict(layout)
-        return Result(status="estimated", overrides=plan.overrides, spec=spec, model=plan.model, predicted=predicted)
+        spec = asked.spec | dict(layout)
+        return asked.model_copy(update={"spec": spec, "predicted": predicted})
 
     if isinstance(plan, RlhfPlan):
         placements = {
@@ -95,7 +96,7 @@ def _of_plan(folder: Path) -> Source:
                 predicted["tokens_per_s"] = predicted["tokens_per_s_per_gpu"] * layout["gpus"]
                 layouts.append(estimate(layout, predicted))
     results = {str(place): result for place, result in enumerate(picks.values())}
-    return Source(identity, results, [plan.overrides], layouts=layouts)
+    return Source(identity, results, [asked.overrides], layouts=layouts)
 
 
 def _value(cell: str) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 from runner.cli.verbs.parser import parser_for
 from runner.core.errors import BadInput
+from runner.core.secrets import without_secrets
 from runner.estimate.accuracy import accuracy
 from runner.estimate.batch import predict_rows
 from runner.estimate.columns import REASON
@@ -40,7 +41,8 @@ def main(words: list[str]) -> int:
         )
     predictions = predict_rows(table.rows, calibration)
     columns = dict.fromkeys([*table.columns, *(key for cells in predictions for key in cells)])
-    write_table(arguments.out, [row | cells for row, cells in zip(table.rows, predictions, strict=True)], columns)
+    rows = [without_secrets(row) | cells for row, cells in zip(table.rows, predictions, strict=True)]
+    write_table(arguments.out, rows, columns)
 
     answered = sum(cells["would_prune"] is not None for cells in predictions)
     print(f"Predicted {answered} of {len(table.rows)} rows: {arguments.out}")

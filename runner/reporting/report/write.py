@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from runner.core.errors import BadInput
 from runner.core.result import Result
+from runner.core.secrets import blanked_override
 from runner.core.store import RESULT_FILE, write_atomically
 from runner.reporting.console import console, printable
 
@@ -32,7 +33,9 @@ def report_results(
         if expected > len(found):
             warnings.append(f"{expected - len(found):,} of {expected:,} points have no result, so the best may change.")
         own = next(filter(None, (result.environment.get("own_configs") for result in found.values())), "")
-        _write(folder, of_results(_name(folder), list(found.values()), warnings).using(str(own)), stamp)
+        _write(
+            folder, of_results(_name(folder), [one.shown() for one in found.values()], warnings).using(str(own)), stamp
+        )
     _announce(folder)
 
 
@@ -42,6 +45,7 @@ def report_plan(folder: Path) -> None:
     from runner.reporting.report.of_rlhf_plan import of_rlhf_plan
 
     plan, name = read_any_plan(folder), _name(folder)
+    plan = plan.model_copy(update={"overrides": list(map(blanked_override, plan.overrides))})
     document = of_rlhf_plan(name, plan) if isinstance(plan, RlhfPlan) else of_plan(name, folder, plan)
     _write(folder, document.using(plan.own_configs), "")
     _announce(folder)

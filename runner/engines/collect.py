@@ -98,6 +98,8 @@ def collect_steps(spec: RunSpec, folder: Path, flops: float | Literal["model"] |
         raise RunFailed("crashed", "The run ended with no timed step.")
     if len(counts) > 1:
         raise RunFailed("crashed", f"The ranks disagree on the count of timed steps: {sorted(counts)}.")
+    if spec.iters and min(counts) < spec.iters:
+        raise RunFailed("crashed", f"The run ended after {min(counts)} timed steps, and {spec.iters} were expected.")
 
     own_times = {rank: [step["seconds"] for step in own] for rank, own in timed.items()}
     times = [max(step) for step in zip(*own_times.values(), strict=True)]

@@ -68,11 +68,19 @@ class EventReader:
                 self._offset = file.tell() - len(unfinished)
         except FileNotFoundError:
             return []
-        events = []
-        for line in lines:
-            with contextlib.suppress(ValueError):  # a line that a full disk cut short
-                events.append(json.loads(line))
-        return events
+        return [event for line in lines if line for event in _events_of(line)]
+
+
+def _events_of(line: bytes) -> list[dict[str, Any]]:
+    """A line that a full disk cut short is a failure. The next event that could be written is at its end."""
+    with contextlib.suppress(ValueError):
+        return [json.loads(line)]
+    whole = []
+    with contextlib.suppress(ValueError):
+        whole.append(json.loads(line[line.rindex(b'{"event": ') :]))
+    message = "some of what it recorded is lost, as when a disk is full"
+    at = whole[0]["at"] if whole else time.time()
+    return [{"event": "failure", "at": at, "status": "crashed", "message": message, "lost": True}, *whole]
 
 
 def read_events(folder: Path) -> dict[int, list[dict[str, Any]]]:

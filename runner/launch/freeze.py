@@ -10,9 +10,10 @@ from runner.core.hardware import Hardware
 from runner.core.paths import own_configs
 from runner.core.point import Point
 from runner.core.record import Choice
-from runner.core.secrets import refuse_secrets
+from runner.core.secrets import blanked_override, refuse_secrets
 from runner.core.spec import RunSpec
 from runner.engines.base import load_engine
+from runner.engines.command.sweeps import Asked, refuse_unheard
 from runner.engines.resolve import resolve
 from runner.launch.base import Launcher, launcher_choice, load_launcher
 from runner.launch.duration import time_limit_s
@@ -26,6 +27,11 @@ class Request:
     overrides: Sequence[str]
     values: Mapping[str, Any]
 
+    def __post_init__(self) -> None:
+        """The words are recorded too, even one whose value a later word replaces."""
+        for key, _, value in (word.partition("=") for word in self.overrides if blanked_override(word) != word):
+            refuse_secrets(value, key.lstrip("+~"))
+
     @property
     def typed(self) -> set[str]:
         return {word.partition("=")[0].lstrip("+~") for word in self.overrides}
@@ -36,6 +42,8 @@ class Site:
 
     def __init__(self, launcher: Launcher) -> None:
         self.launcher = launcher
+        self.scripts: list[Asked] = []
+        """The points so far that run a user's script: a sweeper that optimises may bring one at a time."""
         self._decided: dict[str, dict[str, Any]] = {}
 
     @classmethod
@@ -79,6 +87,12 @@ def freeze(
         )
     device = asked.pop() if asked else "cuda"
     specs = [_resolve(request, site, device) for request in requests]
+    site.scripts += [
+        Asked(request.values, spec)
+        for request, spec in zip(requests, specs, strict=True)
+        if isinstance(spec, RunSpec) and spec.engine.name == "command"
+    ]
+    refuse_unheard(site.scripts)
     measured = {
         index: spec
         for index, spec in enumerate(specs)

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 
 import psutil
 
+from runner.launch.rank import PATIENCE_S
+
 MARK_VARIABLE = "MESHRUNNER_MARK"
 """Each launch gets a random value, which all of its processes inherit."""
 
@@ -33,14 +35,22 @@ def descendants(pid: int) -> list[psutil.Process]:
 
 def end_all(mark: str, also: Iterable[psutil.Process] = ()) -> None:
     """Kills until none is left, since one may be starting another. Gives up on those stuck in the kernel."""
-    deadline = time.monotonic() + 20
-    doomed = [*also, *marked(mark)]
+    deadline = time.monotonic() + PATIENCE_S
+    doomed = {*also, *marked(mark)}
     while doomed and time.monotonic() < deadline:
         for process in doomed:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         time.sleep(0.02)
-        doomed = marked(mark)
+        doomed = {*filter(_holds_on, doomed), *marked(mark)}
+
+
+def _holds_on(process: psutil.Process) -> bool:
+    """A dying process loses its environment first, and its GPU only when its last thread has ended."""
+    try:
+        return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
+    except psutil.Error:
+        return False
 
 
 def resident_bytes(processes: Iterable[psutil.Process]) -> int:

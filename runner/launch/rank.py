@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 from typing import IO
 
@@ -16,6 +17,8 @@ from runner.engines.worker_protocol import FOLDER_VARIABLE, JOB_FILE, emit, host
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _LONGEST_LINE_BYTES = 2**20
+PATIENCE_S = 20
+"""For killed processes to be gone."""
 
 
 def die_with_parent(sent: int = signal.SIGKILL) -> None:
@@ -37,18 +40,60 @@ def _kernel_oom_kills() -> int:
     return 0
 
 
-def _copy_lines(source: IO[bytes], path: Path) -> None:
-    with path.open("ab", buffering=0) as log:
+def _copy_lines(source: IO[bytes], path: Path, lost: threading.Event) -> None:
+    """On a full disk it keeps reading, or the rank would block."""
+    with contextlib.ExitStack() as stack:
+        log = None
         while line := source.readline(_LONGEST_LINE_BYTES):
-            with contextlib.suppress(OSError):  # on a full disk, keep reading, or the rank would block
-                log.write(scrub(line.decode(errors="replace")).encode())
+            line = scrub(line.decode(errors="replace")).encode()
+            try:
+                log = log or stack.enter_context(path.open("ab", buffering=0))
+                if log.write(line) < len(line):
+                    lost.set()
+            except OSError:
+                lost.set()
+
+
+def _children() -> list[int]:
+    found = []
+    for path in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError, IndexError):
+            if int((path / "stat").read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                found.append(int(path.name))
+    return found
+
+
+def _end_descendants() -> None:
+    """Each child that is killed leaves its own children to this process, whatever their group or session."""
+    deadline = time.monotonic() + PATIENCE_S
+    with contextlib.suppress(ChildProcessError):
+        while time.monotonic() < deadline:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                for pid in _children():
+                    with contextlib.suppress(OSError):
+                        os.kill(pid, signal.SIGKILL)
+                time.sleep(0.01)
+
+
+def _end_everything(*_: object) -> None:
+    _end_descendants()
+    os.killpg(0, signal.SIGKILL)
+
+
+def _wait(child: "subprocess.Popen[bytes]") -> int:
+    """Its exit code. Orphans that end before it are reaped on the way."""
+    while (ended := os.wait())[0] != child.pid:
+        pass
+    child.returncode = os.waitstatus_to_exitcode(ended[1])
+    return child.returncode
 
 
 def main() -> int:
     # If everything above is killed at once, this is the last that can end the processes which the rank started.
     with contextlib.suppress(PermissionError):  # torchrun has made it a leader already
         os.setpgid(0, 0)
-    signal.signal(signal.SIGUSR1, lambda *_: os.killpg(0, signal.SIGKILL))
+    adopt_orphans()
+    signal.signal(signal.SIGUSR1, _end_everything)
     die_with_parent(signal.SIGUSR1)
     folder, rank = Path(os.environ[FOLDER_VARIABLE]), int(os.environ["RANK"])
     job = json.loads((folder / JOB_FILE).read_bytes())
@@ -70,19 +115,25 @@ def main() -> int:
         emit(folder, rank, "failure", status="crashed", message=f"{job['argv'][0]} cannot be started: {error.strerror}")
         emit(folder, rank, "exit", code=127, stopped=False)
         return 1
-    stopped = threading.Event()
+    stopped, lost = threading.Event(), threading.Event()
 
     def stop(*_: object) -> None:
         stopped.set()
-        child.terminate()
+        if child.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(child.pid, signal.SIGTERM)
 
     signal.signal(signal.SIGTERM, stop)
-    copier = threading.Thread(target=_copy_lines, args=(child.stdout, log_path(folder, rank)), daemon=True)
+    copier = threading.Thread(target=_copy_lines, args=(child.stdout, log_path(folder, rank), lost), daemon=True)
     copier.start()
-    emit(folder, rank, "start", pid=child.pid, host=host_name())
-    code = child.wait()
-    copier.join(timeout=2)  # a grandchild may hold the pipe open
-    emit(folder, rank, "exit", code=code, stopped=stopped.is_set(), oom_kill=_kernel_oom_kills() > oom_kills)
+    try:
+        emit(folder, rank, "start", pid=child.pid, host=host_name())
+        code = _wait(child)
+        copier.join(timeout=2)  # a grandchild may hold the pipe open
+        ending = {"stopped": stopped.is_set(), "oom_kill": _kernel_oom_kills() > oom_kills}
+        emit(folder, rank, "exit", code=code, lost_output=lost.is_set(), **ending)
+    finally:
+        _end_descendants()
     return 1 if code else 0
 
 

@@ -11,12 +11,22 @@ from runner.core.result import FINDINGS
 from runner.core.secrets import scrub
 from runner.core.spec import RunSpec
 from runner.engines.collect import Events
-from runner.engines.worker_protocol import RunFailed, log_path, status_of
+from runner.engines.worker_protocol import RunFailed, log_path, read_events, status_of
+from runner.engines.worker_timing import FEWEST_WHEN_SLOW
 from runner.launch.ranks import LAUNCH_LOG
 
 LAST_LINES = 12
 # What a rank says when it is only reacting to the death of another.
 _ECHO = re.compile(r"connection (closed|reset)|broken pipe|remote process exited|ncclRemoteError", re.IGNORECASE)
+# How torchrun, accelerate, deepspeed, mpirun and srun report a rank's death, many lines below the rank's own words.
+_LAUNCHERS_REPORT = re.compile(
+    r"ChildFailedError|CalledProcessError|exits with return code|(mpirun|mpiexec|prterun) (detected|noticed)"
+    r"|BAD TERMINATION|srun: error"
+)
+_ERROR = re.compile(r"(Error|Exception)(:|$)|std::bad_alloc")
+_AFTERMATH = re.compile(r"SignalException|DistBackendError|DistNetworkError|DistStoreError")
+_BY_A_SIGNAL = re.compile(r"failed \(exitcode: -(\d+)\)|return code = -(\d+)|exited on signal (\d+)")
+_SEARCHED_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -31,14 +41,17 @@ class _Fall:
     shows_log: bool = True
 
 
-def last_lines(path: Path, count: int = LAST_LINES) -> str:
+def _end_of(path: Path, size_bytes: int) -> list[str]:
     try:
         with path.open("rb") as file:
-            file.seek(max(path.stat().st_size - 16384, 0))
-            lines = file.read().decode(errors="replace").splitlines()
+            file.seek(max(path.stat().st_size - size_bytes, 0))
+            return [line for line in file.read().decode(errors="replace").splitlines() if line.strip()]
     except OSError:
-        return ""
-    return scrub("\n".join([f"  {line[:300]}" for line in lines if line.strip()][-count:]))
+        return []
+
+
+def last_lines(path: Path, count: int = LAST_LINES) -> str:
+    return "\n".join(f"  {scrub(line)[:300]}" for line in _end_of(path, 16384)[-count:])
 
 
 def with_log(text: str, path: Path, *, quote: bool = True) -> str:
@@ -65,13 +78,19 @@ def blame(spec: RunSpec, events: Events, logs: Path) -> RunFailed:
     first = min(falls, key=lambda fall: (fall.innocence, fall.at))
     advice = f" {memory_advice(spec)}" if first.status == "oom" and first.shows_log else ""
     text = f"Rank {first.rank} on {first.host} failed first: {first.what.rstrip('.')}.{advice}"
+    if any(event.get("lost") for event in events[first.rank]):
+        steps = sum(event.get("kind") in ("warmup", "timed") for event in read_events(logs).get(first.rank, ()))
+        expected = f"{spec.warmup + spec.iters}" if spec.iters else f"at least {spec.warmup + FEWEST_WHEN_SLOW}"
+        text += f" {steps} steps were seen, and {expected} were expected." * (steps > 0)
     if first.status in FINDINGS and not first.shows_log:  # a worker's own refusal is about the run, not the rank
         text = first.what
     return RunFailed(first.status, with_log(text, log_path(logs, first.rank), quote=first.shows_log))
 
 
 def _fall(rank: int, events: Sequence[Mapping[str, Any]], logs: Path) -> _Fall | None:
-    last = {event["event"]: event for event in events}
+    # A rank that is killed as it writes leaves half a line too, and then its death is the cause.
+    died = any(event["event"] == "exit" and event["code"] for event in events)
+    last = {event["event"]: event for event in events if not (died and event.get("lost"))}
     host = last.get("start", {}).get("host", "its node")
     if failure := last.get("failure"):
         message = failure["message"]
@@ -90,7 +109,28 @@ def _fall(rank: int, events: Sequence[Mapping[str, Any]], logs: Path) -> _Fall |
         what = f"it was killed by {signal.Signals(-ended['code']).name}"
     told_to_stop = ended["stopped"] and abs(ended["code"]) % 128 == signal.SIGTERM
     innocence = 2 if told_to_stop else int(ended["code"] > 0 and bool(_ECHO.search(tail)))
-    return _Fall(rank, host, ended["at"], status_of(tail), what, innocence)
+    status = status_of(tail)
+    if ended["code"] > 0 and (cause := _under_a_launcher(log_path(logs, rank), ended.get("oom_kill", False))):
+        status, what = cause[0], f"{what} after {cause[1]}"
+    return _Fall(rank, host, ended["at"], status, what, innocence)
+
+
+def _under_a_launcher(log: Path, oom_kill: bool) -> tuple[str, str] | None:
+    """The status and the cause, where the command started ranks of its own and one of those died."""
+    lines = _end_of(log, _SEARCHED_BYTES)
+    if not any(map(_LAUNCHERS_REPORT.search, lines)):
+        return None
+    if signalled := next(filter(None, map(_BY_A_SIGNAL.search, reversed(lines))), None):
+        number = int(signalled[signalled.lastindex or 0])
+        if number == signal.SIGKILL and oom_kill:
+            return "oom", "the kernel killed one of its processes because the host ran out of memory"
+        if number != signal.SIGABRT:  # which is how an error of C++ ends a process
+            return None
+    # The last error, since a script may have caught and printed earlier ones.
+    for line in filter(_ERROR.search, reversed(lines)):
+        if status_of(line) == "oom" or not any(mark.search(line) for mark in (_LAUNCHERS_REPORT, _AFTERMATH, _ECHO)):
+            return status_of(line), scrub(line).strip()[:300]
+    return None
 
 
 def overdue(spec: RunSpec, events: Events, logs: Path) -> RunFailed:

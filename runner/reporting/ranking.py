@@ -1,6 +1,7 @@
 """Orders a sweep's points by speed, and says which cannot be told apart."""
 
 import json
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -66,9 +67,30 @@ def rank(results: Iterable[Result]) -> list[list[Standing]]:
     contests: dict[Any, list[Standing]] = {}
     for standing in map(_standing, repeats.values()):
         work = (*standing.spec.get("arch", {}).values(), *map(standing.spec.get, _SAME_WORK))
-        work += (standing.measured, standing.unit)
+        work += (standing.measured, standing.unit, standing.results[0].method.get("routing"))
+        if standing.unit == "steps/s":  # steps that may differ in size do not compare
+            work += (standing.spec.get("global_batch"),)
         contests.setdefault(repr(work), []).append(standing)
     return [_placed(contest) for contest in contests.values()]
+
+
+def objective(result: Result | None) -> float:
+    """What a sweeper that optimises should make small: the latency, or a step's seconds for each token or sample."""
+    if result is None or not is_ranked(result):
+        return math.inf
+    standing = _standing([result])
+    return standing.time_s if result.time_key == "latency_s" else 1 / standing.tokens_per_s
+
+
+def of_unknown_sizes(ranked: Iterable[Result]) -> str | None:
+    """Says why points were kept apart, where that is only for the size of their steps."""
+    batches = {result.spec.get("global_batch") for result in ranked if _standing([result]).unit == "steps/s"}
+    return (
+        "Points whose steps may differ in size are not ranked against each other. Pass {global_batch} to the script, "
+        "have it print samples_per_s, or give the global_batch that it always runs."
+        if len(batches) > 1
+        else None
+    )
 
 
 def _standing(results: Sequence[Result]) -> Standing:

@@ -15,7 +15,7 @@ from runner.reporting.console import (
     table,
 )
 from runner.reporting.load_table import show_loads
-from runner.reporting.ranking import Standing, is_ranked, rank
+from runner.reporting.ranking import Standing, is_ranked, of_unknown_sizes, rank
 
 MOST_ROWS = 40
 MOST_FINDINGS = 16
@@ -30,6 +30,8 @@ def show_sweep(results: Sequence[Result]) -> None:
     for measured in (True, False):
         if alike := [contest for contest in contests if contest[0].measured == measured]:
             _show_contests(alike, names)
+    if apart := of_unknown_sizes([contest[0].results[0] for contest in contests]):
+        console.print(apart, style="yellow")
     for result in [result for result in results if "note" in result.method][:MOST_ROWS]:
         console.print(f"{names[id(result)]}: {printable(result.method['note'])}", style="yellow")
     others = [result for result in results if not is_ranked(result)]

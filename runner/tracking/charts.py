@@ -49,8 +49,11 @@ def overview(results: Sequence[Result], shared_words: set[str]) -> Overview:
     outcomes = []
     for one in dict.fromkeys(row["kind"] for _, row in timed):
         prefix = "predicted/" * (one == "predicted")
-        charts += _charts([row for _, row in timed if row["kind"] == one], prefix, _SAID[one])
-        outcomes += [f"{prefix}peak_memory_gib", f"{prefix}tokens_per_s"]
+        alike = [row for _, row in timed if row["kind"] == one]
+        # A script or a log may tell a step's sequences and not their length.
+        counted = "tokens" if any(f"{prefix}tokens_per_s" in row for row in alike) else "samples"
+        charts += _charts(alike, prefix, _SAID[one], counted)
+        outcomes += [f"{prefix}peak_memory_gib", f"{prefix}{counted}_per_s"]
     series = list(dict.fromkeys(f"steps/{key}" for result in results for key in result.samples))
     outcomes = [key for key in dict.fromkeys(outcomes) if any(key in row for row in rows)]
     return Overview(rows, _varied([row for _, row in timed], SETTINGS), charts, outcomes, series)
@@ -60,12 +63,13 @@ def _varied(rows: Sequence[Row], keys: Sequence[str]) -> list[str]:
     return [key for key in keys if len({row[key] for row in rows if key in row}) > 1]
 
 
-def _charts(rows: Sequence[Row], prefix: str, said: str) -> Iterator[Chart]:
-    rate, memory, latency = (prefix + key for key in ("tokens_per_s", "peak_memory_gib", "latency_s"))
+def _charts(rows: Sequence[Row], prefix: str, said: str, counted: str) -> Iterator[Chart]:
+    rate, memory, latency = (prefix + key for key in (f"{counted}_per_s", "peak_memory_gib", "latency_s"))
+    speed = f"{counted.capitalize()}/s"
     wanted = []
     for key in _varied(rows, (*_SIZES, "micro_batch", *_WORK)) or ["gpus"]:
         wanted += [
-            ("Throughput", f"Tokens/s against {key}", key, rate, rows),
+            ("Throughput", f"{speed} against {key}", key, rate, rows),
             ("Memory", f"Peak GiB against {key}", key, memory, rows),
         ]
     for key, label in (("step_time_s", "Step time"), ("latency_s", "Latency"), ("peak_memory_gib", "Peak GiB")):
@@ -77,7 +81,7 @@ def _charts(rows: Sequence[Row], prefix: str, said: str) -> Iterator[Chart]:
     each = f"{rate}_per_gpu"
     wanted += [
         (FRONT, "Tokens/s a device against time", time, each, rows),
-        (FRONT, "Tokens/s against memory", memory, rate, rows),
+        (FRONT, f"{speed} against memory", memory, rate, rows),
     ]
     for section, title, x, y, among in wanted:
         if drawn := [row for row in among if x in row and y in row]:

@@ -11,6 +11,8 @@ from runner.core.errors import BadInput
 from runner.core.hardware import cpu_hardware
 from runner.core.spec import RunSpec
 from runner.engines.base import load_engine
+from runner.engines.command.options import CommandOptions
+from runner.engines.command.work import told_its_batch
 from runner.estimate.constants import Calibration, load_calibration
 from runner.estimate.setting import Setting
 from runner.launch.freeze import Request, Site
@@ -100,6 +102,11 @@ def new_tuning(request: Request, site: Site, flags: Sequence[str] = ()) -> Tunin
     question = sized(ask(Request(words, values), site))
     spec = question.spec
     assert spec.hardware
+    if engine == "command" and not (values.get("global_batch") or told_its_batch(CommandOptions.of(spec))):
+        raise BadInput(
+            "`tune` compares layouts at one global batch, and none reaches the script. Put {global_batch} in "
+            "engine.argv, or give the global_batch that the script always runs."
+        )
     if spec.device == "cpu" and spec.hardware.vendor != "cpu":
         raise BadInput(
             f"Runs on device=cpu say nothing of hardware={spec.hardware.name}. Leave hardware out to tune for this "

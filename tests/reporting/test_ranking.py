@@ -1,7 +1,9 @@
+import math
+
 import pytest
 
 from runner.core.result import Result
-from runner.reporting.ranking import rank
+from runner.reporting.ranking import objective, of_unknown_sizes, rank
 
 
 def measured(time_s, gpus=1, width=0.01, arch="a", repeat=0, seed=0):
@@ -31,3 +33,22 @@ def test_repeats_are_one_point_whose_interval_is_that_between_runs():
     assert one.time_s == 1.1
     assert one.interval_s[0] < 1.0
     assert one.interval_s[1] > 1.3
+
+
+def of_batch(time_s, batch, **rates):
+    result = measured(time_s)
+    return result.model_copy(update={"spec": result.spec | {"global_batch": batch}, "metrics": result.metrics | rates})
+
+
+def test_steps_of_unknown_and_different_sizes_are_not_ranked_against_each_other():
+    results = [of_batch(0.1, 1), of_batch(0.2, 8)]
+    assert [[one.place for one in contest] for contest in rank(results)] == [[1], [1]]
+    assert "{global_batch}" in of_unknown_sizes(results)
+    assert of_unknown_sizes([of_batch(0.1, 8), of_batch(0.2, 8)]) is None
+
+
+def test_the_objective_is_the_time_for_a_token_or_a_sample():
+    assert objective(of_batch(0.2, 8, samples_per_s=40)) == pytest.approx(0.025)
+    assert objective(of_batch(0.2, 8, samples_per_s=40, tokens_per_s=4000)) == pytest.approx(0.00025)
+    assert objective(of_batch(0.2, 8)) == pytest.approx(0.2)
+    assert objective(Result(status="oom")) == objective(None) == math.inf

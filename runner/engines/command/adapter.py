@@ -1,6 +1,5 @@
 """The engine that runs a user's own script, as the launcher sees it."""
 
-import json
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,14 +13,14 @@ from runner.core.spec import LAYOUT_KEYS, RunSpec
 from runner.engines.base import Command, Engine, Resources, interpreter
 from runner.engines.collect import with_throughput
 from runner.engines.command.options import CommandOptions
-from runner.engines.command.output import read_output
+from runner.engines.command.output import DEFAULT_ITERS, read_output
+from runner.engines.command.work import placeholder_values, step_sequences, told_its_batch
 from runner.engines.command.worker import OF_THE_NODE, OF_THE_PROCESS
 from runner.engines.resolve import untouched_default_arch
 from runner.engines.worker_protocol import log_path, read_events
 
 NO_MODEL = Model(name="script", small=True, layers=1, hidden=1, heads=1, vocab=1)
 """Stands in where the user has described none."""
-DEFAULT_ITERS = 10
 
 
 class UserCommand(Engine):
@@ -49,7 +48,7 @@ class UserCommand(Engine):
             raise Malformed("engine=command needs a command, such as engine.argv='{python} train.py --tp {tp}'.")
         if spec.arch == NO_MODEL and (options.runs_arch or any("arch." in name for name in options.placeholders)):
             raise Malformed("engine.runs_arch and {arch.*} stand for a model, and none is chosen. Give arch=NAME.")
-        known = {*_values(spec, Path()), *OF_THE_PROCESS, *OF_THE_NODE}
+        known = {*placeholder_values(spec), *OF_THE_PROCESS, *OF_THE_NODE}
         for name in sorted(options.placeholders - known):
             raise Malformed(
                 f"{{{name}}} in engine.argv has no value in this run. {suggest(name, known)} "
@@ -73,29 +72,28 @@ class UserCommand(Engine):
 
     def command(self, spec: RunSpec, folder: Path) -> Command:
         return Command(
-            [interpreter(spec), "-m", "runner.engines.command.worker"], job={"values": _values(spec, folder)}
+            [interpreter(spec), "-m", "runner.engines.command.worker"],
+            job={"values": placeholder_values(spec, str(folder))},
         )
 
     def collect(self, spec: RunSpec, folder: Path) -> Measurement:
         options, events = CommandOptions.of(spec), read_events(folder)
-        measured = read_output(spec, {rank: path for rank in events if (path := log_path(folder, rank)).exists()})
+        logs = {rank: path for rank in events if (path := log_path(folder, rank)).exists()}
+        lost = any(event.get("lost_output") for own in events.values() for event in own)
+        measured = read_output(spec, logs, lost=lost)
         hosts = (event["host"] for own in events.values() for event in own if event["event"] == "start")
         measured.environment["hosts"] = list(dict.fromkeys(hosts))
-        if not (options.runs_arch or options.placeholders >= {"seq_len", "global_batch"}):
-            return measured  # nothing says that a step of the script has the spec's tokens
+        sure = options.runs_arch or told_its_batch(options)
+        if not step_sequences(spec) or (not sure and measured.metrics.keys() & {"tokens_per_s", "samples_per_s"}):
+            return measured
         ours = with_throughput(measured, spec, step_flops(spec) if options.runs_arch else None)
+        if not (options.runs_arch or "seq_len" in options.placeholders):  # nothing says how long its sequences are
+            for name in ("tokens_per_s", "tokens_per_s_per_gpu"):
+                del ours.metrics[name]
+                ours.intervals.pop(name, None)
+            ours = ours.model_copy(update={"metrics": measured.metrics | ours.metrics})
         # Where the script printed a rate under one of our names, both are kept.
         clashing = [name for name, value in measured.metrics.items() if ours.metrics[name] != value]
         ours.metrics.update({f"script_{name}": measured.metrics[name] for name in clashing})
         ours.samples.update({f"script_{name}": ours.samples.pop(name) for name in clashing})
         return ours
-
-
-def _values(spec: RunSpec, folder: Path) -> dict[str, str]:
-    """What each placeholder becomes, but for those that only a started process knows."""
-    values = dict(spec) | {f"arch.{key}": value for key, value in spec.arch}
-    values |= {"python": interpreter(spec), "out": str(folder), "steps": spec.iters and spec.warmup + spec.iters}
-    if spec.global_batch and spec.micro_batch:
-        values["accumulation"] = spec.global_batch // (spec.dp * spec.micro_batch)
-    plain = {name: value for name, value in values.items() if isinstance(value, str | int | float)}
-    return {name: value if isinstance(value, str) else json.dumps(value) for name, value in plain.items()}

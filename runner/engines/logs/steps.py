@@ -9,7 +9,10 @@ from runner.core.result import Measurement
 from runner.engines.collect import with_times
 from runner.engines.worker_protocol import RunFailed
 
-_RATES = ("_per_s", "_per_gpu", "mfu")
+_SUMMED_UP = ("_gib", "_s", "_ms", "_per_gpu", "mfu")
+"""The endings of memory, times and rates. Of any other value, the last counts."""
+WATCHED = ("loss", "train_loss", "lm_loss", "grad_norm")
+"""A run has diverged when one of these is not finite."""
 
 
 class Step(NamedTuple):
@@ -25,12 +28,21 @@ def through_timed(steps: Sequence[Step], warmup: int, iters: int | None) -> Sequ
     return steps if iters is None or warmup + iters >= len(taken) else steps[: taken[warmup + iters - 1] + 1]
 
 
+def refuse_diverged(values: Mapping[str, float]) -> None:
+    for name in WATCHED:
+        if not math.isfinite(value := values.get(name, 0)):
+            raise RunFailed("diverged", f"{name} is {value}. Try a lower learning rate or a wider precision.")
+
+
+def last_values(steps: Sequence[Step]) -> dict[str, float]:
+    """Of the steps that were not skipped. A script need not print every value at every step."""
+    return {name: value for step in steps if not step.skipped for name, value in step.values.items()}
+
+
 def measure_steps(steps: Sequence[Step], warmup: int) -> Measurement:
     """A time or a rate is the median of the timed steps, memory their highest, and any other value their last."""
     taken = [step for step in steps if not step.skipped]
-    for name, value in taken[-1].values.items() if taken else ():
-        if name in ("loss", "grad_norm") and not math.isfinite(value):
-            raise RunFailed("diverged", f"{name} is {value}. Try a lower learning rate or a wider precision.")
+    refuse_diverged(last := last_values(taken))
     if not (timed := taken[warmup:]):
         advice = f" Try warmup={len(taken) - 1}, or more steps." if taken else ""
         raise RunFailed(
@@ -45,11 +57,21 @@ def measure_steps(steps: Sequence[Step], warmup: int) -> Measurement:
                 samples.setdefault(name, []).append(value)
     counts = {"warmup_steps": warmup, "timed_steps": len(timed), "skipped_steps": len(steps) - len(taken)}
     metrics = {name: _summarised(name, values) for name, values in samples.items()}
+    for name in samples:
+        if not name.endswith(_SUMMED_UP) and (not math.isfinite(last[name]) or _stopped(name, taken)):
+            del metrics[name]  # it would pass for the last step's
     measured = Measurement(metrics=metrics, samples=samples, method=counts)
     return with_times(measured, {"step_time_s": [step.seconds for step in timed]})
+
+
+def _stopped(name: str, steps: Sequence[Step]) -> bool:
+    """Whether a loss has gone unprinted for longer than it ever did before."""
+    told = [number for number, step in enumerate(steps) if name in step.values] if name in WATCHED else []
+    pauses = [later - earlier for earlier, later in zip([-1, *told], told, strict=False)]
+    return bool(told) and told[-1] + max(pauses) < len(steps)
 
 
 def _summarised(name: str, values: list[float]) -> float:
     if name.endswith("_gib"):
         return max(values)
-    return statistics.median(values) if name.endswith(("_s", "_ms", *_RATES)) else values[-1]
+    return statistics.median(values) if name.endswith(_SUMMED_UP) else values[-1]

@@ -8,6 +8,7 @@ from runner.core.result import Result
 from runner.reporting.console import printable
 from runner.reporting.heading import device_words, heading, layout_words
 from runner.reporting.plan_table import layout_name
+from runner.reporting.ranking import of_unknown_sizes
 from runner.reporting.report.answer import answer, no_answer, totals
 from runner.reporting.report.charts import breakdowns, curves, maps, nodes, pipeline, placement, runs, speed
 from runner.reporting.report.document import Chart, Document, Fact, Section
@@ -36,6 +37,7 @@ def of_results(name: str, results: Sequence[Result], warnings: Sequence[str] = (
         told = answer(contest, strays.get(work, ()))
         sections.append(Section(work or about, about, told, contest, charts_of(contest)))
     warnings = [*warnings, *nodes.findings(by_node)]
+    warnings += filter(None, [of_unknown_sizes(contest[0].results[0] for contest in contests)])
     answered = {spelled(contest[0].keys, work_keys) for contest in contests}
     if contests and (lost := [work for work in strays if work and work not in answered]):
         warnings.append(f"No point can be ranked for {_few(lost)}.")

@@ -7,6 +7,10 @@ from runner.engines.worker_protocol import RunFailed
 PATTERNS = {"step_time_ms": r"took (\S+) ms", "loss": r"loss=(\S+)"}
 
 
+def steps_of(records):
+    return as_steps([record.values for record in records])
+
+
 @pytest.fixture
 def log(tmp_path):
     def of(*lines):
@@ -24,7 +28,7 @@ def test_json_is_found_among_other_output(log):
         '{"t": 0.25, "loss"',
         '{"a":' * 100_000,
     )
-    assert as_steps(json_records(path, {"step_time_s": "t"})) == [Step(0.5, {"loss": 3}), Step(0.1, {}, skipped=True)]
+    assert steps_of(json_records(path, {"step_time_s": "t"})) == [Step(0.5, {"loss": 3}), Step(0.1, {}, skipped=True)]
 
 
 @pytest.mark.parametrize(
@@ -36,7 +40,7 @@ def test_json_is_found_among_other_output(log):
     ],
 )
 def test_a_value_joins_its_step_wherever_it_is_printed(log, lines):
-    assert as_steps(pattern_records(log(*lines), PATTERNS)) == [Step(0.5, {"loss": 3}), Step(0.25, {"loss": 2})]
+    assert steps_of(pattern_records(log(*lines), PATTERNS)) == [Step(0.5, {"loss": 3}), Step(0.25, {"loss": 2})]
 
 
 def test_rates_are_medians_memory_the_highest_and_the_rest_the_last():
@@ -46,10 +50,10 @@ def test_rates_are_medians_memory_the_highest_and_the_rest_the_last():
 
 def test_a_last_loss_that_is_no_number_is_divergence(log):
     with pytest.raises(RunFailed, match="loss is nan") as failure:
-        measure_steps(as_steps(json_records(log('{"step_time_s": 1, "loss": NaN}'), {})), warmup=3)
+        measure_steps(steps_of(json_records(log('{"step_time_s": 1, "loss": NaN}'), {})), warmup=3)
     assert failure.value.status == "diverged"
 
 
 def test_endless_names_do_not_become_metrics():
-    steps = as_steps({"step_time_s": 1, f"name{number}": 1, "=cmd()": 1} for number in range(1000))
+    steps = as_steps([{"step_time_s": 1, f"name{number}": 1, "=cmd()": 1} for number in range(1000)])
     assert {name for step in steps for name in step.values} == {f"name{number}" for number in range(MOST_METRICS)}

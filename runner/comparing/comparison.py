@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from runner.comparing.matching import Repeats, failure_of, flattened, kind_of, match, why_unmatched
+from runner.comparing.matching import Repeats, failure_of, flattened, kind_of, match, settings_of, why_unmatched
 from runner.comparing.noise import ASSUMED_NOISE, THRESHOLD, Level, Noise, Ratio, Verdict
 from runner.core.errors import BadInput, suggest
 from runner.core.result import Result
@@ -117,7 +117,11 @@ def compare(
 
 
 def _refuse_unknown(ignored: Sequence[str], results: Sequence[Result]) -> None:
-    known = {key for result in results for key in (*result.spec, *flattened(result.spec))} if ignored else set()
+    known = (
+        {key for result in results for key in (*result.spec, *flattened(result.spec), *settings_of(result))}
+        if ignored
+        else set()
+    )
     for key in ignored:
         if key == "device":
             raise BadInput("--ignore device would compare CPU runs with GPU runs, which is never done.")

@@ -21,6 +21,7 @@ _CIRCUMSTANCES = (
     *(f"arch.{key}" for key in ("name", "small", "typical", "source", "hf_config")),
 )
 """These tell points apart only where one folder has the same work under several of them."""
+_ROUTING = "engine.balanced_routing"
 
 Settings = dict[str, Any]
 
@@ -84,7 +85,17 @@ def flattened(values: Mapping[str, Any]) -> Settings:
 
 
 def settings_of(result: Result) -> Settings:
-    return {key: value for key, value in flattened(result.spec).items() if key not in _METHOD}
+    settings = {key: value for key, value in flattened(result.spec).items() if key not in _METHOD}
+    if result.status != "estimated":
+        settings[_ROUTING] = bool(settings.get("arch.experts")) and _was_balanced(result, settings)
+    return settings
+
+
+def _was_balanced(result: Result, settings: Settings) -> bool:
+    """As it ran, whatever was asked: experts that all get tokens do other work than a few that get them all."""
+    if result.status == "ok" or "routing" in result.method:
+        return result.method.get("routing") == "balanced"
+    return settings.get(_ROUTING, False) is not False  # it failed too early to say, and null is the default
 
 
 def kind_of(result: Result) -> str:
@@ -145,7 +156,14 @@ def _words(result: Result) -> str:
 
 
 def _key(settings: Settings, keys: Sequence[str]) -> str:
-    return json.dumps([settings.get(key) for key in keys], sort_keys=True)
+    return json.dumps([_without_nulls(settings.get(key)) for key in keys], sort_keys=True)
+
+
+def _without_nulls(value: Any) -> Any:
+    """A key that is null was not given, as in a version that did not have it."""
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
 
 
 def _varies(side: Sequence[tuple[Result, Settings]], key: str) -> bool:
@@ -170,7 +188,7 @@ def why_unmatched(base: Sequence[Result], new: Sequence[Result]) -> str:
 
     def differences(result: Result) -> dict[str, str]:
         other = settings_of(result)
-        keys = [key for key in own if key in other and own[key] != other[key]]
+        keys = [key for key in own if key in other and _key(own, [key]) != _key(other, [key])]
         keys = [key for key in keys if not is_under(key, _CIRCUMSTANCES)] or keys
         return {key: f"{key} ({other[key]!s:.40} and {own[key]!s:.40})" for key in keys}
 

@@ -32,6 +32,27 @@ def test_an_option_that_one_version_lacks_does_not_part_them():
     assert verdicts([made(1)], [made(1, engine__brand_new=True)]) == ["same"]
 
 
+def test_a_key_that_is_null_is_as_one_that_is_absent_at_any_depth():
+    old, new = made(engine__fusions={"rope": True}), made(engine__fusions={"rope": True, "router": None})
+    assert verdicts([old], [new]) == ["same"]
+    assert verdicts([made()], [made(engine__balanced_routing=None)]) == ["same"]
+
+
+def test_experts_with_balanced_routing_do_other_work_than_those_without():
+    def moe(time_s, routing=None, **settings):
+        return made(time_s, arch__experts=8, **settings).model_copy(
+            update={"method": {"routing": routing} if routing else {}}
+        )
+
+    old, balanced = moe(1), moe(2, "balanced", engine__balanced_routing=None)
+    with pytest.raises(BadInput, match=r"--ignore engine\.balanced_routing"):
+        compare([old], [balanced])
+    assert verdicts([old], [balanced], ignored=["engine.balanced_routing"]) == ["worse"]
+    assert verdicts([old], [balanced, moe(1, "router", engine__balanced_routing=False)]) == ["same"]
+    assert verdicts([balanced], [moe(2, "balanced", engine__balanced_routing=True)]) == ["same"]
+    assert compare([balanced], [moe(1, status="oom", engine__balanced_routing=None)]).began_to_fail
+
+
 def test_other_work_is_refused_with_the_way_to_compare_it():
     base, new = [made(1, engine__loss_tile=0)], [made(2)]
     with pytest.raises(BadInput, match=r"engine.loss_tile \(0 and 1024\).*--ignore engine.loss_tile"):

@@ -35,7 +35,7 @@ def check(python: str, arguments: list[str]) -> None:
             raise Malformed(f"engine.args.{name} is not an engine argument of vLLM {version}. {advice}")
 
 
-def check_build(python: str, device: str, vendor: str | None) -> None:
+def check_build(python: str, device: str | None, vendor: str | None) -> None:
     """A build serves one kind of device. `vendor` is that of the run's hardware, where it is known."""
     if not (versions := _versions(python)):
         return

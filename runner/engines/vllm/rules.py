@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from runner.core.errors import BadInput
 from runner.core.layout import Rule
 from runner.core.model import Model
 from runner.core.spec import RunSpec
@@ -71,10 +72,7 @@ def width_rules(spec: RunSpec) -> Iterator[Rule]:
     arch, posed = spec.arch, Scheme.of(posed_config(spec))
     widths, stored = _cut_widths(arch), checkpoint_scheme(spec)
     if posed.group:
-        whole = {"hidden": arch.hidden, "q_lora_rank": arch.q_lora_rank, "kv_lora_rank": arch.kv_lora_rank}
-        for name, size in (whole | {width.name: width.size for width in widths if width.grouped}).items():
-            if size % posed.group:
-                yield _no_whole_groups(name, size, posed.group)
+        _refuse_part_groups(arch, widths, posed.group)
     for width in widths:
         # Dummy weights stand for their source's checkpoint, so a layout has to suit both.
         yield _share_rule(width, math.lcm(_unit(width, posed), _unit(width, stored)))
@@ -114,11 +112,12 @@ def _share_rule(width: _Width, unit: int) -> Rule:
     return Rule("tp", summary, lambda s: (width.ranks(s) == 1) | (width.size % (width.ranks(s) * unit) == 0), fault)
 
 
-def _no_whole_groups(name: str, size: int, group: int) -> Rule:
-    return Rule(
-        "precision",
-        f"int4 needs {name} to be a multiple of {group}",
-        lambda s: s.tp < 0,
-        f"With precision=int4, vLLM needs whole groups of {group} weights, and {name}={size} is not a multiple of "
-        f"{group}. Try precision=fp8, or give the model's own four-bit checkpoint with arch=hf arch.source=.",
-    )
+def _refuse_part_groups(arch: Model, widths: list[_Width], group: int) -> None:
+    """No layout mends a matrix that the groups do not fill."""
+    inputs = {"hidden": arch.hidden, "q_lora_rank": arch.q_lora_rank, "kv_lora_rank": arch.kv_lora_rank}
+    for name, size in (inputs | {width.name: width.size for width in widths if width.grouped}).items():
+        if size % group:
+            raise BadInput(
+                f"With precision=int4, vLLM needs whole groups of {group} weights, and {name}={size} is not a multiple "
+                f"of {group}. Try precision=fp8, or give the model's own four-bit checkpoint with arch=hf arch.source=."
+            )

@@ -33,7 +33,7 @@ _WEIGHT_SCALE = re.compile(r"(w\d+_)?weight_scale(_inv)?")
 _IN_A_BLOCK = re.compile(r"\.\d+\.")
 
 
-class DummyWeights(DummyModelLoader):  # type: ignore[misc]
+class DummyWeights(DummyModelLoader):
     def __init__(self, load_config: Any) -> None:
         BaseModelLoader.__init__(self, load_config)  # vLLM's own dummy loader refuses any setting
         self._only_quantised = load_config.model_loader_extra_config.get("only_quantised", False)

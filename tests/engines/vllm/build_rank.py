@@ -7,6 +7,7 @@ import importlib
 import json
 import sys
 import tempfile
+import traceback
 from unittest import mock
 
 import torch
@@ -86,7 +87,7 @@ def observe(job):
     try:
         model = build(job, "cpu" if small else "meta")
     except (ValueError, AssertionError, ZeroDivisionError) as error:
-        return {"refusal": f"{type(error).__name__}: {error}"}
+        return {"refusal": "".join(traceback.format_exception(error, limit=-1))}
     schemes = {type(layer.scheme).__name__ for layer in model.modules() if getattr(layer, "scheme", None)}
     return {"refusal": None, "schemes": sorted(schemes), "weights": weights(model) if small else {}}
 
@@ -95,9 +96,11 @@ ExpertMapManager.get_compressed_map_string = lambda _: ""  # a log line, which r
 worker_weights.register()
 stub_kernels()
 asked = json.load(sys.stdin)
-first = next(iter(asked.values()))
+mixture = next(job for job in asked.values() if job["config"]["model_type"] == "qwen3_moe")  # to get an expert group
 with tempfile.TemporaryDirectory() as folder:
-    alone = EngineArgs(model=str(dummy_folder(first["config"], None)), skip_tokenizer_init=True).create_engine_config()
+    alone = EngineArgs(
+        model=str(dummy_folder(mixture["config"], None)), skip_tokenizer_init=True
+    ).create_engine_config()
     with set_current_vllm_config(alone):
         parallel_state.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
         parallel_state.initialize_model_parallel()

@@ -1,3 +1,4 @@
+import contextlib
 import json
 
 import pytest
@@ -6,33 +7,43 @@ from vllm_specs import BLOCK_FP8, ask_vllm, preset, spec
 from runner.core.errors import BadInput
 from runner.core.hf import read_model, to_config
 from runner.engines.resolve import complete
-from runner.engines.vllm.adapter import Vllm
 
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128}
 OSS = {"window_layers": 1}
 LAYOUTS = {
-    "int4, whole": ("qwen2.5-72b", {}, {"precision": "int4"}, True),
-    "int4, a group across ranks": ("qwen2.5-72b", {}, {"precision": "int4", "tp": 2}, False),
-    "int4, groups of 64": ("llama2-7b", {"quantised": AWQ | {"group_size": 64}}, {"precision": "int4", "tp": 4}, True),
-    "int4, groups of 128": ("llama2-7b", {}, {"precision": "int4", "tp": 4}, False),
-    "int4, cut experts": ("qwen3-30b-a3b", {}, {"precision": "int4", "tp": 4}, False),
-    "int4, whole experts": ("qwen3-30b-a3b", {}, {"precision": "int4", "tp": 4, "ep": 4}, True),
-    "int4, a width of 2,880": ("gpt-oss-20b", OSS, {"precision": "int4"}, False),
-    "mxfp4": ("gpt-oss-20b", OSS | {"quantised": {"quant_method": "mxfp4"}}, {"precision": "int4", "tp": 8}, True),
-    "fp8 by tensor": ("qwen2.5-72b", {}, {"precision": "fp8", "tp": 2}, True),
-    "fp8 by block": ("qwen2.5-72b", {"quantised": BLOCK_FP8}, {"precision": "fp8", "tp": 2}, False),
-    "finer expert blocks": ("qwen3-30b-a3b", {"quantised": BLOCK_FP8}, {"precision": "fp8", "tp": 8}, True),
-    "too fine expert blocks": ("qwen3-30b-a3b", {"quantised": BLOCK_FP8}, {"precision": "fp8", "tp": 16}, False),
+    "int4, whole": ("qwen2.5-72b", {}, {"precision": "int4"}, None),
+    "int4, a group across ranks": ("qwen2.5-72b", {}, {"precision": "int4", "tp": 2}, "divisible by group_size=128"),
+    "int4, groups of 64": ("llama2-7b", {"quantised": AWQ | {"group_size": 64}}, {"precision": "int4", "tp": 4}, None),
+    "int4, groups of 128": ("llama2-7b", {}, {"precision": "int4", "tp": 4}, "divisible by group_size=128"),
+    "int4, cut experts": ("qwen3-30b-a3b", {}, {"precision": "int4", "tp": 4}, "(192) to be divisible"),
+    "int4, whole experts": ("qwen3-30b-a3b", {}, {"precision": "int4", "tp": 4, "ep": 4}, None),
+    "int4, a width of 2,880": ("gpt-oss-20b", OSS, {"precision": "int4"}, "not divisible by group_size=128"),
+    "mxfp4": ("gpt-oss-20b", OSS | {"quantised": {"quant_method": "mxfp4"}}, {"precision": "int4", "tp": 8}, None),
+    "fp8 by tensor": ("qwen2.5-72b", {}, {"precision": "fp8", "tp": 2}, None),
+    "fp8 by block": (
+        "qwen2.5-72b",
+        {"quantised": BLOCK_FP8},
+        {"precision": "fp8", "tp": 2},
+        "weight quantization block_k",
+    ),
+    "finer expert blocks": ("qwen3-30b-a3b", {"quantised": BLOCK_FP8}, {"precision": "fp8", "tp": 8}, None),
+    "too fine expert blocks": (
+        "qwen3-30b-a3b",
+        {"quantised": BLOCK_FP8},
+        {"precision": "fp8", "tp": 16},
+        "weight = 48 is not divisible",
+    ),
     "a shared expert's blocks": (
         *("deepseek-v3", {"quantised": BLOCK_FP8, "dense_layers": 0}),
-        *({"precision": "fp8", "tp": 32, "ep": 32}, False),
+        *({"precision": "fp8", "tp": 32, "ep": 32}, "= 64 is not divisible"),
     ),
-    "an MLP's width": ("llama", {"ffn_hidden": 702}, {"tp": 4}, False),
-    "the vocabulary": ("gpt3-175b", {"vocab": 50_000}, {"tp": 3}, False),
-    "copied KV heads": ("llama3-8b", {}, {"tp": 16}, True),
-    "gpt-oss's KV heads": ("gpt-oss-20b", OSS, {"tp": 16}, False),
-    "gpt-oss's ranks": ("gpt-oss-20b", OSS | {"layers": 7}, {"pp": 7}, False),
+    "an MLP's width": ("llama", {"ffn_hidden": 702}, {"tp": 4}, "output_size % self.tp_size"),
+    "the vocabulary": ("gpt3-175b", {"vocab": 50_000}, {"tp": 3}, "50048 is not divisible"),
+    "copied KV heads": ("llama3-8b", {}, {"tp": 16}, None),
+    "gpt-oss's KV heads": ("gpt-oss-20b", OSS, {"tp": 16}, "num_heads % num_kv_heads"),
+    "gpt-oss's ranks": ("gpt-oss-20b", OSS | {"layers": 7}, {"pp": 7}, "% self.world_size"),
 }
+"""A preset, edits to it, a layout, and words of vLLM's error if it has one."""
 
 
 def layout(name, **more):
@@ -47,9 +58,10 @@ def built():
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_the_rules_refuse_what_vllm_does(built, name):
-    asked, loads = layout(name, make=complete), LAYOUTS[name][-1]
-    assert (built[name]["refusal"] is None) == loads, built[name]
-    assert all(rule.holds(asked) for rule in Vllm().all_rules(asked)) == loads
+    error, refusal = LAYOUTS[name][-1], built[name]["refusal"]
+    assert error in refusal if error else refusal is None, refusal
+    with pytest.raises(BadInput, match="vLLM|does not divide") if error else contextlib.nullcontext():
+        layout(name)
 
 
 @pytest.mark.parametrize(

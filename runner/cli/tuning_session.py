@@ -15,7 +15,7 @@ from runner.reporting.conclude import conclude
 from runner.reporting.console import console
 from runner.tracking.process import publish_if_tracked
 from runner.tuning.options import TuneOptions
-from runner.tuning.record import CANCELLED_FILE, Outcome, read_tuning
+from runner.tuning.record import Outcome, read_tuning
 from runner.tuning.tune_table import show_outcome, show_round
 from runner.tuning.tuner import Tuner
 
@@ -28,7 +28,6 @@ def carry_on(sweep: Sweep, tuner: Tuner, *, wait: bool | None = None) -> int:
     try:
         with _alone(sweep), contextlib.suppress(Interrupted):
             sweep = Sweep.open(folder)  # as the last command to hold the lock left it
-            (folder / CANCELLED_FILE).unlink(missing_ok=True)
             drive.look(sweep, launcher)
             # On a cluster each round may be resumed, and a layout that always crashes would hold up the next for ever.
             again = not launcher.detached or tuner.tuning.outcome is not None or _was_cancelled(sweep)
@@ -66,12 +65,8 @@ def cancel_tuning(sweep: Sweep) -> None:
     """Returns when nothing runs and no command is left that could start a further round."""
     launcher = drive.launcher_of(sweep)
     while True:
-        (sweep.folder / CANCELLED_FILE).touch()
         driven = _is_driven(sweep)
-        if drive.look(sweep := Sweep.open(sweep.folder), launcher):
-            with sweep.locked():
-                launcher.cancel(sweep)
-            drive.follow(sweep, launcher, lambda *_: None)
+        drive.cancel(Sweep.open(sweep.folder), launcher)
         if not driven:
             break
         time.sleep(0.2)
@@ -81,7 +76,7 @@ def cancel_tuning(sweep: Sweep) -> None:
 def _was_cancelled(sweep: Sweep) -> bool:
     """By `cancel`, or a run of it by the cluster or by hand."""
     statuses = [result.status for result in sweep.results().values()]
-    return (sweep.folder / CANCELLED_FILE).exists() or "cancelled" in statuses
+    return sweep.cancelled or "cancelled" in statuses
 
 
 def _is_driven(sweep: Sweep) -> bool:

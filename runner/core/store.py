@@ -1,12 +1,12 @@
 """Files that are either whole or absent, and that say which format they are in."""
 
-import contextlib
 import json
 import os
 from pathlib import Path
 from typing import Any
 
 from runner.core.errors import BadInput, NewerFormat
+from runner.core.locks import locked
 from runner.core.result import FORMAT, Result
 
 RESULT_FILE = "result.json"
@@ -25,12 +25,22 @@ def write_atomically(path: Path, text: str, *, durable: bool = True, replace: bo
         if replace:
             draft.replace(path)
         else:
-            with contextlib.suppress(FileExistsError):
-                path.hardlink_to(draft)
-            draft.unlink()
+            _add_unless_there(path, draft)
+            draft.unlink(missing_ok=True)
     except BaseException:
         draft.unlink(missing_ok=True)
         raise
+
+
+def _add_unless_there(path: Path, draft: Path) -> None:
+    try:
+        path.hardlink_to(draft)
+    except FileExistsError:
+        pass
+    except OSError:  # no hard links here; any other fault comes again below
+        with locked(path.with_name(".adding.lock")):
+            if not path.exists():
+                draft.replace(path)
 
 
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:

@@ -1,13 +1,13 @@
 """A sweep's folder: its frozen points and their results. A single run is a sweep of one, kept at the top."""
 
 import contextlib
-import fcntl
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from runner.core.errors import BadInput, NewerFormat
+from runner.core.locks import locked
 from runner.core.point import POINT_FILE, Point
 from runner.core.result import Result, Status
 from runner.core.store import RESULT_FILE, read_result, read_versioned, write_atomically, write_result
@@ -15,6 +15,7 @@ from runner.core.store import RESULT_FILE, read_result, read_versioned, write_at
 SWEEP_FILE = "sweep.json"
 TABLE_FILE = "results.csv"
 FORMAT = 1
+_CANCEL_FILE = ".cancel"
 _LEFT_BY_AN_ATTEMPT = (RESULT_FILE, "ranks", "launch.log", "job.json", "rendezvous.json")
 
 
@@ -42,6 +43,8 @@ class Sweep:
         self.damaged: dict[int, str] = {}
         """Why a point's result could not be read."""
         self._results: dict[int, Result] = {}
+        self.last_cancel = self._cancel_stamp()
+        """What stood in the folder when this command began."""
 
     @classmethod
     def create(cls, folder: Path, points: Sequence[Point], *, single: bool = False) -> "Sweep":
@@ -71,12 +74,22 @@ class Sweep:
         rows = ",\n".join(point.model_dump_json() for point in self.points)
         write_atomically(self.folder / SWEEP_FILE, f'{head}, "points": [\n{rows}\n]}}\n')
 
-    @contextlib.contextmanager
-    def locked(self, name: str = "sweep", *, wait: bool = True) -> Iterator[int]:
-        """Gives the lock's descriptor: a child that inherits it holds the lock too. Raises BlockingIOError if taken."""
-        with (self.folder / f".{name}.lock").open("a") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            yield file.fileno()
+    def locked(self, name: str = "sweep", *, wait: bool = True) -> contextlib.AbstractContextManager[int]:
+        return locked(self.folder / f".{name}.lock", wait=wait)
+
+    def cancel(self) -> None:
+        """Tells every command that has this sweep open, and none that opens it later."""
+        write_atomically(self.folder / _CANCEL_FILE, os.urandom(8).hex(), durable=False)
+
+    @property
+    def cancelled(self) -> bool:
+        return self._cancel_stamp() != self.last_cancel
+
+    def _cancel_stamp(self) -> bytes:
+        try:
+            return (self.folder / _CANCEL_FILE).read_bytes()
+        except OSError:
+            return b""
 
     def point_folder(self, number: int) -> Path:
         return self.folder if self.single else self.folder / str(number)

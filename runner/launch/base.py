@@ -111,12 +111,19 @@ class Launcher:
         """
         raise NotImplementedError
 
+    def top_up(self, sweep: Sweep, lock: int) -> None:
+        """Starts what it had to hold back, as far as there is room now. Called as `start` is, after a poll."""
+
+    def held_back(self, sweep: Sweep) -> str | None:
+        """For a command that does not wait: a sentence on any points that only `top_up` will start."""
+        return None
+
     def pause(self, sweep: Sweep) -> None:
         """Waits until it is worth polling again."""
         raise NotImplementedError
 
     def cancel(self, sweep: Sweep) -> None:
-        """Asks all of the sweep's runs to stop."""
+        """Asks all of the sweep's runs to stop. It follows a poll, and is repeated until none is left."""
         raise NotImplementedError
 
 

@@ -40,12 +40,15 @@ def group(sweep: Sweep, launcher: Launcher, numbers: Iterable[int]) -> list[Task
 def start(sweep: Sweep, launcher: Launcher, observe: Observer, *, again: bool = False) -> bool:
     """Starts the points that have no result and are not under way; with `again`, also those that had an accident.
 
-    Says whether it started any. A launcher that is not detached serves one command at a time, so this waits its turn.
+    Says whether it started any. A launcher that is not detached serves one command at a time, so this waits its turn,
+    and starts nothing if the sweep is cancelled meanwhile.
     """
     record_verdicts(sweep)
     runnable = [number for number, point in enumerate(sweep.points) if point.status is None]
     while runnable:
         with sweep.locked() as lock:
+            if sweep.cancelled:
+                break
             active = launcher.poll(sweep)
             if not any(one.ending or not launcher.detached for one in active.values()):
                 due = [number for number in runnable if number not in active and _is_due(sweep, number, again)]
@@ -54,6 +57,8 @@ def start(sweep: Sweep, launcher: Launcher, observe: Observer, *, again: bool = 
                     write_point(sweep.point_folder(number), sweep.points[number])
                 if due:
                     launcher.start(sweep, group(sweep, launcher, due), lock)
+                else:
+                    launcher.top_up(sweep, lock)
                 return bool(due)
         observe(sweep, active)
         launcher.pause(sweep)
@@ -65,19 +70,35 @@ def _is_due(sweep: Sweep, number: int, again: bool) -> bool:
     return result is None or (again and result.status in ACCIDENTS)
 
 
-def look(sweep: Sweep, launcher: Launcher) -> dict[int, Activity]:
-    """The points that are queued or running now."""
+def look(sweep: Sweep, launcher: Launcher, *, top_up: bool = False) -> dict[int, Activity]:
+    """The points that are queued or running now. With `top_up`, it also starts those that were held back."""
     if all(point.status for point in sweep.points) or not os.access(sweep.folder, os.W_OK):
         return {}  # someone else's sweep can be read, but neither locked nor settled
-    with sweep.locked():
-        return launcher.poll(sweep)
+    with sweep.locked() as lock:
+        active = launcher.poll(sweep)
+        if top_up:
+            launcher.top_up(sweep, lock)
+        return active
+
+
+def cancel(sweep: Sweep, launcher: Launcher) -> bool:
+    """Stops the sweep's runs and every command that would start more. Says whether anything was under way."""
+    under_way = False
+    while True:
+        with sweep.locked():
+            sweep.cancel()  # each time, for a `resume` that has only now begun
+            if not launcher.poll(sweep):
+                return under_way
+            launcher.cancel(sweep)
+        under_way = True
+        launcher.pause(sweep)
 
 
 def follow(sweep: Sweep, launcher: Launcher, observe: Observer) -> None:
     """Returns when no point is queued or running."""
     before: Mapping[int, Activity] = {}
     while True:
-        active = look(sweep, launcher)
+        active = look(sweep, launcher, top_up=True)
         for number in active.keys() - before.keys():  # another command may have started it again
             sweep.result(number, fresh=True)
         observe(sweep, active)

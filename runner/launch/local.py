@@ -2,11 +2,12 @@
 
 import contextlib
 import os
+import socket
 import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -22,19 +23,19 @@ from runner.engines.base import interpreter
 from runner.engines.probe import probe_for
 from runner.launch import machine
 from runner.launch.base import Activity, Launcher, LauncherOptions, Task
+from runner.launch.cores import core_shares
 from runner.launch.gpu_pool import Lease, lease
 from runner.launch.processes import MARK_VARIABLE, end_all, new_mark
 from runner.launch.verdict import last_lines, with_log
 
-CANCEL_FILE = ".cancel"
 SUPERVISOR_LOG = "supervisor.log"
 CORES_FOR_COMPANY = 4
-"""Runs go side by side only if each GPU has this many cores to itself."""
+"""Runs go side by side only if each GPU has this many CPUs near it to itself."""
 
 
 class LocalOptions(LauncherOptions):
     side_by_side: bool = True
-    """Run single-GPU points at the same time, each pinned to its own cores. All other points run alone."""
+    """Run single-GPU points at the same time, each pinned to cores near its GPU. All other points run alone."""
 
 
 @dataclass(frozen=True)
@@ -97,14 +98,32 @@ class Local(Launcher):
 
     def start(self, sweep: Sweep, tasks: Sequence[Task], lock: int) -> None:
         self._owner_lock = self._owning.enter_context(sweep.locked("local"))
-        (sweep.folder / CANCEL_FILE).unlink(missing_ok=True)
         self._queue.extend(tasks)
 
     def poll(self, sweep: Sweep) -> dict[int, Activity]:
         if self._owner_lock is None:
             return _run_by_another_command(sweep)
-        if (sweep.folder / CANCEL_FILE).exists():
-            self._stop(sweep, "It was cancelled with `cancel`.")
+        if not (active := self._advance(sweep, self._owner_lock)):
+            self._owning.close()
+            self._owner_lock = None
+        return active
+
+    def run(self, sweep: Sweep, task: Task, orphaned: Callable[[], bool]) -> None:
+        """Takes one task to its end, for a command that has others run beside it. `orphaned` says if that has died."""
+        alone = not _goes_side_by_side(sweep, sweep.points[task[0]].run_spec())
+        with sweep.locked(f"turn-{socket.gethostname() if alone else task[0]}") as turn:
+            self._queue.append(task)
+            while not orphaned() and self._advance(sweep, turn):
+                self.pause(sweep)
+            self._queue.clear()
+            for child in list(self._children):
+                child.stop("cancelled", "The command that started the run was killed.")
+                self._bury(sweep, child)
+
+    def _advance(self, sweep: Sweep, lock: int) -> dict[int, Activity]:
+        """Buries what has ended and starts what can start, whose supervisors inherit the lock."""
+        if sweep.cancelled:
+            self._stop(sweep, "It was cancelled.")
         for child in list(self._children):
             first, *others = (supervisor.poll() for supervisor in child.supervisors)
             if first is not None:
@@ -113,15 +132,11 @@ class Local(Launcher):
                 log = sweep.point_folder(child.task[0]) / SUPERVISOR_LOG
                 said = " ".join(last_lines(log, 2).split())
                 child.stop("crashed", f"Node {1 + next(i for i, code in enumerate(others) if code)} was lost. {said}")
-        while self._queue and self._launch(sweep, self._queue[0], self._owner_lock):
+        while self._queue and self._launch(sweep, self._queue[0], lock):
             self._queue.popleft()
         waiting = Activity("queued", "" if self._children else "waiting for GPUs that another command holds")
         active = {number: waiting for task in self._queue for number in task}
-        active |= {number: Activity("running") for child in self._children for number in child.task}
-        if not active:
-            self._owning.close()
-            self._owner_lock = None
-        return active
+        return active | {number: Activity("running") for child in self._children for number in child.task}
 
     def pause(self, sweep: Sweep) -> None:
         if not self._children:
@@ -131,10 +146,8 @@ class Local(Launcher):
             self._children[0].supervisors[0].wait(0.5)
 
     def cancel(self, sweep: Sweep) -> None:
-        if self._owner_lock is None:
-            (sweep.folder / CANCEL_FILE).touch()
-        else:
-            self._stop(sweep, "It was stopped with Ctrl-C.")
+        """Another command's runs are stopped by that command, when it sees that the sweep is cancelled."""
+        self._stop(sweep, "It was stopped with Ctrl-C.")
 
     def _stop(self, sweep: Sweep, reason: str) -> None:
         for child in self._children:
@@ -144,11 +157,8 @@ class Local(Launcher):
                 sweep.settle(number, "cancelled", f"{reason} It had not started.")
 
     def _launch(self, sweep: Sweep, task: Task, owner_lock: int) -> bool:
-        spec, gpus, cores = sweep.points[task[0]].run_spec(), machine.visible_gpus(), machine.usable_cores()
-        share = len(cores) // max(len(gpus), 1)
-        # Runs on one GPU each share no link. Collectives and CPU runs would compete for links and cores.
-        sociable = spec.device == "cuda" and spec.gpus == 1 and len(gpus) > 1 and share >= CORES_FOR_COMPANY
-        alone = not (sociable and getattr(spec.launcher, "side_by_side", False) and not sweep.single)
+        spec = sweep.points[task[0]].run_spec()
+        alone = not _goes_side_by_side(sweep, spec)
         if self._must_wait(sweep, spec, alone):
             return False
         if (held := self._lease(spec)) is None:
@@ -172,9 +182,8 @@ class Local(Launcher):
                 )
                 for command in self._supervisors(spec, folders)
             ]
-        if not alone and hasattr(os, "sched_setaffinity"):
-            first = gpus.index(held.gpus[0]) * share
-            os.sched_setaffinity(supervisors[0].pid, cores[first : first + share])
+        if not alone:
+            os.sched_setaffinity(supervisors[0].pid, _core_shares()[held.gpus[0].key])
         self._children.append(_Child(task, supervisors, mark, held, alone))
         return True
 
@@ -204,6 +213,18 @@ class Local(Launcher):
         _remove_if_empty(log)
 
 
+def _core_shares() -> dict[str, list[int]]:
+    return core_shares(machine.visible_gpus(), machine.usable_cores())
+
+
+def _goes_side_by_side(sweep: Sweep, spec: RunSpec) -> bool:
+    """Runs on one GPU each share no link. Collectives and CPU runs would compete for links and cores."""
+    if sweep.single or spec.device != "cuda" or spec.gpus > 1 or not getattr(spec.launcher, "side_by_side", False):
+        return False
+    shares = list(_core_shares().values())
+    return len(shares) > 1 and len(shares[0]) >= CORES_FOR_COMPANY
+
+
 def _remove_if_empty(path: Path) -> None:
     if path.exists() and not path.stat().st_size:
         path.unlink()
@@ -214,9 +235,14 @@ def _run_by_another_command(sweep: Sweep) -> dict[int, Activity]:
         with sweep.locked("local", wait=False):
             return {}
     except BlockingIOError:
-        unfinished = [number for number in range(len(sweep.points)) if not sweep.result(number)]
-        # With none unfinished, that command is about to end; until it has, the sweep is still its own.
-        return {
-            number: Activity("running" if (sweep.point_folder(number) / "ranks").exists() else "queued")
-            for number in unfinished or [0]
-        }
+        return unfinished(sweep)
+
+
+def unfinished(sweep: Sweep) -> dict[int, Activity]:
+    """The points of a sweep that some command is working on, as its folder shows them."""
+    numbers = [number for number in range(len(sweep.points)) if not sweep.result(number)]
+    # With none unfinished, that command is about to end; until it has, the sweep is still its own.
+    return {
+        number: Activity("running" if (sweep.point_folder(number) / "ranks").exists() else "queued")
+        for number in numbers or [0]
+    }

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 GIB = 2**30
@@ -19,6 +19,14 @@ class Gpu:
     """What selects it in CUDA_VISIBLE_DEVICES, which ROCm honours too."""
     name: str
     memory_gib: float | None = None
+    near_cpus: frozenset[int] = frozenset()
+    """Those of its NUMA node; none where that is not known."""
+
+
+def cpu_list(text: str) -> frozenset[int]:
+    """Linux's way to write them, such as 0-55,112-167."""
+    spans = (part.split("-") for part in text.strip().split(",") if part)
+    return frozenset(cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1))
 
 
 def usable_cores() -> list[int]:
@@ -31,7 +39,7 @@ def visible_gpus() -> list[Gpu]:
         return select(found, os.environ.get("CUDA_VISIBLE_DEVICES"))
     # HIP numbers the devices that the ROCm runtime has let through.
     through = select(_amd(), os.environ.get("ROCR_VISIBLE_DEVICES"))
-    found = [Gpu(gpu.key, str(index), gpu.name, gpu.memory_gib) for index, gpu in enumerate(through)]
+    found = [replace(gpu, handle=str(index)) for index, gpu in enumerate(through)]
     return select(found, os.environ.get("HIP_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES")))
 
 
@@ -67,7 +75,11 @@ def _nvidia() -> list[Gpu]:
             uuid, memory_gib = pynvml.nvmlDeviceGetUUID(device), None
             with contextlib.suppress(pynvml.NVMLError):  # devices with unified memory do not say
                 memory_gib = pynvml.nvmlDeviceGetMemoryInfo(device).total / GIB
-            found.append(Gpu(uuid, uuid, pynvml.nvmlDeviceGetName(device), memory_gib))
+            near = frozenset[int]()
+            with contextlib.suppress(pynvml.NVMLError):  # a mask, in words of 64 bits
+                mask = pynvml.nvmlDeviceGetCpuAffinity(device, (max(os.cpu_count() or 1, *usable_cores()) // 64) + 1)
+                near = frozenset(64 * at + bit for at, word in enumerate(mask) for bit in range(64) if word >> bit & 1)
+            found.append(Gpu(uuid, uuid, pynvml.nvmlDeviceGetName(device), memory_gib, near))
     return found
 
 
@@ -80,9 +92,9 @@ def _amd() -> list[Gpu]:
                 card = Path(f"/sys/class/drm/renderD{facts['drm_render_minor']}/device")
                 name = (card / "product_name").read_text().strip() if (card / "product_name").exists() else "AMD GPU"
                 memory_gib = int((card / "mem_info_vram_total").read_text()) / GIB
-                found.append(
-                    Gpu(f"GPU-{int(facts.get('unique_id', node.name)):016x}", str(len(found)), name, memory_gib)
-                )
+                near = cpu_list((card / "local_cpulist").read_text() if (card / "local_cpulist").exists() else "")
+                key = f"GPU-{int(facts.get('unique_id', node.name)):016x}"
+                found.append(Gpu(key, str(len(found)), name, memory_gib, near))
     return found
 
 

@@ -8,7 +8,7 @@ from commands import TRIAL_PLUGIN
 from runner.core.plugins import plugin_config_folders, registered
 from runner.core.sweep import load_results
 from runner.engines.worker_protocol import read_events
-from runner.launch import machine
+from runner.launch import cores, machine
 from runner.launch.gpu_pool import lease
 from runner.launch.local import Local
 
@@ -21,6 +21,45 @@ GPUS = [machine.Gpu(f"GPU-{name}", f"GPU-{name}", "NVIDIA H100 80GB HBM3", 79.6)
 )
 def test_visible_devices_follow_cudas_rule(visible, chosen):
     assert machine.select(GPUS, visible) == [GPUS[index] for index in chosen]
+
+
+@pytest.fixture
+def two_sockets(tmp_path, monkeypatch):
+    """16 cores a socket, with two threads each, numbered as Linux does: cpu0 and cpu32 are one core."""
+    for cpu in range(64):
+        (topology := tmp_path / f"cpu{cpu}" / "topology").mkdir(parents=True)
+        (topology / "thread_siblings_list").write_text(f"{cpu % 32},{cpu % 32 + 32}\n")
+    monkeypatch.setattr(cores, "CPUS", tmp_path)
+    sockets = [machine.cpu_list("0-15,32-47\n"), machine.cpu_list("16-31,48-63\n")]
+    return [machine.Gpu(str(index), str(index), "H100", 80, sockets[1 - index // 4]) for index in range(8)]
+
+
+def test_each_gpu_gets_whole_cores_of_its_own_socket(two_sockets):
+    shares = cores.core_shares(two_sockets, range(64))
+    assert sorted(shares["0"]) == [16, 17, 18, 19, 48, 49, 50, 51]
+    assert sorted(shares["4"]) == [0, 1, 2, 3, 32, 33, 34, 35]
+    assert sorted(cpu for share in shares.values() for cpu in share) == list(range(64))
+
+
+def test_shares_are_equal_and_split_no_core_where_the_cores_do_not_divide(two_sockets):
+    shares = cores.core_shares(two_sockets[1:5], range(64))  # three GPUs on one socket, and one on the other
+    assert {len(share) for share in shares.values()} == {10}
+    assert all({cpu ^ 32 for cpu in share} == set(share) for share in shares.values())
+
+
+def test_gpus_with_no_usable_core_near_them_get_no_share(two_sockets):
+    assert not any(cores.core_shares(two_sockets, sorted(two_sockets[0].near_cpus)).values())
+
+
+def test_nvml_tells_which_cpus_are_near(monkeypatch):
+    import pynvml
+
+    answers = {"Init": None, "DeviceGetCount": 1, "DeviceGetHandleByIndex": 0, "DeviceGetUUID": "GPU-a"}
+    answers |= {"DeviceGetName": "H100", "DeviceGetMemoryInfo": pynvml.c_nvmlMemory_t(total=2**30)}
+    for name, answer in (answers | {"DeviceGetCpuAffinity": [0b110 | 1 << 63, 1]}).items():
+        monkeypatch.setattr(pynvml, f"nvml{name}", lambda *_, answer=answer: answer)
+    monkeypatch.setattr(Path, "exists", lambda _: True)
+    assert machine._nvidia()[0].near_cpus == {1, 2, 63, 64}
 
 
 @pytest.fixture(autouse=True)
@@ -44,8 +83,8 @@ def with_gpus(in_process, monkeypatch):
     monkeypatch.syspath_prepend(TRIAL_PLUGIN["PYTHONPATH"])
     monkeypatch.setattr(machine, "visible_gpus", lambda: GPUS)
     monkeypatch.setattr(machine, "busy_gpus", set)
-    cores = machine.usable_cores()[:1] * 8
-    monkeypatch.setattr(machine, "usable_cores", lambda: cores)
+    usable = machine.usable_cores()[:1] * 8
+    monkeypatch.setattr(machine, "usable_cores", lambda: usable)
     monkeypatch.setattr(Local, "gpus", lambda *_: len(GPUS))
 
     def run(*words):

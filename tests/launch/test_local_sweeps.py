@@ -75,6 +75,24 @@ def test_status_cancel_and_resume_from_another_shell(trial):
     assert json.loads((ran.out / "1/attempts/1/result.json").read_text())["status"] == "cancelled"
 
 
+def test_cancel_also_stops_a_resume_that_waits_its_turn(trial):
+    ran = trial.start("-m", *QUICK, "seed=1,2,3", f"engine.gate={trial.folder}/gate")
+    wait_for(lambda: events(ran.out / "0", "phase"))
+    waiting = trial.start("resume", ran.out)
+    wait_for(lambda: "running" in waiting.text)
+    assert "Cancelled" in trial("cancel", ran.out).text
+    assert (ran.code, waiting.code, ran.statuses) == (1, 1, ["cancelled"] * 3)
+    assert not list(ran.out.glob("*/attempts"))
+
+
+def test_cancel_stops_a_sweeper_that_has_more_batches(trial):
+    batched = ("hydra/sweeper=basic", "hydra.sweeper.max_batch_size=1")
+    ran = trial.start("-m", *QUICK, "seed=1,2,3", f"engine.gate={trial.folder}/gate", *batched)
+    wait_for(lambda: events(ran.out / "0", "phase"))
+    trial("cancel", ran.out)
+    assert (ran.code, ran.statuses) == (1, ["cancelled"])
+
+
 def test_resume_goes_by_what_was_frozen(trial):
     own = trial.folder / "conf" / "parallelism"
     own.mkdir(parents=True)

@@ -18,13 +18,9 @@ def main(words: list[str]) -> int:
 
         cancel_tuning(sweep)
         return 0
-    launcher = drive.launcher_of(sweep)
     finished = len(sweep.results())
-    if not drive.look(sweep, launcher):
+    if drive.cancel(sweep, drive.launcher_of(sweep)):
+        console.print(f"Cancelled. The {finished} results from before are kept, and `resume` runs the rest.")
+    else:
         console.print("Nothing is queued or running.")
-        return 0
-    with sweep.locked():
-        launcher.cancel(sweep)
-    drive.follow(sweep, launcher, lambda *_: None)
-    console.print(f"Cancelled. The {finished} results from before are kept, and `resume` runs the rest.")
     return 0

@@ -1,7 +1,6 @@
 """A run whose ranks mpirun or torchrun has started: each copy of the command supervises its own rank."""
 
 import os
-import socket
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -32,8 +31,8 @@ def given_place() -> Placement | None:
     for mark, names in _STARTERS.items():
         if mark in os.environ and all(name in os.environ for name in names):
             rank, ranks, local_rank, ranks_here = (int(os.environ[name]) for name in names)
-            host = Placement.host if ranks_here == ranks else os.environ.get("MASTER_ADDR", socket.gethostname())
-            return Placement(rank, ranks, host, "joined", local_rank, ranks_here) if ranks > 1 else None
+            peers = Placement.peers if ranks_here == ranks else ()
+            return Placement(rank, ranks, peers, "joined", local_rank, ranks_here) if ranks > 1 else None
     return None
 
 

@@ -17,6 +17,7 @@ from runner.core.store import write_atomically
 from runner.engines.base import interpreter, load_engine
 from runner.engines.worker_protocol import ADDRESS_VARIABLE, FOLDER_VARIABLE, JOB_FILE
 from runner.launch.machine import usable_cores
+from runner.launch.network import LOOPBACK, interface_of, own_address
 from runner.launch.processes import MARK_VARIABLE, descendants, end_all, new_mark
 from runner.launch.rank import adopt_orphans, die_with_parent
 
@@ -30,14 +31,22 @@ class Placement:
 
     node: int = 0
     nodes: int = 1
-    host: str = "127.0.0.1"
-    """Where the other nodes reach node 0."""
+    peers: Sequence[str] = (LOOPBACK,)
+    """Some of the run's other nodes, by name; none where they are not known."""
     attempt: str = ""
     """The same on all nodes, and different each time that the run is started."""
     local_rank: int | None = None
     """Set where someone else has started the ranks. Each then counts as a node of its own."""
     ranks_here: int = 1
     """How many of those share this machine."""
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """Where a run's ranks meet: on node 0."""
+
+    address: str
+    port: int
 
 
 def write_jobs(folders: Sequence[Path]) -> None:
@@ -62,19 +71,19 @@ def rank_count(spec: RunSpec, placement: Placement) -> int:
 
 
 @contextlib.contextmanager
-def started(spec: RunSpec, folder: Path, placement: Placement, port: int) -> Iterator[subprocess.Popen[bytes]]:
+def started(spec: RunSpec, folder: Path, placement: Placement, meeting: Meeting) -> Iterator[subprocess.Popen[bytes]]:
     """The process above this node's ranks. When the block ends, none of them is left."""
     mark = os.environ.get(MARK_VARIABLE, "") + new_mark()
     with tempfile.TemporaryDirectory(prefix="meshrunner-") as library, (folder / LAUNCH_LOG).open("ab") as log:
         # The worker's interpreter sees this package, and nothing else that is installed beside it.
         Path(library, PACKAGE.name).symlink_to(PACKAGE)
-        env = _environment(spec, folder, placement, port) | {MARK_VARIABLE: mark}
+        env = _environment(spec, folder, placement, meeting) | {MARK_VARIABLE: mark}
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [library, env.get("PYTHONPATH")]))
         env["SPT_NOENV"] = "1"  # or setproctitle, which vLLM uses, would wipe the mark
         adopt_orphans()
         others = set(descendants(os.getpid()))
         process = subprocess.Popen(
-            _starter(spec, placement, port),
+            _starter(spec, placement, meeting),
             cwd=library,
             env=env,
             stdin=subprocess.DEVNULL,
@@ -90,33 +99,35 @@ def started(spec: RunSpec, folder: Path, placement: Placement, port: int) -> Ite
             process.wait()
 
 
-def _starter(spec: RunSpec, placement: Placement, port: int) -> list[str]:
+def _starter(spec: RunSpec, placement: Placement, meeting: Meeting) -> list[str]:
     python, resources = interpreter(spec), load_engine(spec.engine.name).resources(spec)
     rank = ["-m", "runner.launch.rank"]
     if not resources.torchrun or placement.local_rank is not None:
         return [python, *rank]
     if placement.nodes == 1:
-        meeting = ["--standalone", f"--local-addr={placement.host}"]  # torchrun binds a free port itself
+        where = ["--standalone", f"--local-addr={meeting.address}"]  # torchrun binds a free port itself
     else:
-        meeting = [f"--nnodes={placement.nodes}", f"--node-rank={placement.node}"]
-        meeting += [f"--master-addr={placement.host}", f"--master-port={port}"]
+        host = f"[{meeting.address}]" if ":" in meeting.address else meeting.address
+        where = [f"--nnodes={placement.nodes}", f"--node-rank={placement.node}"]
+        where += [f"--master-addr={host}", f"--master-port={meeting.port}"]
     torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={resources.gpus // placement.nodes}"]
-    return [python, *torchrun, *meeting, *rank]
+    return [python, *torchrun, *where, *rank]
 
 
-def _environment(spec: RunSpec, folder: Path, placement: Placement, port: int) -> dict[str, str]:
+def _environment(spec: RunSpec, folder: Path, placement: Placement, meeting: Meeting) -> dict[str, str]:
     resources = load_engine(spec.engine.name).resources(spec)
     devices_here = resources.gpus // placement.nodes * placement.ranks_here
     cores = min(len(usable_cores()), int(os.environ.get("SLURM_CPUS_PER_TASK", 2**20)))
-    defaults = _QUIET | {ADDRESS_VARIABLE: Placement.host}
+    address = own_address([meeting.address])
+    defaults = _QUIET | {ADDRESS_VARIABLE: address}
     if not resources.own_threads:
         defaults["OMP_NUM_THREADS"] = str(max(cores // devices_here, 1))
-    if placement.host == Placement.host:
-        defaults["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
+    if interface := interface_of(address):  # gloo would listen at the address of the host's own name
+        defaults["GLOO_SOCKET_IFNAME"] = interface
     # torchrun replaces these; a command that is started without it goes by them.
     place: dict[str, object] = {"RANK": placement.node, "WORLD_SIZE": placement.nodes}
     place |= {"LOCAL_RANK": placement.local_rank or 0, "LOCAL_WORLD_SIZE": placement.ranks_here}
-    place |= {"MASTER_ADDR": placement.host, "MASTER_PORT": port, FOLDER_VARIABLE: folder}
+    place |= {"MASTER_ADDR": meeting.address, "MASTER_PORT": meeting.port, FOLDER_VARIABLE: folder}
     # An outer torchrun's would have the ranks look for its store on our port.
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("TORCHELASTIC_")}
     hidden = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1"} if spec.device == "cpu" else {}

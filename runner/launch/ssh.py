@@ -85,10 +85,10 @@ class Ssh(Local):
 
     def _supervisors(self, spec: RunSpec, folders: Sequence[Path]) -> list[list[str]]:
         options, nodes, attempt = SshOptions.of(spec.launcher), self.allocation(spec).nodes, new_mark()
-        meeting = options.hosts[0].rpartition("@")[2] if nodes > 1 else Placement.host
+        peers = [host.rpartition("@")[2] for host in options.hosts[1:nodes]] or Placement.peers
         commands = []
         for node, host in enumerate(options.hosts[:nodes]):
-            placement = json.dumps(asdict(Placement(node, nodes, meeting, attempt)))
+            placement = json.dumps(asdict(Placement(node, nodes, peers if node == 0 else (), attempt)))
             commands.append(
                 [*options.command, host, shlex.join([*supervisor_command(folders), f"--placement={placement}"])]
             )

@@ -13,9 +13,9 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 from runner.core.errors import BadInput
 from runner.core.point import read_point
@@ -26,8 +26,10 @@ from runner.core.sweep import shelve_attempt
 from runner.engines.probe import probe_for
 from runner.engines.worker_protocol import SHARED_DISK_LAG_S, RunFailed, read_events
 from runner.launch.machine import busy_gpus
+from runner.launch.network import own_address
 from runner.launch.outcome import result_of
-from runner.launch.ranks import Placement, rank_count, started, write_jobs
+from runner.launch.ranks import Meeting, Placement, rank_count, started, write_jobs
+from runner.launch.suspension import RunningClock, after_suspensions
 from runner.launch.watch import TICK_S, Stopped, Watch
 
 RENDEZVOUS_FILE = "rendezvous.json"
@@ -61,12 +63,11 @@ def _lead(folders: Sequence[Path], placement: Placement, stop_reason: StopReason
     for folder in folders:
         shelve_attempt(folder)
     write_jobs(folders)
-    port, crowded = _free_port(), spec.device == "cuda" and bool(busy_gpus())
+    meeting = Meeting(own_address(placement.peers), _free_port())
+    crowded = spec.device == "cuda" and bool(busy_gpus())
     if placement.nodes > 1:
-        write_atomically(
-            lead / RENDEZVOUS_FILE, json.dumps({"attempt": placement.attempt, "host": placement.host, "port": port})
-        )
-    with started(spec, lead, placement, port) as process:
+        write_atomically(lead / RENDEZVOUS_FILE, json.dumps({"attempt": placement.attempt, **asdict(meeting)}))
+    with started(spec, lead, placement, meeting) as process:
         watch = Watch(
             process, lead, rank_count(spec, placement), all_here=placement.nodes == 1, stop_reason=stop_reason
         )
@@ -78,7 +79,7 @@ def _lead(folders: Sequence[Path], placement: Placement, stop_reason: StopReason
                 failure = error
                 if shared and not any(event["event"] == "begin" for event in read_events(lead).get(0, ())):
                     return False
-            result = result_of(folder, lead, failure)
+            result = after_suspensions(result_of(folder, lead, failure), watch.suspensions_s)
             if crowded and placement.local_rank is None:
                 result.method["note"] = f"Another program was using this run's GPUs. {result.method.get('note', '')}"
             write_result(folder, result)
@@ -90,13 +91,13 @@ def _lead(folders: Sequence[Path], placement: Placement, stop_reason: StopReason
 def _follow(folder: Path, placement: Placement, stop_reason: StopReason) -> bool:
     """The other nodes run their ranks, and stay until node 0 has written the result: a failed task ends a whole job."""
     spec = read_point(folder).run_spec()
-    deadline = time.monotonic() + spec.time_limit_s + SHARED_DISK_LAG_S
+    clock, deadline_s = RunningClock(), spec.time_limit_s + SHARED_DISK_LAG_S
 
     def waiting() -> bool:
         if reason := stop_reason():
             raise Stopped(reason)
         time.sleep(TICK_S)
-        return time.monotonic() < deadline
+        return clock.elapsed_s() < deadline_s
 
     def unfinished() -> bool:
         return not (folder / RESULT_FILE).exists()
@@ -105,10 +106,10 @@ def _follow(folder: Path, placement: Placement, stop_reason: StopReason) -> bool
     while not (meeting := _meeting(folder, placement)) and (had_accident(folder) or unfinished()) and waiting():
         pass
     if meeting:
-        with started(spec, folder, replace(placement, host=meeting["host"]), meeting["port"]) as process:
+        with started(spec, folder, placement, meeting) as process:
             while process.poll() is None and unfinished() and waiting():
                 pass
-    deadline = min(deadline, time.monotonic() + 2 * SHARED_DISK_LAG_S)
+    deadline_s = min(deadline_s, clock.elapsed_s() + 2 * SHARED_DISK_LAG_S)
     while unfinished() and waiting():
         pass
     return not unfinished() and read_result(folder).status == "ok"
@@ -120,11 +121,11 @@ def had_accident(folder: Path) -> bool:
     return False
 
 
-def _meeting(folder: Path, placement: Placement) -> dict[str, Any] | None:
+def _meeting(folder: Path, placement: Placement) -> Meeting | None:
     with contextlib.suppress(FileNotFoundError):
-        meeting: dict[str, Any] = json.loads((folder / RENDEZVOUS_FILE).read_bytes())
-        if meeting["attempt"] == placement.attempt:
-            return meeting
+        told = json.loads((folder / RENDEZVOUS_FILE).read_bytes())
+        if told.pop("attempt") == placement.attempt:
+            return Meeting(**told)
     return None
 
 

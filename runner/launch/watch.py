@@ -19,6 +19,7 @@ from runner.engines.worker_protocol import (
     read_events,
 )
 from runner.launch.processes import descendants, resident_bytes
+from runner.launch.suspension import RunningClock
 from runner.launch.verdict import blame, memory_advice, overdue
 
 GIB = 2**30
@@ -50,15 +51,18 @@ class Watch:
         self._latest: list[dict[str, dict[str, Any]]] = [{} for _ in range(ranks)]
         self.alive = True
         """Whether later cases can still expect to be run."""
+        self.suspensions_s: list[float] = []
+        """Those of the latest case."""
 
     def until_done(self, spec: RunSpec, folder: Path, *, shared: bool) -> None:
         """Returns when the run in `folder` has finished its work. Raises RunFailed or Stopped if it does not."""
-        deadline = time.monotonic() + spec.time_limit_s
+        clock = RunningClock()
+        self.suspensions_s = clock.suspensions_s
         case = EventReader(events_path(folder, 0))
         exited_at = None
         self.alive = False
         while True:
-            code = self._process.poll()
+            code, elapsed_s = self._process.poll(), clock.elapsed_s()
             self._read()
             if shared and any(event["event"] == "done" for event in case.new_events()):
                 self.alive = True
@@ -69,12 +73,12 @@ class Watch:
             if code or any(exits):
                 raise self._failure(spec, folder)
             if code == 0:
-                exited_at = exited_at or time.monotonic()
+                exited_at = exited_at or elapsed_s
                 if len(exits) == len(self._latest):
                     return
-                if self._all_here or time.monotonic() > exited_at + SHARED_DISK_LAG_S:
+                if self._all_here or elapsed_s > exited_at + SHARED_DISK_LAG_S:
                     raise self._failure(spec, folder)
-            elif time.monotonic() > deadline:
+            elif elapsed_s > spec.time_limit_s:
                 time.sleep(1)  # workers print their stacks at the limit
                 raise overdue(spec, self._events(folder), self._lead)
             self._guard_memory(spec)

@@ -62,7 +62,8 @@ def measure(worker, clock, meet):
         meet()
 
     seen = {
-        name: os.environ.get(name) for name in ("CUDA_VISIBLE_DEVICES", "NOTE", "MASTER_PORT", "SLURM_RESTART_COUNT")
+        name: os.environ.get(name)
+        for name in ("CUDA_VISIBLE_DEVICES", "NOTE", "MASTER_PORT", "SLURM_RESTART_COUNT", "MESHRUNNER_ADDRESS")
     }
     worker.report(rank={"pid": os.getpid(), "sees": seen})
     worker.phase("ready")

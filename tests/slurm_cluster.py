@@ -54,6 +54,7 @@ PartitionName=urgent Nodes=node1,node2 PriorityTier=2 PreemptMode=OFF
 """
 ACCOUNTING = """AccountingStorageType=accounting_storage/slurmdbd
 AccountingStorageHost=127.0.0.1
+AccountingStorageEnforce=limits
 AccountingStoragePass={home}/munge.socket"""
 SLURMDBD_CONF = """
 AuthInfo=socket={home}/munge.socket
@@ -69,12 +70,13 @@ StorageUser=root
 
 
 class Cluster:
-    def __init__(self, accounting=False):
-        self.accounting, self._daemons = accounting, {}
+    def __init__(self, accounting=False, edits=None):
+        """`edits` has texts of slurm.conf, each with what to put in its place."""
+        self.accounting, self._edits, self._daemons = accounting, edits or {}, {}
 
     def __enter__(self):
         self.home = home = Path(tempfile.mkdtemp(prefix="slurm-"))
-        self.env = {"SLURM_CONF": str(home / "slurm.conf"), "GLOO_SOCKET_IFNAME": "lo"}
+        self.env = {"SLURM_CONF": str(home / "slurm.conf")}
         self._write_files()
         inside = "ip link set lo up && ip addr add 127.0.0.2/8 dev lo && hostname login && mount --bind $0 /etc/hosts"
         holder = ["unshare", "--net", "--mount", "--uts", "sh", "-c", f"{inside} && echo && exec cat", home / "hosts"]
@@ -102,7 +104,11 @@ class Cluster:
     def _write_files(self):
         home = self.home
         accounting = ACCOUNTING.format(home=home) if self.accounting else ""
-        (home / "slurm.conf").write_text(SLURM_CONF.format(home=home, accounting=accounting, array_limit=ARRAY_LIMIT))
+        settings = SLURM_CONF.format(home=home, accounting=accounting, array_limit=ARRAY_LIMIT)
+        for old, new in self._edits.items():
+            assert old in settings
+            settings = settings.replace(old, new)
+        (home / "slurm.conf").write_text(settings)
         (home / "slurmdbd.conf").write_text(SLURMDBD_CONF.format(home=home))
         hosts = "".join(f"{address} {name}\n" for name, address in NODES.items())
         (home / "hosts").write_text(f"127.0.0.1 login localhost\n{hosts}")

@@ -11,6 +11,7 @@ gpu_type: null
 gpus_per_node: null
 cpus_per_gpu: null
 memory_gib: null
+memory_gib_per_gpu: null
 max_running: 32
 requeue: true
 wait: true

@@ -5,18 +5,15 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from runner.cli.compose import Composer, as_request, hydra_app, resolved
 from runner.cli.controls import Controls
-from runner.cli.session import Interrupted, Left, Session, objective
+from runner.cli.session import Interrupted, Left, Session
 from runner.cli.words import parse, split
 from runner.core.errors import BadInput, Malformed
-from runner.core.point import Point
 from runner.core.secrets import refuse_secrets
-from runner.core.store import write_result
 from runner.core.sweep import refuse_used
 from runner.launch.freeze import Site
 from runner.launch.joined import Joined, given_place, join
@@ -45,6 +42,8 @@ def run(words: Sequence[str]) -> int:
         if controls.out and not typed.out:
             os.environ[OUT_VARIABLE] = str(controls.folder())
         multirun = typed.multirun or master.hydra.mode == RunMode.MULTIRUN or controls.make_a_sweep
+        carried = _in_front_of(master.hydra.launcher._target_, single=not multirun)
+        multirun = multirun or bool(carried)  # Hydra calls a launcher only in a sweep
         folder = Path(master.hydra.sweep.dir if multirun else master.hydra.run.dir)
         place = given_place() if OmegaConf.select(master, "launcher.name") == "local" else None
         if place and (multirun or controls.repeats > 1 or controls.dry_run or not (typed.out or controls.out)):
@@ -55,7 +54,7 @@ def run(words: Sequence[str]) -> int:
         try:
             with contextlib.suppress(Interrupted):
                 if multirun:
-                    app.multirun(typed.config_name, run_point, [*overrides, "hydra.mode=MULTIRUN"])
+                    app.multirun(typed.config_name, _no_task, [*overrides, *carried, "hydra.mode=MULTIRUN"])
                 else:
                     Session(folder, controls, single=True, site=Site(Joined(place)) if place else None).run(
                         [as_request(overrides, resolved(master))]
@@ -69,21 +68,12 @@ def run(words: Sequence[str]) -> int:
     return code
 
 
-def run_point(config: DictConfig) -> float:
-    """The task function, for launchers of Hydra's own: one point, in the folder that Hydra made for it."""
-    hydra = HydraConfig.get()
-    folder, request = Path(hydra.runtime.output_dir), as_request(list(hydra.overrides.task), resolved(config))
-    # Points cannot agree on a device here, so none leaves a machine's GPUs for its CPU.
-    session = Session(folder, Controls.of(config), single=True, may_leave_gpus=False)
-    try:
-        return objective(session.run([request])[0])
-    except Left as left:
-        if left.code:
-            raise KeyboardInterrupt from None
-    except Malformed:
-        raise
-    except BadInput as error:
-        write_result(
-            folder, Point(overrides=list(request.overrides), spec=dict(request.values)).ended("invalid", str(error))
-        )
-    return objective(None)
+def _in_front_of(launcher: str, *, single: bool) -> list[str]:
+    """The overrides that put Meshrunner's launcher plugin between the sweeper and another of Hydra's launchers."""
+    ours = "hydra_plugins.meshrunner.launcher.MeshrunnerLauncher"
+    settings = {"_target_": ours, "carrier": launcher, "single": single}
+    return [f"++hydra.launcher.{key}={value}" for key, value in settings.items()] if launcher != ours else []
+
+
+def _no_task(config: DictConfig) -> None:
+    raise Malformed("This Hydra sweeper calls the task itself. Choose one that hands its points to a launcher.")

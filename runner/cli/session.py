@@ -49,12 +49,11 @@ class Session:
         controls: Controls,
         *,
         single: bool = False,
-        may_leave_gpus: bool = True,
         site: Site | None = None,
     ) -> None:
         self.folder = Path(folder)
         self.sweep: Sweep | None = None
-        self._controls, self._single, self._may_leave_gpus = controls, single, may_leave_gpus
+        self._controls, self._single = controls, single
         self._numbers: dict[str, int] = {}
         self._site = site
 
@@ -66,9 +65,7 @@ class Session:
         controls = self._controls
         spread = EachNode(requests, self._site.launcher, controls.repeats) if controls.each_node else None
         requests = spread.requests if spread else requests
-        points = freeze(
-            requests, self._site, prune=controls.prune, dry_run=controls.dry_run, may_leave_gpus=self._may_leave_gpus
-        )
+        points = freeze(requests, self._site, prune=controls.prune, dry_run=controls.dry_run)
         points = spread.checked(points) if spread else points
         keys = [json.dumps(point.spec) for point in points]
         new: dict[str, Point] = {}
@@ -106,7 +103,8 @@ def rehearse(sweep: Sweep, launcher: Launcher) -> None:
     tasks = drive.group(sweep, launcher, [number for number, point in enumerate(sweep.points) if point.status is None])
     for number in (number for task in tasks for number in task):
         write_point(sweep.point_folder(number), sweep.points[number])
-    launcher.rehearse(sweep, tasks)
+    if tasks:
+        launcher.rehearse(sweep, tasks)
     show_dry_run(sweep, launcher)
 
 
@@ -122,6 +120,8 @@ def carry_out(sweep: Sweep, launcher: Launcher, *, again: bool = False, wait: bo
             started = drive.start(sweep, launcher, observe, again=again)
             if wait or not launcher.detached or not drive.look(sweep, launcher):
                 drive.follow(sweep, launcher, observe)
+                if sweep.cancelled:
+                    raise Interrupted
                 return
             code = 0
         except KeyboardInterrupt:
@@ -131,6 +131,8 @@ def carry_out(sweep: Sweep, launcher: Launcher, *, again: bool = False, wait: bo
                 drive.follow(sweep, launcher, observe)
                 raise Interrupted from None
     console.print("The jobs go on without this command.")
+    if held := launcher.held_back(sweep):
+        console.print(held, style="yellow")
     for verb in ("status", "resume", "cancel"):
         console.print(f"  {command([verb, str(sweep.folder)])}")
     if remembered(sweep.folder).on:
@@ -139,4 +141,4 @@ def carry_out(sweep: Sweep, launcher: Launcher, *, again: bool = False, wait: bo
 
 
 class Interrupted(Exception):
-    """Ctrl-C has cancelled the sweep, and every point has its result."""
+    """Ctrl-C or `cancel` has stopped the sweep, and no run of it is left."""

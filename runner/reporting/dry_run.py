@@ -56,10 +56,13 @@ def show_dry_run(sweep: Sweep, launcher: Launcher) -> None:
                 figure(gpus * hours) if hours else "",
             )
             rows.add_row(str(number), names[number], *map(str, resources), *predictions)
-    console.print(rows)
+    if rows.row_count:
+        console.print(rows)
     for line in left_out[:MOST_ROWS]:
         console.print(line)
-    count = len(sweep.points) - len(left_out)
+    if not (count := len(sweep.points) - len(left_out)):
+        console.print("No point would run, and nothing was started.")
+        return
     lacking = f" ({unknown} points have no prediction)" if unknown else ""
     cost = f"{figure(expected_hours)} GPU-hours predicted{lacking}, and {figure(most_hours)} at the time limits"
     if unknown and unknown == count:

@@ -1,7 +1,7 @@
-"""Takes any Hydra sweeper's points through Meshrunner's own launchers, here or on Slurm."""
+"""Takes any Hydra sweeper's points, freezes them, and sends them through Meshrunner's launchers or one of Hydra's."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from hydra.core.utils import JobReturn, JobStatus
 from hydra_plugins.hydra_submitit_launcher import submitit_launcher
@@ -13,7 +13,11 @@ if TYPE_CHECKING:
 class MeshrunnerLauncher(submitit_launcher.BaseSubmititLauncher):
     """The stock launcher composes in the job, with one set of resources for all. This freezes first, and sizes each."""
 
-    session: "Session | None" = None
+    def __init__(self, carrier: str | None = None, single: bool = False, **params: Any) -> None:
+        """`carrier` is the class of the Hydra launcher that this stands in front of, and `params` are that one's."""
+        super().__init__(**params)
+        self._carrier, self._single = carrier, single
+        self._session: Session | None = None
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
         from runner.cli.compose import Composer
@@ -22,10 +26,17 @@ class MeshrunnerLauncher(submitit_launcher.BaseSubmititLauncher):
 
         assert self.config is not None and self.hydra_context is not None
         composer = Composer(self.hydra_context.config_loader, self.config)
-        self.session = self.session or Session(self.config.hydra.sweep.dir, Controls.of(self.config))
-        results = self.session.run([composer.request(overrides) for overrides in job_overrides])
+        requests, site = [composer.request(overrides) for overrides in job_overrides], None
+        if self._carrier:
+            from runner.cli.stock.carrier import Carrier
+            from runner.cli.stock.choose import carried
+
+            site, requests = carried(Carrier(self._carrier, self.params, self.hydra_context, self.config), requests)
+        self._session = self._session or Session(
+            self.config.hydra.sweep.dir, Controls.of(self.config), single=self._single, site=site
+        )
         # A failed point is a finding: returning it as a failed job would stop the sweeper.
         return [
             JobReturn(overrides=overrides, status=JobStatus.COMPLETED, _return_value=objective(result))
-            for overrides, result in zip(job_overrides, results, strict=True)
+            for overrides, result in zip(job_overrides, self._session.run(requests), strict=True)
         ]

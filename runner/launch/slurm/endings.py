@@ -5,6 +5,7 @@ from pathlib import Path
 
 from runner.core.result import Status
 from runner.launch.slurm.commands import Job
+from runner.launch.slurm.setup_lines import SETUP_FAILED
 from runner.launch.verdict import last_lines, with_log
 
 ENDINGS: dict[str, tuple[Status, str]] = {
@@ -39,6 +40,9 @@ def ending(job: Job | None, job_id: str, log: Path) -> tuple[Status, str]:
     if logged == "OUT_OF_MEMORY":  # a step that is killed for memory leaves its job FAILED or CANCELLED
         state = logged
     name = f"job {job_id}{f' on {job.nodes}' if job and job.nodes else ''}"
+    if failed := re.search(rf"{SETUP_FAILED} (\d+) at: (.*)", said):
+        text = f"The setup line `{failed[2]}` failed with code {failed[1]} in {name}, so nothing was run."
+        return "crashed", with_log(text, log)
     if not log.exists():
         status, text = ENDINGS[state or "CANCELLED"]
         if state == "FAILED":

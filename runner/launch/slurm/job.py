@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from submitit.slurm.slurm import SlurmJobEnvironment
+import submitit
 
 from runner.core.sweep import shelve_attempt
 from runner.launch.ranks import Placement
@@ -16,7 +16,7 @@ from runner.launch.watch import Stopped
 
 def main(words: list[str]) -> int:
     """Exits 1 unless every point is `ok`, so that Slurm shows a failed run as failed."""
-    stop_reason, job, record = on_signals(), SlurmJobEnvironment(), Path(words[0])
+    stop_reason, job, record = on_signals(), submitit.JobEnvironment(), Path(words[0])
     task = read_array(record).tasks[int(job.array_task_id or 0)]
     folders = [record.parents[1] / ("" if "--single" in words else str(number)) for number in task]
     restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
@@ -24,11 +24,9 @@ def main(words: list[str]) -> int:
         print(f"{BEGINNING} {restarts + 1} of job {job.job_id}, on {', '.join(job.hostnames)}", flush=True)
         for folder in filter(had_accident, folders if restarts else ()):  # such as the loss of a node
             shelve_attempt(folder)
-    host = job.hostnames[0] if job.num_nodes > 1 else Placement.host
+    placement = Placement(job.node, job.num_nodes, job.hostnames[1:] or Placement.peers, f"{job.job_id}.{restarts}")
     try:
-        return int(
-            not supervise(folders, Placement(job.node, job.num_nodes, host, f"{job.job_id}.{restarts}"), stop_reason)
-        )
+        return int(not supervise(folders, placement, stop_reason))
     except Stopped as stop:
         # Only Slurm knows whether this is a time limit, scancel or a requeue, so the result is left to who asks it.
         print(stop, flush=True)

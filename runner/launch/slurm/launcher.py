@@ -1,43 +1,49 @@
 """The Slurm launcher."""
 
 import contextlib
-import functools
 import os
-import re
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, ClassVar
 
-from runner.core.errors import BadInput, Malformed, suggest
-from runner.core.hardware import Hardware, match_preset
+from runner.core.errors import BadInput, Malformed
+from runner.core.hardware import Hardware
 from runner.core.record import Choice
 from runner.core.spec import RunSpec
 from runner.core.store import write_atomically
 from runner.core.sweep import Sweep
-from runner.launch.base import Activity, Allocation, Launcher, Node, Task
+from runner.launch.base import Activity, Allocation, Launcher, LauncherOptions, Node, Task
 from runner.launch.slurm import commands
-from runner.launch.slurm.arrays import Array, Batch, batches, recorded
-from runner.launch.slurm.commands import NodeKind, SlurmError
+from runner.launch.slurm.arrays import Array, Batch, batches, own_arrays
+from runner.launch.slurm.backlog import Feeder, read_backlog
+from runner.launch.slurm.cluster import QUEUE_IS_FULL, Cluster, refused
+from runner.launch.slurm.commands import Job, SlurmError
 from runner.launch.slurm.endings import ENDINGS, ending
-from runner.launch.slurm.nodes import host_names, troubles
-from runner.launch.slurm.options import SlurmOptions, one_line
-from runner.launch.slurm.script import allocation, batch_script
+from runner.launch.slurm.nodes import troubles
+from runner.launch.slurm.options import SlurmOptions
+from runner.launch.slurm.script import allocation, on_each_node, parameters
+from runner.launch.slurm.setup_lines import checked
 
-USUAL_CPUS_PER_GPU = 4
 PATIENCE_S = 600
 """How long a command that is waiting puts up with a controller that does not answer."""
-# Refusals of --test-only that say nothing against the job itself.
-_PASSING = re.compile(r"Required node not available|busy|MaxSubmit|Unable to contact|temporarily|not on the PATH")
+Jobs = Mapping[tuple[str, int], Job]
 
 
 class Slurm(Launcher):
-    Options = SlurmOptions
+    Options: ClassVar[type[LauncherOptions]] = SlurmOptions
     detached = True
+    job_name = "mesh"
+    """How the names of its jobs begin."""
 
     def __init__(self) -> None:
+        self._cluster = Cluster()
         self._refusals: dict[tuple[str, Allocation], str | None] = {}
         self._answer: tuple[float, dict[int, Activity]] | None = None
         self._changed_at = time.monotonic()
+        self._in_queue: list[Job] | None = []
+        """The sweep's jobs at the last poll; None if Slurm did not answer it."""
+        self._feeder = Feeder()
 
     def diagnose(self) -> str:
         try:
@@ -49,82 +55,25 @@ class Slurm(Launcher):
         partitions = ", ".join(dict.fromkeys(kind.partition for kind in kinds))
         return f"{commands.ask('sinfo', '--version').strip()}; partitions: {partitions}"
 
-    @functools.cached_property
-    def _kinds(self) -> list[NodeKind] | SlurmError:
-        try:
-            return commands.node_kinds()
-        except SlurmError as error:
-            return error
-
-    def _candidates(self, options: SlurmOptions) -> list[NodeKind]:
-        """The kinds of node that a job may land on, with only the GPUs that it may be given."""
-        if isinstance(self._kinds, SlurmError):
-            return []
-        named = [name for name in (options.partition or "").split(",") if name]
-        known = {kind.partition for kind in self._kinds}
-        for name in set(named) - known:
-            raise Malformed(f"launcher.partition={name} is not a partition of this cluster. {suggest(name, known)}")
-        kinds = [kind for kind in self._kinds if (kind.partition in named if named else kind.is_default)]
-        if options.constraint and re.fullmatch(r"[\w.&-]+", options.constraint):
-            kinds = [kind for kind in kinds if set(options.constraint.split("&")) <= set(kind.features)]
-        wanted = options.gpu_type or (options.gres or "").partition(":")[2]
-        return [kind.with_gpus(wanted) for kind in kinds] if wanted else kinds
-
     def hardware(self, options: Choice, device: str | None) -> Hardware | None:
-        kinds = self._candidates(self._with_environment(options)) if device != "cpu" else []
-        found = [
-            match_preset(" ".join([name, *kind.features])) or match_preset(name) for kind in kinds for name in kind.gpus
-        ]
-        return found[0] if found and all(one == found[0] for one in found) else None
-
-    def _with_environment(self, options: Choice) -> SlurmOptions:
-        given = SlurmOptions.of(options)
-        inherited = {key: os.environ.get(f"SBATCH_{key.upper()}") for key in ("partition", "constraint")}
-        return given.model_copy(update={key: getattr(given, key) or value for key, value in inherited.items()})
+        return self._cluster.hardware(_with_environment(options)) if device != "cpu" else None
 
     def complete(self, options: Choice, hardware: Hardware | None, device: str | None) -> Choice:
-        given = self._with_environment(options)
-        kinds = self._candidates(given)
-        with_gpus = [(sum(kind.gpus.values()), kind.cpus) for kind in kinds if kind.gpus]
-        per_node = given.gpus_per_node or min((gpus for gpus, _ in with_gpus), default=None)
-        if device == "cpu":
-            cpus = given.cpus_per_gpu or 1
-            per_node = per_node or min((max(kind.cpus // cpus, 1) for kind in kinds), default=None)
-        else:
-            cpus = given.cpus_per_gpu or min(
-                (max(cores // gpus, 1) for gpus, cores in with_gpus), default=USUAL_CPUS_PER_GPU
-            )
-        per_node = per_node or (hardware.gpus_per_node if hardware else None)
-        decided = {"gpus_per_node": per_node, "cpus_per_gpu": cpus, "chdir": given.chdir or str(Path.cwd())}
+        given = _with_environment(options)
+        checked(tuple(given.setup))
+        given = self._cluster.with_shares(given, device)
+        per_node = given.gpus_per_node or (hardware.gpus_per_node if hardware else None)
+        decided = {"gpus_per_node": per_node, "chdir": given.chdir or str(Path.cwd())}
         return Choice(**SlurmOptions.parse(given.model_dump() | decided, "launcher.").model_dump(mode="json"))
 
     def nodes(self, options: Choice) -> list[Node]:
-        given = self._with_environment(options)
-        try:
-            out = troubles(with_reservation="reservation" in given.sbatch)
-            typed = given.gpu_type or ":" in (given.gres or "")
-            offered = host_names(",".join(kind.names for kind in self._candidates(given) if kind.gpus or not typed))
-            excluded = set(host_names(given.exclude or ""))
-            names = [name for name in host_names(given.nodelist or "") or offered if name not in excluded]
-        except SlurmError as error:
-            raise Malformed(f"each_node=true cannot list the nodes: {error}.") from None
-        names.sort(key=lambda name: (len(name), name))  # sinfo's order follows the nodes' states
-        if strangers := sorted(set(names) - set(offered)):
-            raise Malformed(
-                f"launcher.nodelist has {','.join(strangers[:5])}, which the partition, constraint and GPU type leave "
-                "out, or Slurm does not know. Check the name, or give its launcher.partition=."
-            )
-        if not names:
-            raise Malformed("each_node=true finds no node. Check launcher.partition, constraint and exclude.")
-        # A lane for each node: its runs take turns, and a busy node holds up no other.
-        advice = {"max_running": max(sum(name not in out for name in names), 1), "wait_for_nodes": False}
-        return [Node({"nodelist": name}, advice, out.get(name)) for name in names]
+        return self._cluster.nodes(_with_environment(options))
 
     def check(self, spec: RunSpec, *, dry_run: bool) -> None:
         options = SlurmOptions.of(spec.launcher)
-        if isinstance(self._kinds, SlurmError) and not (dry_run and options.gpus_per_node):
+        if self._cluster.unreachable and not (dry_run and options.gpus_per_node):
             raise Malformed(
-                f"launcher=slurm cannot reach Slurm: {self._kinds}. "
+                f"launcher=slurm cannot reach Slurm: {self._cluster.unreachable}. "
                 "Use a cluster's login node, or rehearse here with dry_run=true and hardware=NAME."
             )
         if not options.gpus_per_node:
@@ -132,9 +81,9 @@ class Slurm(Launcher):
                 "sinfo shows no GPU on the nodes that were asked for. Choose others with launcher.partition=, "
                 "give launcher.gpus_per_node=, or run on their CPUs with device=cpu."
             )
-        key = (spec.launcher.model_dump_json(), size := allocation(spec))
+        key = (spec.launcher.model_dump_json(), size := self.allocation(spec))
         if key not in self._refusals:
-            self._refusals[key] = None if isinstance(self._kinds, SlurmError) else _trial(options, size)
+            self._refusals[key] = self._cluster.refusal(options, size)
         if refusal := self._refusals[key]:
             raise BadInput(refusal)
 
@@ -142,39 +91,56 @@ class Slurm(Launcher):
         return allocation(spec)
 
     def rehearse(self, sweep: Sweep, tasks: Sequence[Task]) -> None:
-        for batch in batches(sweep, tasks, commands.array_limit()):
-            _write(sweep, batch, None)
+        for batch in batches(sweep, tasks, commands.array_limit(), self.job_name):
+            _write_script(sweep, batch, None)
+            batch.array.write(sweep)
 
     def start(self, sweep: Sweep, tasks: Sequence[Task], lock: int) -> None:
+        self._feeder.add(sweep, tasks)
+        self.top_up(sweep, lock)
+
+    def top_up(self, sweep: Sweep, lock: int) -> None:
+        if self._in_queue is not None:
+            self._feeder.feed(sweep, len(self._in_queue), lambda tasks: self._send(sweep, tasks, lock))
+
+    def held_back(self, sweep: Sweep) -> str | None:
+        backlog = read_backlog(sweep)
+        if not (count := sum(map(len, backlog.tasks))):
+            return None
+        return f"{count} of the points are not yet submitted, held back by {backlog.why}. `resume` submits them."
+
+    def _send(self, sweep: Sweep, tasks: Sequence[Task], lock: int) -> tuple[list[Task], str | None]:
         last_in_lane: dict[int, str] = {}
-        for batch in batches(sweep, tasks, commands.array_limit()):
-            script = _write(sweep, batch, last_in_lane.get(batch.lane))
+        every = batches(sweep, tasks, commands.array_limit(), self.job_name)
+        for index, batch in enumerate(every):
+            batch.array.write(sweep)
             try:
-                last_in_lane[batch.lane] = commands.submit(script, lock)
+                last_in_lane[batch.lane] = self._submit(sweep, batch, last_in_lane.get(batch.lane), lock)
             except SlurmError as error:
-                # The limits of an account pass, so this is an accident, which `resume` tries again.
+                if QUEUE_IS_FULL.search(str(error)):
+                    batch.array.remove(sweep)
+                    return [task for later in every[index:] for task in later.array.tasks], str(error)
+                script = batch.array.path(sweep, ".sbatch")
+                reason = refused(batch.size, error) + f"\nScript: {script}" * script.exists()
                 for number in (number for task in batch.array.tasks for number in task):
-                    sweep.settle(
-                        number,
-                        "crashed",
-                        f"{_refused(batch.size, error)}\nScript: {batch.array.path(sweep, '.sbatch')}",
-                    )
+                    sweep.settle(number, "crashed", reason)  # an accident, since it passed the trial
             else:
                 batch.array.model_copy(update={"job_id": last_in_lane[batch.lane]}).write(sweep)
+        return [], None
+
+    def _submit(self, sweep: Sweep, batch: Batch, after: str | None, lock: int) -> str:
+        from runner.launch.slurm.executor import submit  # late: `status` needs no submitit
+
+        return submit(*_write_script(sweep, batch, after), lock)
 
     def poll(self, sweep: Sweep) -> dict[int, Activity]:
-        if not (arrays := recorded(sweep)):
-            return {}
+        arrays = own_arrays(sweep)
         try:
-            jobs = commands.queue([array.name for array in arrays])
+            jobs = commands.queue([array.name for array in arrays]) if arrays else {}
         except SlurmError as error:
-            if all(sweep.result(number) for number in range(len(sweep.points))):
-                return {}  # a finished sweep can be looked at anywhere
-            if not any(array.job_id for array in arrays) and "PATH" in str(error):
-                return {}  # and so can a rehearsal
-            if self._answer and self._answer[1] and time.monotonic() - self._answer[0] < PATIENCE_S:
-                return self._answer[1]
-            raise SlurmError(f"squeue failed: {error}") from None
+            self._in_queue = None
+            return self._without_an_answer(sweep, arrays, error)
+        self._in_queue = [job for job in jobs.values() if job.state not in ENDINGS]
         active: dict[int, Activity] = {}
         latest: dict[int, tuple[Array, int]] = {}
         for array in arrays:
@@ -182,18 +148,25 @@ class Slurm(Launcher):
                 latest |= dict.fromkeys(task, (array, index))
                 if (job := jobs.get((array.name, index))) and job.state not in ENDINGS:
                     active |= dict.fromkeys(task, _activity(sweep, task, job))
+        self._feeder.refresh(sweep, active)
+        held_back = Activity("queued", f"held back by {self._feeder.backlog.why}")
+        active |= {number: held_back for task in self._feeder.backlog.tasks for number in task}
         _give_up_on_lost_nodes(sweep, arrays, jobs)
-        ended = {number: place for number, place in latest.items() if number not in active and not sweep.result(number)}
-        forgotten = {a.job_id for a, index in ended.values() if a.job_id and (a.name, index) not in jobs}
-        jobs = (commands.accounted(forgotten) if forgotten else {}) | jobs
-        for number, (array, index) in ended.items():
-            job, log = jobs.get((array.name, index)), array.path(sweep, f"_{index}.log")
-            if array.job_id or job or log.exists():  # or else it never reached Slurm, and is still to be started
-                sweep.settle(number, *ending(job, job.id if job else f"{array.job_id or array.name}_{index}", log))
+        _settle(sweep, {number: place for number, place in latest.items() if number not in active}, jobs)
         if not self._answer or self._answer[1] != active:
             self._changed_at = time.monotonic()
         self._answer = time.monotonic(), active
         return active
+
+    def _without_an_answer(self, sweep: Sweep, arrays: Sequence[Array], error: SlurmError) -> dict[int, Activity]:
+        if all(sweep.result(number) for number in range(len(sweep.points))):
+            return {}  # a finished sweep can be looked at anywhere
+        if not any(array.job_id for array in arrays) and "PATH" in str(error):
+            self._in_queue = []
+            return {}  # and so can a dry run
+        if self._answer and self._answer[1] and time.monotonic() - self._answer[0] < PATIENCE_S:
+            return self._answer[1]
+        raise SlurmError(f"squeue failed: {error}") from None
 
     def pause(self, sweep: Sweep) -> None:
         """The longer nothing has changed, the less often the scheduler is asked."""
@@ -201,13 +174,46 @@ class Slurm(Launcher):
         time.sleep(min(max((time.monotonic() - self._changed_at) / 5, 1), longest_s))
 
     def cancel(self, sweep: Sweep) -> None:
-        jobs = commands.queue([array.name for array in recorded(sweep)]).values()
+        for number in (number for task in self._feeder.backlog.tasks for number in task):
+            sweep.settle(number, "cancelled", "It was cancelled with `cancel`. It had not been submitted.")
         # The newest first, or the end of one array would let the next in its lane start.
-        if ids := sorted({job.id.partition("_")[0] for job in jobs if job.state not in ENDINGS}, key=int, reverse=True):
-            commands.ask("scancel", *ids)
+        ids = {job.id.partition("_")[0] for job in self._in_queue or () if job.state != "COMPLETING"}
+        if ids:
+            commands.ask("scancel", *sorted(ids, key=int, reverse=True))
 
 
-def _give_up_on_lost_nodes(sweep: Sweep, arrays: Sequence[Array], jobs: Mapping[tuple[str, int], commands.Job]) -> None:
+def _with_environment(options: Choice) -> SlurmOptions:
+    given = SlurmOptions.of(options)
+    inherited = {key: os.environ.get(f"SBATCH_{key.upper()}") for key in ("partition", "constraint")}
+    return given.model_copy(update={key: getattr(given, key) or value for key, value in inherited.items()})
+
+
+def _write_script(sweep: Sweep, batch: Batch, after: str | None) -> tuple[dict[str, Any], list[str]]:
+    """Keeps the script for people to read, and gives the parameters and command that make it."""
+    from runner.launch.slurm.executor import batch_script  # late: `status` needs no submitit
+
+    array = batch.array
+    own = {"job_name": array.name, "array": f"0-{len(array.tasks) - 1}%{batch.at_once}", "output": array.logs(sweep)}
+    arguments = ["-m", "runner.launch.slurm.job", *array.job_arguments(sweep)]
+    asked = parameters(batch.options, batch.size, own | ({"dependency": f"afterany:{after}"} if after else {}))
+    command = on_each_node(batch.options, batch.size, arguments)
+    array.path(sweep, "").parent.mkdir(exist_ok=True)
+    write_atomically(array.path(sweep, ".sbatch"), batch_script(asked, command))
+    return asked, command
+
+
+def _settle(sweep: Sweep, places: Mapping[int, tuple[Array, int]], jobs: Jobs) -> None:
+    """Ends the points whose jobs, at these places in their arrays, have ended without a result."""
+    ended = {number: place for number, place in places.items() if not sweep.result(number)}
+    forgotten = {array.job_id for array, index in ended.values() if array.job_id and (array.name, index) not in jobs}
+    jobs = {**(commands.accounted(forgotten) if forgotten else {}), **jobs}
+    for number, (array, index) in ended.items():
+        job, log = jobs.get((array.name, index)), array.path(sweep, f"_{index}.log")
+        if array.job_id or job or log.exists():  # or else it never reached Slurm, and is still to be started
+            sweep.settle(number, *ending(job, job.id if job else f"{array.job_id or array.name}_{index}", log))
+
+
+def _give_up_on_lost_nodes(sweep: Sweep, arrays: Sequence[Array], jobs: Jobs) -> None:
     waiting = [
         (job, task, options)
         for array in arrays
@@ -226,40 +232,8 @@ def _give_up_on_lost_nodes(sweep: Sweep, arrays: Sequence[Array], jobs: Mapping[
                         sweep.settle(number, "cancelled", f"{trouble} `resume` tries it again.")
 
 
-def _activity(sweep: Sweep, task: Task, job: commands.Job) -> Activity:
+def _activity(sweep: Sweep, task: Task, job: Job) -> Activity:
     if job.state == "PENDING" or job.state.startswith("REQUEUE"):
         return Activity("queued", f"job {job.id}{'' if job.reason == 'None' else f', {job.reason}'}")
     ends = job.state == "COMPLETING" or all(sweep.result(number, fresh=True) for number in task)
-    return Activity("running", f"job {job.id} on {job.nodes}", ending=ends)
-
-
-def _write(sweep: Sweep, batch: Batch, after: str | None) -> str:
-    array = batch.array
-    try:
-        log = one_line(str(array.path(sweep, "_")).replace("%", "%%")) + "%a.log"
-    except ValueError as error:
-        raise BadInput(f"out={error} Give another folder.") from None
-    own = {"job-name": array.name, "array": f"0-{len(array.tasks) - 1}%{batch.at_once}", "output": log}
-    command = ["-m", "runner.launch.slurm.job", str(array.path(sweep, ".json")), *["--single"] * sweep.single]
-    script = batch_script(
-        batch.options, batch.size, command, own | ({"dependency": f"afterany:{after}"} if after else {})
-    )
-    array.write(sweep)
-    write_atomically(array.path(sweep, ".sbatch"), script)
-    return script
-
-
-def _trial(options: SlurmOptions, size: Allocation) -> str | None:
-    """Why sbatch would never take a job of this size, if so."""
-    try:
-        commands.ask("sbatch", "--test-only", script=batch_script(options, size, [], {"output": os.devnull}))
-    except SlurmError as error:
-        return None if _PASSING.search(str(error)) else _refused(size, error)
-    return None
-
-
-def _refused(size: Allocation, error: SlurmError) -> str:
-    asked = (
-        f"{size.nodes} node{'s' * (size.nodes > 1)} with {size.gpus_per_node} GPUs and {size.cpus_per_node} CPUs each"
-    )
-    return f'Slurm refuses a job of {asked}, for {size.time_s / 60:.0f} minutes. sbatch says: "{error}".'
+    return Activity("running", f"job {job.id} on {job.nodes}{', suspended' * (job.state == 'SUSPENDED')}", ending=ends)

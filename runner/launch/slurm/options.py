@@ -1,5 +1,6 @@
 """The keys of `launcher=slurm`."""
 
+import os
 import re
 from typing import Annotated, Self
 
@@ -65,8 +66,10 @@ class SlurmOptions(LauncherOptions):
     """The most ranks on one node. By default what sinfo says, or else the hardware preset."""
     cpus_per_gpu: Count | None = None
     """By default each GPU's share of its node's cores; for a run on CPUs, one a rank."""
+    memory_gib_per_gpu: Positive | None = None
+    """Host memory to ask for where `memory_gib` is not given; by default each GPU's share of its node's."""
     max_running: Count = 32
-    """The most jobs of one submission that run at once."""
+    """The most jobs of a sweep that run at once."""
     requeue: bool = True
     """Whether a job that is preempted, or loses a node, goes back into the queue."""
     wait: bool = True
@@ -80,11 +83,21 @@ class SlurmOptions(LauncherOptions):
     chdir: Line | None = None
     """Where the set-up lines run; by default where the sweep was made."""
     setup: Words = Field(default_factory=list)
-    """Shell lines that run before srun, such as `module load cuda`."""
+    """Shell lines that run before srun, such as `module load cuda`. One that fails ends the job."""
     srun_args: Words = Field(default_factory=list)
     """Further arguments of srun, such as a container's."""
     sbatch: dict[str, bool | Line] = Field(default_factory=dict)
     """Further long options of sbatch; `true` for one that takes no value."""
+
+    @property
+    def states_memory(self) -> bool:
+        """Whether the user has said how much a job gets, in any of Slurm's ways."""
+        inherited = any(name.startswith("SBATCH_MEM_PER_") for name in os.environ)
+        return bool(self.memory_gib or self.memory_gib_per_gpu or self._memory_options) or inherited
+
+    @property
+    def _memory_options(self) -> list[str]:
+        return [key for key in self.sbatch if re.fullmatch(r"mem([_-]per[_-][cg]pu)?", key)]
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -95,6 +108,9 @@ class SlurmOptions(LauncherOptions):
                 )
             if instead := _OURS.get(key.replace("_", "-")):
                 raise ValueError(f"launcher.sbatch.{key} is set for each job by the launcher. Use {instead}= instead.")
+        if self.memory_gib_per_gpu and (self.memory_gib or self._memory_options):
+            other = "memory_gib" if self.memory_gib else f"sbatch.{self._memory_options[0]}"
+            raise ValueError(f"launcher.memory_gib_per_gpu and launcher.{other} both say how much memory. Give one.")
         if self.gres and re.search(r":\d+$|,", self.gres):
             raise ValueError(f"launcher.gres={self.gres} must name one resource and no count, as gpu:h100 does.")
         return self

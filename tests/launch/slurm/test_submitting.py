@@ -72,6 +72,16 @@ def test_jobs_outlive_the_command_and_resume_adopts_them(on_slurm, slurm_cluster
     assert [row["status"] for row in ran.rows] == ["ok", "ok"]
 
 
+def test_a_command_that_is_killed_while_sbatch_is_slow_leaves_one_job(on_slurm, slurm_cluster):
+    begun, sbatch = on_slurm.folder / "begun", on_slurm.folder / "sbatch"
+    sbatch.write_text(f'#!/bin/sh\n[ $1 = --test-only ] || {{ touch {begun}; sleep 3; }}\nexec /usr/bin/sbatch "$@"\n')
+    sbatch.chmod(0o755)
+    ran = on_slurm.start(*QUICK, env={"PATH": f"{on_slurm.folder}:{os.environ['PATH']}"})
+    wait_for(begun.exists)
+    ran.process.kill()
+    assert (on_slurm("resume", ran.out).code, len(arrays(ran)), len(jobs(slurm_cluster, ran, "%i"))) == (0, 1, 1)
+
+
 def test_a_yaml_file_edited_while_jobs_wait_changes_nothing(on_slurm, slurm_cluster):
     own = on_slurm.folder / "conf" / "parallelism" / "mine.yaml"
     own.parent.mkdir(parents=True)
@@ -162,6 +172,12 @@ def test_the_prediction_is_for_the_nodes_as_the_job_fills_them(meshrunner):
     ran = meshrunner(*words, env={"PATH": "/nowhere"})
     assert "--gpus-per-node=6" in arrays(ran)[0].read_text()
     assert read_point(ran.out).spec["hardware"]["gpus_per_node"] == 6
+
+
+def test_a_dry_run_of_a_pruned_point_says_why(meshrunner):
+    words = ("arch=llama3-70b", "gpus=2", "hardware=a100-40gb", "launcher=slurm", "dry_run=true")
+    ran = meshrunner(*words, env={"PATH": "/nowhere"})
+    assert (ran.code, "cannot fit" in ran.text, "No point would run" in ran.text) == (0, True, True), ran.text
 
 
 def test_a_dry_run_needs_no_slurm_and_writes_the_scripts(meshrunner):

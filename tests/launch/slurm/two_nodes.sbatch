@@ -19,7 +19,14 @@
 #SBATCH --time=20
 
 # setup
+check_setup() {
+  (($1 == 0 || ${#BASH_SOURCE[@]} > 2)) || { echo "Meshrunner: setup failed with code $1 at: $setup_line"; exit "$1"; }
+}
+trap 'check_setup $?' ERR
+setup_line='module load cuda'
 module load cuda
+check_setup $?
+trap - ERR
 
 # command
 export SUBMITIT_EXECUTOR=slurm

@@ -48,7 +48,9 @@ def main() -> int:
     try:
         return dispatch(sys.argv[1:])
     except BadInput as error:
-        print(f"error: {error}", file=sys.stderr)
+        from runner.core.secrets import scrub  # late: --help needs none of its patterns
+
+        print(f"error: {scrub(str(error), typed=True)}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -38,6 +39,7 @@ def run(words: Sequence[str]) -> int:
             if Controls.owns(word) and parse(word).is_sweep_override():
                 raise Malformed(f"{word.lstrip('+')} cannot be swept: it is a setting of the whole command.")
         master = composer.loader.load_configuration(typed.config_name, overrides, RunMode.MULTIRUN)
+        _refuse_secrets_in(master)
         controls = Controls.of(master)
         if controls.out and not typed.out:
             os.environ[OUT_VARIABLE] = str(controls.folder())
@@ -66,6 +68,13 @@ def run(words: Sequence[str]) -> int:
     code = conclude(folder)
     publish_if_tracked(folder, controls.tracking)
     return code
+
+
+def _refuse_secrets_in(master: DictConfig) -> None:
+    """Before Hydra's sweeper writes the config into multirun.yaml, or its launcher into a job's pickle."""
+    values: Any = OmegaConf.to_container(master)
+    hydra = values.pop("hydra")
+    refuse_secrets(values | {"hydra": {key: hydra[key] for key in ("job", "launcher", "sweeper")}})
 
 
 def _in_front_of(launcher: str, *, single: bool) -> list[str]:

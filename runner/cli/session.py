@@ -1,7 +1,6 @@
 """One command's work on a sweep: freeze the points, start them, watch them, and show how they ended."""
 
 import json
-import math
 import signal
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,17 +26,6 @@ class Left(Exception):
 
     def __init__(self, code: int) -> None:
         self.code = code
-
-
-def objective(result: Result | None) -> float:
-    """What a sweeper that optimises should make small."""
-    if (
-        result is None
-        or result.status not in ("ok", "estimated")
-        or (result.predicted.get("fits") is False and not result.metrics)
-    ):
-        return math.inf
-    return float((result.metrics or result.predicted).get(result.time_key, math.inf))
 
 
 class Session:

@@ -1,11 +1,10 @@
 """What a folder has published to one destination, so that nothing is sent twice."""
 
 import contextlib
-import fcntl
 import json
-from collections.abc import Iterator
 from pathlib import Path
 
+from runner.core.locks import locked
 from runner.core.store import read_versioned, write_atomically
 
 FORMAT = 1
@@ -18,12 +17,9 @@ class Ledger:
         self._folder = folder
         folder.mkdir(parents=True, exist_ok=True)
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self) -> contextlib.AbstractContextManager[int]:
         """A running sweep and `publish` may both be at work."""
-        with (self._folder / ".lock").open("a") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            yield
+        return locked(self._folder / ".lock")
 
     def get(self, key: str) -> str | None:
         path = self._folder / f"{key}.json"

@@ -9,8 +9,6 @@ from runner.core.store import read_versioned, write_atomically
 from runner.tuning.options import TuneOptions
 
 TUNE_FILE = "tune.json"
-CANCELLED_FILE = ".cancelled"
-"""While it is there, no further round starts."""
 FORMAT = 1
 Stop = Literal["confident", "exhausted", "infeasible", "runs", "gpu_hours", "failures"]
 

@@ -25,6 +25,19 @@ def test_jobs_that_start_together_take_turns_on_the_cpu_and_repeats_hold(trial):
     assert first[1] < second[0]
 
 
+@pytest.mark.parametrize(
+    "words", [("launcher=ours", "hydra/sweeper=basic"), ("hydra.job.env_copy=[HF_TOKEN]", LAUNCHERS[1])]
+)
+def test_a_secret_is_refused_before_hydra_writes_the_config_down(trial, words):
+    secret = "hf_" + "aB3" * 11
+    (own := trial.folder / "conf" / "launcher" / "ours.yaml").parent.mkdir(parents=True)
+    own.write_text(f"{{defaults: [slurm, _self_], setup: [export HF_TOKEN={secret}]}}")
+    ran = trial(
+        "-m", *QUICK, "--config-dir", "conf", *words, env={"HF_TOKEN": secret} if "env_copy" in words[0] else {}
+    )
+    assert (ran.code, ran.out.exists(), secret in ran.text) == (2, False, False), ran.text
+
+
 def test_one_run_goes_through_the_launcher_too(trial):
     ran = trial(*QUICK, "hydra/launcher=submitit_local")
     assert (ran.code, ran.result["status"], (ran.out / ".submitit").exists()) == (0, "ok", True)

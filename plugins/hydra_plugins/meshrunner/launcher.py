@@ -22,7 +22,8 @@ class MeshrunnerLauncher(submitit_launcher.BaseSubmititLauncher):
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
         from runner.cli.compose import Composer
         from runner.cli.controls import Controls
-        from runner.cli.session import Session, objective
+        from runner.cli.session import Session
+        from runner.reporting.ranking import objective
 
         assert self.config is not None and self.hydra_context is not None
         composer = Composer(self.hydra_context.config_loader, self.config)

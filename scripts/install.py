@@ -6,6 +6,7 @@ usage: install.py choose|torch|vllm|transformer-engine VENV
 while the choice stands, so `make` does not install again.
 """
 
+import ctypes
 import os
 import shutil
 import subprocess
@@ -24,6 +25,9 @@ VENDORS = {device: vendor for vendor, device in DEVICES.items()}
 CHOICES = [*VENDORS, *(name for name, build in BUILDS.items() if build.cuda)]
 ROCM_VLLM_PYTHON = "python3.12"
 """vLLM publishes its ROCm build for no other."""
+CUBLAS = "13.4.0.1"
+"""That of CUDA 13.2, for which torch is published too."""
+Command = list[str | Path]
 
 
 def choose(venv: Path) -> None:
@@ -127,14 +131,27 @@ def vllm(venv: Path) -> None:
 def transformer_engine(venv: Path) -> None:
     """Megatron runs without it, so a failure is told and `make` goes on. The next `make engines` tries again."""
     build, done = chosen(venv), venv / ".transformer-engine"
-    if build == CPU or done.exists():
+    if build == CPU:
         return
-    if obstacle := _obstacle(build) or _build_transformer_engine(venv):
-        print(
-            f"Transformer Engine is NOT installed: {obstacle} Megatron will run without it: slower, with no fp8 or cp."
-        )
+    if done.exists():
+        for command in _newer_cublas(venv):
+            run(*command)
+    elif obstacle := _obstacle(build) or _build_transformer_engine(venv):
+        print(f"Transformer Engine is NOT installed: {obstacle} Without it Megatron is slower, and has no fp8 or cp.")
     else:
         done.touch()
+
+
+def _newer_cublas(venv: Path) -> list[Command]:
+    """Its CUDA 13 build does not load with the cuBLAS 13.1 that torch pins, which pip puts back at every chance."""
+    return [[*pip(venv, "install"), "--no-deps", f"nvidia-cublas=={CUBLAS}"]] if chosen(venv).cuda == 13 else []
+
+
+def _has_driver() -> bool:
+    try:
+        return bool(ctypes.CDLL("libcuda.so.1"))
+    except OSError:
+        return False
 
 
 def _obstacle(build: Build) -> str | None:
@@ -154,13 +171,15 @@ def _build_transformer_engine(venv: Path) -> str | None:
     env = {"MAX_JOBS": str(min(os.cpu_count() or 1, 8))} | dict(os.environ)  # a login node's memory is shared
     env |= {"NVTE_BUILD_USE_NVIDIA_WHEELS": "1", "NVTE_PYTORCH_FORCE_BUILD": "TRUE"}
     env["PATH"] = f"{venv.absolute() / 'bin'}{os.pathsep}{env['PATH']}"  # for ninja
-    commands: tuple[list[str | Path], ...] = (
+    commands: list[Command] = [
         # With torch named, pip takes the headers of the toolkit that torch depends on.
         [*install, "torch", "wheel", "ninja", "cuda-toolkit[cccl,nvcc]"],
         # A cached wheel may have been compiled against another torch.
         [*install, "--no-build-isolation", "--no-cache-dir", "transformer-engine[pytorch]"],
-        [venv / "bin" / "python", "-c", "import transformer_engine.pytorch"],
-    )
+        *_newer_cublas(venv),
+    ]
+    if _has_driver():  # it cannot load on a login node
+        commands.append([venv / "bin" / "python", "-c", "import transformer_engine.pytorch"])
     print(f"Compiling Transformer Engine, which takes some minutes. Its log is {log}.")
     with log.open("w") as output:
         if any(subprocess.run(command, env=env, stdout=output, stderr=output).returncode for command in commands):
@@ -171,7 +190,7 @@ def _build_transformer_engine(venv: Path) -> str | None:
     return None
 
 
-def pip(venv: Path, verb: str) -> list[str | Path]:
+def pip(venv: Path, verb: str) -> Command:
     return [venv / "bin" / "python", "-m", "pip", verb, "--quiet"]
 
 

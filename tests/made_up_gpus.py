@@ -1,7 +1,9 @@
 """Stand-ins for the programs that tell of GPUs, which answer as their manuals say."""
 
 import json
+import os
 import shlex
+import subprocess
 import sys
 
 H100 = ("NVIDIA H100 80GB HBM3", "9.0")
@@ -13,6 +15,14 @@ def program(path, script):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(f"#!/bin/sh\n{script}\n")
     path.chmod(0o755)
+
+
+def build_driver_library(folder, cuda):
+    """A libcuda that only tells its version, in which 12080 is 12.8. Gives the folder, for LD_LIBRARY_PATH."""
+    source = f"int cuDriverGetVersion(int *version) {{ *version = {cuda}; return 0; }}"
+    command = ["gcc", "-shared", "-fPIC", "-x", "c", "-", "-o", folder / "libcuda.so.1"]
+    subprocess.run(command, input=source, text=True, check=True, env={"PATH": os.defpath})
+    return str(folder)
 
 
 def show_gpus(folder, driver=None, cards=(), nodes=()):

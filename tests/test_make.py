@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from commands import ROOT
-from made_up_gpus import B200, H100, V100, program, show_gpus
+from made_up_gpus import B200, H100, V100, build_driver_library, program, show_gpus
 
 # An environment's Python runs our own scripts, and only notes what else it is asked. It fails at words in $FAILING.
 VENV = """
@@ -152,10 +152,18 @@ def test_a_failed_engine_keeps_no_other_out_and_is_tried_again(checkout, failing
 
 @pytest.mark.parametrize("failing", ["transformer-engine[", "import transformer_engine"])
 def test_a_broken_transformer_engine_is_removed_and_told(checkout, failing):
-    assert "uninstall" in checkout.make("engines", "DEVICE=cuda", FAILING=failing)[-1]
+    driver = build_driver_library(checkout.folder, cuda=13000)
+    assert "uninstall" in checkout.make("engines", "DEVICE=cuda", FAILING=failing, LD_LIBRARY_PATH=driver)[-1]
     assert "Transformer Engine is NOT installed: it failed to build or to load" in checkout.said
     assert gets(checkout.make("engines"), "transformer-engine[pytorch]")
-    assert checkout.make("engines") == []
+
+
+def test_transformer_engine_gets_its_cublas_back_after_pip_has_run(checkout):
+    cublas = ".venv: --no-deps nvidia-cublas==13.4.0.1"
+    assert cublas in checkout.make("engines", "DEVICE=cuda")
+    assert checkout.make("engines") == [cublas]
+    (checkout.folder / "pyproject.toml").touch()
+    assert checkout.make("setup")[-1] == cublas
 
 
 def test_what_cannot_be_installed_is_refused_before_anything_is_removed(checkout):

@@ -3,7 +3,7 @@
 import venv
 
 import pytest
-from made_up_gpus import B200, H100, V100, show_gpus
+from made_up_gpus import B200, H100, V100, build_driver_library, show_gpus
 
 from runner.engines.resolve import resolve
 from runner.launch import cards, fitness, machine
@@ -108,6 +108,12 @@ def test_a_torch_that_fits_has_no_fault(python_with, doctor, torch, machine_has)
 def test_a_run_is_let_through_where_it_may_work(python_with):
     python = python_with(CUDA_13, OLD)
     assert refusal(python, env={"LD_LIBRARY_PATH": "/usr/local/cuda/compat"}) is None
+
+
+@pytest.mark.parametrize(("library", "state"), [(12080, "faulty"), (13000, "ok")])
+def test_forward_compatibility_mends_an_old_driver(python_with, doctor, monkeypatch, tmp_path, library, state):
+    monkeypatch.setenv("LD_LIBRARY_PATH", build_driver_library(tmp_path, library))
+    assert doctor(python_with(CUDA_13, OLD), "autosp").startswith(state)
 
 
 def test_one_old_card_among_others_is_told_but_refuses_no_run(python_with, doctor):

@@ -60,7 +60,7 @@ def built():
 def test_the_rules_refuse_what_vllm_does(built, name):
     error, refusal = LAYOUTS[name][-1], built[name]["refusal"]
     assert error in refusal if error else refusal is None, refusal
-    with pytest.raises(BadInput, match="vLLM|does not divide") if error else contextlib.nullcontext():
+    with pytest.raises(BadInput, match=r"vLLM|does not divide") if error else contextlib.nullcontext():
         layout(name)
 
 

@@ -116,7 +116,7 @@ class _Reader:
                 self._note_ending(printed.rpartition("|")[2])
         elif "- arguments -" in line:
             self._restart({})
-        elif "[before the start of training step]" in line and _got_anywhere(self.log):
+        elif "[before the start of training step]" in line and self.log.iterations:
             self._restart(self.log.arguments)
         elif _FINISHED.search(line):
             self.log.finished, self.log.error = True, None

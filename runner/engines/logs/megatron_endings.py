@@ -6,12 +6,10 @@ from typing import NamedTuple
 from runner.engines.worker_protocol import status_of
 
 MARKS = (
-    *("Error", "Exception", "Traceback (", "Interrupt", "ignal", "SIG", "exitcode", "error: ", "terminate called"),
-    *("f memory", "f Memory", "oom-kill", "oom_kill", "OOMKilled", "bad_alloc", "Watchdog", "watchdog"),
-    *("Segmentation fault", "Bus error", "core dumped", "Killed", "Aborted", "Terminated", "job killed", "TERM_"),
-    "access fault",
+    *("Error", " error", "Exception", "Traceback (", "KeyboardInterrupt", "ignal", "exitcode", "out of memory"),
+    *("illed", "erminate", "atchdog ", " fault", "core dumped", "Aborted", "bad_alloc", "TERM_", "CANCELLED"),
 )
-"""A line with none of these tells of no death."""
+"""A line with none of these tells of no death. Each costs a pass over the log, so some stand for several words."""
 _LONGEST = 4096
 # How much a line tells. Of those after the last step, the first that tells the most counts.
 _UNNAMED, _EFFECT, _CAUSE, _FINDING = range(4)
@@ -20,7 +18,7 @@ _FATAL = [
     for pattern, status, weight in (
         # Slurm's words, and those of the kernel, Kubernetes, PBS and LSF.
         (r"oom[-_]kill event|tasks? [\d,-]+: Out Of Memory|Exceeded (job|step) memory limit", "oom", _FINDING),
-        (r"Out of memory: Kill|oom-kill:|OOMKilled|job killed: v?mem|TERM_MEMLIMIT", "oom", _FINDING),
+        (r"Out of memory: Kill|OOMKilled|job killed: v?mem|TERM_MEMLIMIT", "oom", _FINDING),
         (r"DUE TO TIME LIMIT|job killed: walltime|TERM_RUNLIMIT", "timeout", _CAUSE),
         (r"DUE TO NODE FAILURE|error: Node failure on", "crashed", _CAUSE),
         (r"\*\*\* JOB \d+ ON \S+ CANCELLED|DUE TO (PREEMPTION|JOB REQUEUE)|TERM_(OWNER|PREEMPT)", "cancelled", _CAUSE),

@@ -109,6 +109,7 @@ DEATHS = [
     (f"{TRACEBACK}\nKeyboardInterrupt", "cancelled"),
     (f"{TRACEBACK}\nAssertionError", "crashed"),
     (f"{TRACEBACK}\nStopIteration", "crashed"),
+    ("W0101 00:00:00 api.py:688] Received Signals.SIGTERM death signal, shutting down workers", "cancelled"),
     (TORCHRUN, "crashed"),
     ("E0101 api.py:869] failed (exitcode: -9) local_rank: 2 (pid: 4) of binary: python", "crashed"),
     ("Fatal Python error: Segmentation fault", "crashed"),

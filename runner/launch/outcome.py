@@ -48,6 +48,8 @@ def result_of(folder: Path, lead: Path, failure: RunFailed | None) -> Result:
 
 def _as_it_ran(point: Point, seen: Measurement) -> Point:
     """Where the job chose other kernels than were expected, its spec and its prediction are for those."""
+    if point.predicted and not load_engine(point.spec["engine"]["name"]).predictable(point.run_spec()):
+        point = point.model_copy(update={"predicted": {}})  # Meshrunner 0.1 queued it, and predicted more kinds of run
     off = seen.method.get(KERNELS_OFF)
     if off is None or off == own_engine(point.spec).get(KERNELS_OFF):
         return point

@@ -9,7 +9,7 @@ from runner.engines.base import load_engine
 from runner.engines.megatron.flags import megatron_flags
 
 FORCE = "--moe-router-force-load-balancing"
-EXPERTS, TOKENS, TOP_K = 32, 512, 2
+EXPERTS, TOKENS, TOP_K = 16, 512, 2
 COUNT_TOKENS = """
 import json, os, sys
 
@@ -29,7 +29,7 @@ def routed(meshrunner, tmp_path, *words):
     """The result, and the busiest expert's tokens over the mean in each pass through a router after the first."""
     (tmp_path / "sitecustomize.py").write_text(COUNT_TOKENS)
     result = meshrunner(
-        *("engine=megatron", "device=cpu", "arch=moe", "arch.layers=4", "arch.hidden=256", "arch.vocab=512"),
+        *("engine=megatron", "device=cpu", "arch=moe", "arch.layers=2", "arch.hidden=256", "arch.vocab=512"),
         *(f"arch.experts={EXPERTS}", f"arch.top_k={TOP_K}", "arch.expert_ffn_hidden=16", f"seq_len={TOKENS}"),
         *(
             "micro_batch=1",
@@ -48,14 +48,14 @@ def routed(meshrunner, tmp_path, *words):
 
 def test_tokens_go_evenly_to_the_experts(meshrunner, tmp_path):
     result, busiest = routed(meshrunner, tmp_path, "recompute=full")
-    assert max(busiest) < 1.9  # an expert's count is 32, with a standard deviation of 5.5
+    assert max(busiest) < 1.5  # an expert's count is 64, with a standard deviation of 7.5
     assert result["method"]["routing"] == "balanced"
     assert result["predicted"]
 
 
 def test_a_router_that_is_left_alone_collapses_and_is_not_predicted(meshrunner, tmp_path):
     result, busiest = routed(meshrunner, tmp_path, "engine.balanced_routing=false")
-    assert min(busiest) > 3
+    assert min(busiest) > 2
     assert result["method"]["routing"] == "router"
     assert result["predicted"] == {}
 

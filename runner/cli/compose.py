@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -75,14 +76,31 @@ class _Base:
     own_launcher: bool
 
 
+@dataclass(frozen=True)
+class _Known:
+    """What a loader has been asked. The command, the sweeper and the launcher each have a Composer, and share this."""
+
+    options: dict[str, list[str]] = field(default_factory=dict)
+    bases: dict[str, dict[tuple[str, ...], _Base]] = field(default_factory=dict)
+    """For each command, and each choice of groups."""
+
+
+_KNOWN: weakref.WeakKeyDictionary[ConfigLoader, _Known] = weakref.WeakKeyDictionary()
+
+
 class Composer:
     """`master` is the config of the whole command; each point is composed with its `hydra` overrides."""
 
     def __init__(self, loader: ConfigLoader, master: DictConfig | None = None, config_name: str = "config") -> None:
         self.loader, self._master = loader, master
         self._config_name = master.hydra.job.config_name if master else config_name
-        self._bases: dict[tuple[str, ...], _Base] = {}
-        self._options = functools.cache(lambda group: loader.get_group_options(group) if "." not in group else [])
+        self._known = _KNOWN.setdefault(loader, _Known())
+        self._bases = self._known.bases.setdefault(f"{self._config_name} {master and master.hydra.overrides}", {})
+
+    def _options(self, group: str) -> list[str]:
+        if group not in self._known.options:
+            self._known.options[group] = [] if "." in group else self.loader.get_group_options(group)
+        return self._known.options[group]
 
     def is_group(self, word: str) -> bool:
         return bool(self._options(group_of(word)))

@@ -1,6 +1,7 @@
 """Has Hydra read config files with our own YAML reader. Another Hydra app in the same process keeps Hydra's."""
 
 import contextlib
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -31,27 +32,31 @@ class _Files(FileConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
         name = Path(self._normalize_file_name(config_path))
         path = Path(f"{self.path}/{name}")
-        content = read_at_most(path, LARGEST_CONFIG_BYTES, limit_of="a config")
-        try:
-            header = self._get_header_dict(content.decode("utf-8-sig"))
-        except UnicodeDecodeError as error:
-            raise Malformed(f"{path} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from None
-        except ValueError as error:
-            raise Malformed(f"{path} has a header that is not as in `# @package _global_`: {error}.") from None
-        named = header["package"]
-        package = name.parent.parts if named in (None, "_group_") else str(named).split(".")
-        under = tuple(part for part in package if part not in ("_global_", "/"))
-        chosen = chosen_of({name.parent.name: name.stem})
-
-        def kind(keys: KeyPath) -> Kind:
-            return TEXT if keys[:1] == ("defaults",) else kind_at((*under, *keys), chosen)
-
-        if not isinstance(values := read_yaml(content, path, kind), dict | list | None):
-            raise Malformed(f"{path} must hold keys and values, such as `tp: 2`.")
+        header, values = _read(read_at_most(path, LARGEST_CONFIG_BYTES, limit_of="a config"), path, name)
         if isinstance(values, dict) and isinstance(values.get("defaults"), list):
-            values["defaults"] = list(map(_by_own_name, values["defaults"]))
-        config = OmegaConf.create({} if values is None else values)
-        return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", config, header)
+            values = values | {"defaults": list(map(_by_own_name, values["defaults"]))}
+        return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", OmegaConf.create(values), dict(header))
+
+
+@functools.lru_cache(maxsize=256)
+def _read(content: bytes, path: Path, name: Path) -> tuple[dict[str, str | None], Any]:
+    """A file's header and values. Hydra asks again for each composition. `name` is the path within its folder."""
+    try:
+        header = FileConfigSource._get_header_dict(content.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise Malformed(f"{path} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from None
+    except ValueError as error:
+        raise Malformed(f"{path} has a header that is not as in `# @package _global_`: {error}.") from None
+    package = name.parent.parts if header["package"] in (None, "_group_") else str(header["package"]).split(".")
+    under = tuple(part for part in package if part not in ("_global_", "/"))
+    chosen = chosen_of({name.parent.name: name.stem})
+
+    def kind(keys: KeyPath) -> Kind:
+        return TEXT if keys[:1] == ("defaults",) else kind_at((*under, *keys), chosen)
+
+    if not isinstance(values := read_yaml(content, path, kind), dict | list | None):
+        raise Malformed(f"{path} must hold keys and values, such as `tp: 2`.")
+    return header, {} if values is None else values
 
 
 def _by_own_name(default: Any) -> Any:

@@ -71,7 +71,8 @@ def read_yaml(content: bytes, path: Path, kind_at: Callable[[KeyPath], Kind]) ->
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         cause = ", ".join(filter(None, [error.context, error.problem]))
-        raise Malformed(f"{path}{line} is not YAML: {cause[:200]}.") from None
+        unseen = " It holds a no-break space, which is no space to YAML." * ("\xa0".encode() in content)
+        raise Malformed(f"{path}{line} is not YAML: {cause[:200]}.{unseen}") from None
     except yaml.YAMLError as error:
         raise Malformed(f"{path} is not YAML: {str(error).splitlines()[0]}. Save it as UTF-8 text.") from None
     except RecursionError:

@@ -227,6 +227,7 @@ def test_what_is_wrong_or_ambiguous_is_refused(in_process, words, told):
     ("name", "text", "words", "told"),
     [
         ("p.yaml", "- tp: 1\n  seed: 1\n  tp: 2\n", "points=conf/p.yaml", "p.yaml, line 3: tp is repeated from line 1"),
+        ("p.yaml", "- tp:\xa01\n  seed: 1\n", "points=conf/p.yaml", "no-break space"),
         ("p.yaml", "- {env: {A: 1}, env.A: 2}\n", "points=conf/p.yaml", "sets env.A twice"),
         ("arch/a.yaml", "layers: 2\n\nlayers: 3\n", "arch=a", "a.yaml, line 3: layers is repeated from line 1"),
         ("arch/a.yaml", "layers: 2\nlayers: 3\n", "workload=rlhf roles.critic=a", "a.yaml, line 2: layers is repeated"),
@@ -238,7 +239,7 @@ def test_what_is_wrong_or_ambiguous_is_refused(in_process, words, told):
         ),
     ],
 )
-def test_a_repeated_key_is_refused_with_its_line(in_process, own, name, text, words, told):
+def test_a_repeated_key_or_another_fault_of_a_file_is_named(in_process, own, name, text, words, told):
     own(name, text)
     code, said = in_process(*ESTIMATE, *words.split(), "out=out")
     assert (code, told in said) == (2, True), said

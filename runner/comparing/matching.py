@@ -17,7 +17,10 @@ _METHOD = ("iters", "warmup", "budget_s", "time_limit_s", "seed", "profile", "la
 """Runs that differ only in these are repeats of one point."""
 _CIRCUMSTANCES = (
     *("launcher", "hardware", "env", "calibration"),
-    *(f"engine.{key}" for key in ("python", "code_base", "cache", "download_limit_s", "profile", "year")),
+    *(
+        f"engine.{key}"
+        for key in ("python", "code_base", "cache", "download_limit_s", "profile", "year", "kernels_off")
+    ),
     *(f"arch.{key}" for key in ("name", "small", "typical", "source", "hf_config")),
 )
 """These tell points apart only where one folder has the same work under several of them."""

@@ -99,6 +99,9 @@ class Engine:
     def check(self, spec: RunSpec) -> None:
         """Raises BadInput for what it cannot run, besides what its rules say."""
 
+    def check_installed(self, spec: RunSpec) -> None:
+        """Raises BadInput where its installation cannot serve a run that is about to start. A plan does not ask."""
+
     def unheard(self, spec: RunSpec) -> Collection[str]:
         """Layout keys that do not reach what it runs. A search leaves them alone, or it would rank noise."""
         return ()

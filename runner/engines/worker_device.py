@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from runner.engines.worker_protocol import RunFailed, Worker
+from runner.engines.worker_protocol import PEER_PATIENCE_S, RunFailed, Worker
 
 GIB = 2**30
 
@@ -31,8 +31,7 @@ def join_ranks(worker: Worker, packages: Iterable[str]) -> torch.device:
     # ROCm's torch answers to the names "cuda" and "nccl" with HIP and RCCL.
     backend = "nccl" if device.type == "cuda" else "gloo"
     # The launcher owns the time limit, so that a hang ends as `timeout` and not as a crash in a collective.
-    # Its limit leaves out the time for which a job is suspended, which may be days.
-    dist.init_process_group(backend, timeout=timedelta(seconds=worker.spec["time_limit_s"], days=30))
+    dist.init_process_group(backend, timeout=timedelta(seconds=worker.spec["time_limit_s"] + PEER_PATIENCE_S))
     versions = {package: importlib.metadata.version(package) for package in packages}
     worker.report(environment={"backend": backend, "versions": versions, **describe_device(device)})
     return device

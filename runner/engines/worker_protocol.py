@@ -22,6 +22,8 @@ ADDRESS_VARIABLE = "MESHRUNNER_ADDRESS"
 JOB_FILE = "job.json"
 SHARED_DISK_LAG_S = 90.0
 """NFS may show another node's writes a minute late."""
+PEER_PATIENCE_S = 7 * 24 * 3600
+"""How far past the run's time limit a rank waits in a collective. That limit leaves out time under suspension."""
 OUT_OF_MEMORY_SIGNS = (
     *("out of memory", "outofmemoryerror", "can't allocate memory", "memoryerror", "std::bad_alloc"),
     "_status_alloc_failed",  # cuBLAS, cuDNN and hipBLAS take some memory past torch's allocator

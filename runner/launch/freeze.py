@@ -159,6 +159,8 @@ def _point(request: Request, spec: RunSpec, launcher: Launcher, *, prune: bool, 
         ending = {"status": "pruned", "reason": _why_pruned(spec.hardware, predicted)}
     elif measures:
         launcher.check(spec, dry_run=dry_run)
+        if not dry_run:
+            engine.check_installed(spec)
         if request.values.get("time_limit_s") is None:
             spec = spec.model_copy(update={"time_limit_s": time_limit_s(spec, predicted)})
     return Point(

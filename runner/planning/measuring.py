@@ -1,6 +1,6 @@
 """Which engine can measure a layout, and the words that ask it to."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from runner.core.errors import BadInput
@@ -75,11 +75,19 @@ def _trial_on(question: Question, layout: Mapping[str, Any], name: str) -> Trial
         spec = resolve(
             base | {"batch": None, "workload": "serve"} | dict(question.load) | {"rate": None} | brief, request.typed
         )
-    own = {f"engine.{key}": engine[key] for key in engine if f"engine.{key}" in request.typed}
+    own = {key: value for key, value in _dotted("engine", engine) if key in request.typed}
     if question.spec.engine.name != ESTIMATOR:
         return Trial(spec, brief, predicted)
     workload = {} if spec.workload == load_engine(name).workloads[0] else {"workload": spec.workload}
     return Trial(spec, {"engine": name} | own | workload | brief, predicted)
+
+
+def _dotted(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        for name, inner in value.items():
+            yield from _dotted(f"{key}.{name}", inner)
+    else:
+        yield key, value
 
 
 def shared_words(question: Question, gpus: int) -> list[str]:

@@ -20,11 +20,13 @@ def device_words(spec: Mapping[str, Any], environment: Mapping[str, Any]) -> str
     if "imported_from" in environment:
         return f"imported from {environment['imported_from']}"
     gpus, hardware = spec["gpus"], (spec.get("hardware") or {}).get("name", "GPU")
-    lack = " with no Transformer Engine" * lacks_transformer_engine(own_engine(spec))
+    engine = own_engine(spec)
+    on_cpu_without = spec["device"] == "cpu" and engine["name"] != "estimator" and "transformer_engine" in engine
+    lack = " with no Transformer Engine" * (on_cpu_without or lacks_transformer_engine(engine))
     if spec["engine"]["name"] == "estimator":
         return f"predicted for {gpus} x {hardware}{lack}: not a measurement"
     if spec["device"] == "cpu":
-        return f"on the CPU, {gpus} rank{'s' * (gpus > 1)}: not a GPU measurement"
+        return f"on the CPU, {gpus} rank{'s' * (gpus > 1)}{lack}: not a GPU measurement"
     return f"on {gpus} x {environment.get('device_name', hardware)}{lack}"
 
 

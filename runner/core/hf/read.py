@@ -13,6 +13,7 @@ from runner.core.errors import BadInput
 from runner.core.hf.settings import Config, Undescribable
 from runner.core.hf.shape import read_shape, set_depth
 from runner.core.model import MOST_LAYERS, Model
+from runner.core.secrets import without_secrets
 
 LOAD_LIMIT_S = 60.0
 """Long enough to import transformers from a cold network file system."""
@@ -48,7 +49,7 @@ def from_config(config: Config, edits: Mapping[str, Any]) -> Model:
         fields["head_dim"] = None  # So that it follows an edit of either.
     if "window" in edits and not fields.get("window"):
         fields["window_layers"] = None
-    fields |= {"family": config["model_type"], "hf_config": config}
+    fields |= {"family": config["model_type"], "hf_config": without_secrets(config)}
     for field, value in edits.items():
         both = isinstance(value, Mapping) and isinstance(fields.get(field), dict)
         fields[field] = {**fields[field], **value} if both else value

@@ -4,7 +4,6 @@ It runs in the worker's interpreter too, so it needs only numpy, and transformer
 """
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import shutil
@@ -17,6 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from runner.core.errors import BadInput
+from runner.core.locks import locked
 from runner.core.paths import user_cache
 from runner.engines.megatron.download import download
 from runner.engines.megatron.indexed import check_indexed, write_indexed
@@ -95,8 +95,7 @@ def _built_once(folder: Path, build: Callable[[Path], object]) -> str:
     """The folder appears by one rename, so it is whole or absent. The lock dies with its holder."""
     if not folder.is_dir():
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with folder.with_name(f".{folder.name}.lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with locked(folder.with_name(f".{folder.name}.lock")):
             if not folder.is_dir():
                 _build_beside(folder, build)
     return str(folder / "tokens")

@@ -11,6 +11,7 @@ from runner.engines.megatron.kernels import Kernels, kernels_of, window_bites
 from runner.engines.megatron.options import MegatronOptions
 from runner.engines.megatron.rules import pipeline_places
 from runner.engines.megatron.worker_job import DEEPSPEED_CONFIG
+from runner.engines.worker_protocol import PEER_PATIENCE_S
 from runner.estimate.routing import BALANCE_FLAG
 
 Flags = dict[str, str | int | float | bool | None]
@@ -236,7 +237,7 @@ def measuring_flags(spec: RunSpec, steps: int) -> Flags:
         "--num-workers": spec.device == "cpu" and 0,
         "--distributed-backend": spec.device == "cpu" and "gloo",
         # The launcher owns the time limit, so that a hang ends as `timeout`.
-        "--distributed-timeout-minutes": int(spec.time_limit_s // 60) + 2,
+        "--distributed-timeout-minutes": int(spec.time_limit_s // 60) + PEER_PATIENCE_S // 60,
     }
 
 

@@ -38,6 +38,8 @@ def run(words: Sequence[str]) -> int:
         for word in overrides:
             if Controls.owns(word) and parse(word).is_sweep_override():
                 raise Malformed(f"{word.lstrip('+')} cannot be swept: it is a setting of the whole command.")
+        if typed.out:  # over the folder that a config file may name
+            overrides += [f"hydra.{mode}.dir=${{oc.env:{OUT_VARIABLE}}}" for mode in ("run", "sweep")]
         master = composer.loader.load_configuration(typed.config_name, overrides, RunMode.MULTIRUN)
         _refuse_secrets_in(master)
         controls = Controls.of(master)

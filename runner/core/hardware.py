@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Annotated, Literal, Self
 
-import yaml
 from pydantic import Field, model_validator
 
 from runner.core.errors import BadInput, suggest
+from runner.core.kinds import kind_of_records
 from runner.core.paths import config_folders
 from runner.core.record import Count, Positive, Record
+from runner.core.yaml_files import read_yaml
 
 Fraction = Annotated[Positive, Field(ge=1e-3, le=1)]
 Figure = Annotated[Positive, Field(ge=1e-3, le=1e9)]
@@ -161,8 +162,8 @@ def _read(name: str, chain: tuple[str, ...]) -> dict[str, object]:
     if name in chain or not (path := next((path for path in paths if path.is_file()), None)):
         raise BadInput(f"{chain[-1]}.yaml builds on {name}, which is not a preset or builds on it in turn.")
     try:
-        values = dict(yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
-    except (OSError, yaml.YAMLError, TypeError, ValueError) as error:
+        values = dict(read_yaml(path.read_bytes(), path, kind_of_records(Hardware).at))
+    except (OSError, TypeError, ValueError) as error:
         raise BadInput(f"{path} cannot be read as keys and values: {error}") from None
     merged: dict[str, object] = {}
     for base in values.pop("defaults", ()):

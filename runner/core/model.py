@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from runner.core.record import Count, CountOrZero, Record
+from runner.core.record import Count, CountOrZero, Length, LengthOrZero, Record
 
 # Each limit is far above any model that has been trained, and keeps products of sizes within a float.
 MOST_LAYERS = 4096
@@ -159,17 +159,17 @@ class Vision(_Shape):
 class Typical(Record):
     """The work that a run of this preset does where the user gives none."""
 
-    seq_len: Count = 4096
+    seq_len: Length = 4096
     """The default of `seq_len`."""
-    visual_tokens: CountOrZero = 0
+    visual_tokens: LengthOrZero = 0
     """The default of `visual_tokens`."""
     micro_batch: Count = 1
     """The default of `micro_batch`."""
     batch: Count = 1
     """The default of `batch`."""
-    input_len: Count = 512
+    input_len: Length = 512
     """The default of `input_len`."""
-    output_len: Count = 128
+    output_len: Length = 128
     """The default of `output_len`."""
 
 
@@ -217,10 +217,10 @@ class Model(_Shape):
     """Attention and MLP read the same input, and their outputs are added."""
     positions: Literal["rotary", "learned", "fixed"] = "rotary"
     """`learned` is a table with `context` rows. `fixed` needs no weights and no rotation: ALiBi, sinusoids or none."""
-    context: Count | None = None
+    context: Length | None = None
     """The longest sequence that it was trained for."""
 
-    window: Count | None = None
+    window: Length | None = None
     """Tokens that a sliding window spans."""
     window_layers: WidthOrZero = 0
     """Layers that have the window; the others see everything. Unless given, all of them."""

@@ -65,7 +65,7 @@ def complete(values: Mapping[str, Any], typed: Collection[str] = ()) -> RunSpec:
         settings.setdefault("budget_s", CPU_BUDGET_S)
     fill_degrees(settings)
     (fill_iteration if settings["workload"] == "rlhf" else _fill_work)(settings)
-    spec = checked.model_copy(update=settings)
+    spec = engine.pinned(checked.model_copy(update=settings))
     pin = pinned_profile(spec)
     return spec if pin == spec.profile else spec.model_copy(update={"profile": pin})
 

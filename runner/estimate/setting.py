@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self, cast
 from pydantic import Field
 
 from runner.core.errors import BadInput
-from runner.core.record import CountOrZero, Record
+from runner.core.record import LengthOrZero, Record
 from runner.core.spec import Precision, RunSpec
 from runner.estimate.collectives import Network
 from runner.estimate.constants import Calibration, Constants, load_calibration
@@ -42,7 +42,7 @@ class Software(Record):
     """Whether sequence-parallel collectives overlap their own product."""
     optimizer_offload: bool | None = None
     """Whether the optimizer's state and step are on the host."""
-    loss_tile: CountOrZero | None = None
+    loss_tile: LengthOrZero | None = None
     """Tokens whose logits exist at once; 0 for all of a micro-batch's."""
     kv_precision: Precision | None = None
     """That of the activations unless given."""

@@ -15,8 +15,8 @@ TRACKING_FILE = "tracking.json"
 FORMAT = 1
 _NOT_IN_A_PROJECT = "/\\#?%:"
 
-Name = Annotated[str, Field(min_length=1, max_length=128, coerce_numbers_to_str=True)]
-Tag = Annotated[str, Field(min_length=1, max_length=64, coerce_numbers_to_str=True)]
+Name = Annotated[str, Field(min_length=1, max_length=128)]
+Tag = Annotated[str, Field(min_length=1, max_length=64)]
 
 
 class Tracking(Record):

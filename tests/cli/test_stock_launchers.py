@@ -38,6 +38,13 @@ def test_a_secret_is_refused_before_hydra_writes_the_config_down(trial, words):
     assert (ran.code, ran.out.exists(), secret in ran.text) == (2, False, False), ran.text
 
 
+def test_out_wins_over_the_folder_that_a_file_names(meshrunner):
+    (own := meshrunner.folder / "conf" / "experiment" / "ours.yaml").parent.mkdir(parents=True)
+    own.write_text("# @package _global_\nhydra: {sweep: {dir: elsewhere}}\n")
+    ran = meshrunner("-m", "engine=estimator", "arch=llama", "--config-dir", "conf", "+experiment=ours")
+    assert (ran.statuses, (meshrunner.folder / "elsewhere").exists()) == (["estimated"], False)
+
+
 def test_one_run_goes_through_the_launcher_too(trial):
     ran = trial(*QUICK, "hydra/launcher=submitit_local")
     assert (ran.code, ran.result["status"], (ran.out / ".submitit").exists()) == (0, "ok", True)

@@ -142,6 +142,8 @@ SPELLINGS = {
     "seq_len=1M": "seq_len=1048576",
     "seq_len=4096.0": "seq_len=4096",
     "seq_len='4_096'": "seq_len=4096",
+    "arch.context=128k": "arch.context=131072",
+    "engine.loss_tile=2k": "engine.loss_tile=2048",
     "iters=2k": "iters=2000",
     "arch.layers='6'": "arch.layers=6",
     "total_tokens=15T": "total_tokens=15000000000000",

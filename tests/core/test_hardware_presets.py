@@ -123,7 +123,7 @@ def test_a_users_preset_can_build_on_a_shipped_one(own_preset):
         ("defaults: [h200]\nlink_gbs: 3\n", "Did you mean link_gb_s"),
         ("defaults: [ours]\n", "builds on ours"),
         ("defaults: [h200]\ndriver_names: ['(']\n", "no regular expression"),
-        ("name: [", "cannot be read as keys and values"),
+        ("name: [", "line 1 is not YAML"),
     ],
 )
 def test_a_faulty_preset_is_refused_with_the_cause(own_preset, text, message):

@@ -2,14 +2,14 @@
 
 from typing import Literal
 
-from runner.core.record import CountOrZero, Positive
+from runner.core.record import LengthOrZero, Positive
 from runner.engines.base import EngineOptions
 
 
 class AutoSPOptions(EngineOptions):
     strategy: Literal["ulysses", "stock"] = "ulysses"
     """`stock` is DeepSpeed's own wrapper, forward only, on the skeleton of its benchmark."""
-    loss_tile: CountOrZero = 1024
+    loss_tile: LengthOrZero = 1024
     """Tokens whose logits exist at once; zero for all of a rank's."""
     lr: Positive = 1e-4
     """AdamW's learning rate."""

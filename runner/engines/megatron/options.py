@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from runner.core.record import CountOrZero, Positive
+from runner.core.record import CountOrZero, Positive, Seconds
 from runner.engines.base import EngineOptions
 from runner.engines.megatron.code_base import Kind, can_balance, kind_of
 from runner.engines.words import AbsolutePath, Words, absolute
@@ -78,7 +78,7 @@ class MegatronOptions(EngineOptions):
     """A tokenizer.json, a folder or a hub id. Unless given, each byte of UTF-8 is a token."""
     cache: AbsolutePath | None = None
     """Where tokenised JSONL is kept. By default meshrunner/data under XDG_CACHE_HOME or ~/.cache."""
-    download_limit_s: Positive = 600.0
+    download_limit_s: Seconds = 600.0
     """The longest that fetching a URL may take."""
 
     extra_args: Words = Field(default_factory=list)

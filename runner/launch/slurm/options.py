@@ -6,7 +6,7 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from runner.core.record import Count, Positive
+from runner.core.record import Count, Positive, Seconds
 from runner.launch.base import LauncherOptions
 
 _OURS = {
@@ -33,16 +33,12 @@ def one_line(text: str) -> str:
     return text
 
 
-def _text(value: object) -> object:
-    return str(value) if type(value) in (int, float) else value
-
-
 def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-Line = Annotated[str, BeforeValidator(_text), AfterValidator(one_line)]
-Words = Annotated[list[Annotated[str, BeforeValidator(_text)]], BeforeValidator(_listed)]
+Line = Annotated[str, AfterValidator(one_line)]
+Words = Annotated[list[str], BeforeValidator(_listed)]
 
 
 class SlurmOptions(LauncherOptions):
@@ -76,7 +72,7 @@ class SlurmOptions(LauncherOptions):
     """False submits and returns."""
     wait_for_nodes: bool = True
     """False gives up a queued job whose `nodelist` is a node that has gone out of service."""
-    poll_s: Positive = 10.0
+    poll_s: Seconds = 10.0
     """The longest time between two questions to the scheduler."""
     python: Line | None = None
     """An interpreter on the nodes that has Meshrunner; by default this one."""

@@ -111,7 +111,7 @@ def test_a_users_own_graph_is_costed(costed, tmp_path):
         ("[judge]\nsamples", "[actor]\nsamples", "cannot generate"),
         ("generate, samples", "train, samples", "must be its last call"),
         ("does: score", "does: infer", "does=infer"),
-        ("samples: 4", "samples: &a 4\nepochs: *a", "alias"),
+        ("samples: 4", "samples: 4\nsamples: 2", "samples is repeated"),
         ("calls:", "calls: {", "is not YAML"),
     ],
 )

@@ -8,7 +8,7 @@ VLLM_RECIPE := scripts/install_vllm_cpu.sh runner/engines/builds.py
 WORKERS := $(wildcard runner/engines/worker*.py runner/engines/*/worker*.py) runner/launch/rank.py
 
 .PHONY: profile-accuracy alarms run test setup engines lint slurm faults benchmarks refit report-speed installs docs
-.PHONY: transformer-engine always
+.PHONY: each-engine transformer-engine always
 .NOTPARALLEL: # two pips cannot share an environment
 
 run: .venv/.ready ## measure the small Qwen2-VL at sp=2
@@ -35,7 +35,9 @@ setup: .venv/.ready ## .venv, with the AutoSP extra and the development tools
 	touch $@
 
 engines: ## Megatron and vLLM; if one fails to install, the others still are
-	@$(MAKE) --no-print-directory --keep-going .venv/.megatron .venv/verl/.ready .venv-vllm/.ready transformer-engine
+	@$(MAKE) --no-print-directory --keep-going each-engine
+
+each-engine: .venv/.megatron .venv/verl/.ready .venv-vllm/.ready transformer-engine
 
 # Only its config files are read, by the tests of the RLHF export.
 .venv/verl/.ready: .venv/.ready

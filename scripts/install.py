@@ -178,14 +178,15 @@ def _build_transformer_engine(venv: Path) -> str | None:
         [*install, "--no-build-isolation", "--no-cache-dir", "transformer-engine[pytorch]"],
         *_newer_cublas(venv),
     ]
-    if _has_driver():  # it cannot load on a login node
-        commands.append([venv / "bin" / "python", "-c", "import transformer_engine.pytorch"])
+    if _has_driver():  # it cannot load on a login node, nor before torch has loaded NCCL
+        commands.append([venv / "bin" / "python", "-c", "import torch, transformer_engine.pytorch"])
     print(f"Compiling Transformer Engine, which takes some minutes. Its log is {log}.")
     with log.open("w") as output:
         if any(subprocess.run(command, env=env, stdout=output, stderr=output).returncode for command in commands):
             # Megatron imports whatever part of it is there.
             parts = (f"transformer-engine{part}" for part in ("", "-torch", "-cu12", "-cu13"))
             subprocess.run([*pip(venv, "uninstall"), "--yes", *parts], stdout=output, stderr=output)
+            subprocess.run([*install, "torch"], stdout=output, stderr=output)  # for torch's own cuBLAS
             return f"it failed to build or to load, and {log} says why."
     return None
 

@@ -150,10 +150,10 @@ def test_a_failed_engine_keeps_no_other_out_and_is_tried_again(checkout, failing
     assert failing in again
 
 
-@pytest.mark.parametrize("failing", ["transformer-engine[", "import transformer_engine"])
+@pytest.mark.parametrize("failing", ["transformer-engine[", "transformer_engine.pytorch"])
 def test_a_broken_transformer_engine_is_removed_and_told(checkout, failing):
     driver = build_driver_library(checkout.folder, cuda=13000)
-    assert "uninstall" in checkout.make("engines", "DEVICE=cuda", FAILING=failing, LD_LIBRARY_PATH=driver)[-1]
+    assert gets(checkout.make("engines", "DEVICE=cuda", FAILING=failing, LD_LIBRARY_PATH=driver), "uninstall")
     assert "Transformer Engine is NOT installed: it failed to build or to load" in checkout.said
     assert gets(checkout.make("engines"), "transformer-engine[pytorch]")
 

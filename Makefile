@@ -31,7 +31,6 @@ setup: .venv/.ready ## .venv, with the AutoSP extra and the development tools
 .venv/.ready: .venv/.build pyproject.toml constraints.txt
 	$(INSTALL) torch .venv
 	$(BIN)/python $(PIP_INSTALL) --editable '.[autosp,dev]'
-	@test ! -e .venv/.transformer-engine || $(INSTALL) transformer-engine .venv
 	touch $@
 
 engines: ## Megatron and vLLM; if one fails to install, the others still are

@@ -25,8 +25,6 @@ VENDORS = {device: vendor for vendor, device in DEVICES.items()}
 CHOICES = [*VENDORS, *(name for name, build in BUILDS.items() if build.cuda)]
 ROCM_VLLM_PYTHON = "python3.12"
 """vLLM publishes its ROCm build for no other."""
-CUBLAS = "13.4.0.1"
-"""That of CUDA 13.2, for which torch is published too."""
 Command = list[str | Path]
 
 
@@ -131,20 +129,12 @@ def vllm(venv: Path) -> None:
 def transformer_engine(venv: Path) -> None:
     """Megatron runs without it, so a failure is told and `make` goes on. The next `make engines` tries again."""
     build, done = chosen(venv), venv / ".transformer-engine"
-    if build == CPU:
+    if build == CPU or done.exists():
         return
-    if done.exists():
-        for command in _newer_cublas(venv):
-            run(*command)
-    elif obstacle := _obstacle(build) or _build_transformer_engine(venv):
+    if obstacle := _obstacle(build) or _build_transformer_engine(venv):
         print(f"Transformer Engine is NOT installed: {obstacle} Without it Megatron is slower, and has no fp8 or cp.")
     else:
         done.touch()
-
-
-def _newer_cublas(venv: Path) -> list[Command]:
-    """Its CUDA 13 build does not load with the cuBLAS 13.1 that torch pins, which pip puts back at every chance."""
-    return [[*pip(venv, "install"), "--no-deps", f"nvidia-cublas=={CUBLAS}"]] if chosen(venv).cuda == 13 else []
 
 
 def _has_driver() -> bool:
@@ -176,7 +166,6 @@ def _build_transformer_engine(venv: Path) -> str | None:
         [*install, "torch", "wheel", "ninja", "cuda-toolkit[cccl,nvcc]"],
         # A cached wheel may have been compiled against another torch.
         [*install, "--no-build-isolation", "--no-cache-dir", "transformer-engine[pytorch]"],
-        *_newer_cublas(venv),
     ]
     if _has_driver():  # it cannot load on a login node, nor before torch has loaded NCCL
         commands.append([venv / "bin" / "python", "-c", "import torch, transformer_engine.pytorch"])
@@ -186,7 +175,6 @@ def _build_transformer_engine(venv: Path) -> str | None:
             # Megatron imports whatever part of it is there.
             parts = (f"transformer-engine{part}" for part in ("", "-torch", "-cu12", "-cu13"))
             subprocess.run([*pip(venv, "uninstall"), "--yes", *parts], stdout=output, stderr=output)
-            subprocess.run([*install, "torch"], stdout=output, stderr=output)  # for torch's own cuBLAS
             return f"it failed to build or to load, and {log} says why."
     return None
 

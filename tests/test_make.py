@@ -156,14 +156,7 @@ def test_a_broken_transformer_engine_is_removed_and_told(checkout, failing):
     assert gets(checkout.make("engines", "DEVICE=cuda", FAILING=failing, LD_LIBRARY_PATH=driver), "uninstall")
     assert "Transformer Engine is NOT installed: it failed to build or to load" in checkout.said
     assert gets(checkout.make("engines"), "transformer-engine[pytorch]")
-
-
-def test_transformer_engine_gets_its_cublas_back_after_pip_has_run(checkout):
-    cublas = ".venv: --no-deps nvidia-cublas==13.4.0.1"
-    assert cublas in checkout.make("engines", "DEVICE=cuda")
-    assert checkout.make("engines") == [cublas]
-    (checkout.folder / "pyproject.toml").touch()
-    assert checkout.make("setup")[-1] == cublas
+    assert checkout.make("engines") == []
 
 
 def test_what_cannot_be_installed_is_refused_before_anything_is_removed(checkout):

@@ -7,7 +7,7 @@ VLLM_RECIPE := scripts/install_vllm_cpu.sh runner/engines/builds.py
 # These, and all that they import, may run in a container's Python 3.10.
 WORKERS := $(wildcard runner/engines/worker*.py runner/engines/*/worker*.py) runner/launch/rank.py
 
-.PHONY: profile-accuracy alarms run test setup engines lint slurm faults benchmarks refit report-speed installs docs
+.PHONY: profile-accuracy alarms run test setup engines lint slurm faults benchmarks refit report-speed installs docs snapshot
 .PHONY: each-engine transformer-engine always
 .NOTPARALLEL: # two pips cannot share an environment
 
@@ -90,6 +90,9 @@ refit: setup ## fit the estimator to the published runs, score it, and rewrite i
 
 installs: setup ## the installed package, on each supported Python
 	INSTALL_PYTHONS="$${INSTALL_PYTHONS:-python3.11 python3.12 python3.13}" $(BIN)/python -m pytest tests/test_installed.py
+
+snapshot: setup ## rewrite the pinned predictions, after a change that is meant to move them
+	$(BIN)/python tests/snapshot/test_snapshot.py
 
 docs: setup ## rewrite docs/reference.md
 	$(BIN)/python scripts/reference.py

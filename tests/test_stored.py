@@ -12,6 +12,7 @@ from runner.core.sweep import Sweep
 from runner.estimate.constants import load_calibration
 from runner.estimate.profile.store import _batch
 from runner.launch.slurm.arrays import read_array
+from runner.launch.slurm.backlog import read_backlog
 from runner.planning.rlhf.plan import read_any_plan
 from runner.tracking.options import remembered
 from runner.tuning.record import read_tuning
@@ -25,6 +26,7 @@ READERS = {
     "**/tracking.json": lambda path: remembered(path.parent),
     "**/calibration.json": lambda path: load_calibration(str(path)),
     "**/slurm/*.json": read_array,
+    "**/backlog.json": lambda path: read_backlog(Sweep(path.parent, "", [], single=False)),
     "*/profiles/**/*.json": lambda path: _batch(path.parent, int(path.stem)),
 }
 SAMPLES = {str(path.relative_to(STORED)): read for pattern, read in READERS.items() for path in STORED.glob(pattern)}
@@ -60,7 +62,7 @@ def test_no_sample_is_left_unread():
 @pytest.mark.parametrize(
     "words", ["status sweep", "status tune", "report sweep", "report plan", "report rlhf", "compare sweep sweep"]
 )
-@pytest.mark.parametrize("version", sorted(STORED.iterdir()), ids=lambda path: path.name)
+@pytest.mark.parametrize("version", sorted(path.parent for path in STORED.glob("*/sweep")), ids=lambda path: path.name)
 def test_the_verbs_take_it(in_process, tmp_path, version, words):
     shutil.copytree(version, tmp_path, dirs_exist_ok=True)
     code, text = in_process(*words.split())

@@ -136,9 +136,11 @@ def load_engine(name: str) -> Engine:
 
 def interpreter(spec: RunSpec) -> str:
     """The Python that runs this spec's workers."""
-    return getattr(spec.engine, "python", None) or default_interpreter(spec.engine.name)
+    return getattr(spec.engine, "python", None) or default_interpreter(spec.engine.name, spec.device)
 
 
-def default_interpreter(engine: str) -> str:
-    built = CHECKOUT / f".venv-{engine}" / "bin" / "python"
-    return str(built) if built.exists() else sys.executable
+def default_interpreter(engine: str, device: str | None = None) -> str:
+    """The one that `make` built for this engine. Beside a GPU build there may be one for CPUs."""
+    names = [f".venv-{engine}-cpu"] * (device == "cpu") + [f".venv-{engine}"]
+    built = (CHECKOUT / name / "bin" / "python" for name in names)
+    return str(next((python for python in built if python.exists()), sys.executable))

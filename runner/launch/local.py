@@ -19,11 +19,10 @@ from runner.core.record import Choice
 from runner.core.result import Status
 from runner.core.spec import RunSpec
 from runner.core.sweep import Sweep
-from runner.engines.base import interpreter
-from runner.engines.probe import probe_for
 from runner.launch import machine
 from runner.launch.base import Activity, Launcher, LauncherOptions, Task
 from runner.launch.cores import core_shares
+from runner.launch.fitness import gpu_refusal
 from runner.launch.gpu_pool import Lease, lease
 from runner.launch.processes import MARK_VARIABLE, end_all, new_mark
 from runner.launch.verdict import last_lines, with_log
@@ -78,16 +77,16 @@ class Local(Launcher):
         return match_preset(gpus[0].name, gpus[0].memory_gib) if len({gpu.name for gpu in gpus}) == 1 else None
 
     def gpus(self, spec: RunSpec) -> int | None:
-        return len(machine.visible_gpus()) if probe_for(spec).gpu_build else 0
+        return 0 if gpu_refusal(spec) else len(machine.visible_gpus())
 
     def check(self, spec: RunSpec, *, dry_run: bool) -> None:
         if dry_run:
             return
+        if spec.device == "cuda" and (refusal := gpu_refusal(spec)):
+            raise BadInput(refusal)
         found = self.gpus(spec) or 0
         if spec.device == "cuda" and found < spec.gpus:
             has = f"this machine has {found or 'none'}"
-            if machine.visible_gpus() and not found:
-                has = f"the torch of {interpreter(spec)} is built for CPUs only"
             raise BadInput(
                 f"arch={spec.arch.name} in this layout needs {spec.gpus} GPU{'s' * (spec.gpus > 1)}, and {has}. "
                 "Try launcher=slurm for a cluster, engine=estimator for a prediction, or device=cpu to run it here."

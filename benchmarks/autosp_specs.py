@@ -6,7 +6,7 @@ import yaml
 
 from runner.core.paths import CHECKOUT
 from runner.core.spec import RunSpec
-from runner.engines.resolve import resolve
+from runner.resolve.spec import resolve
 
 
 def spec_of(arch: str, options: dict[str, Any], **keys: Any) -> RunSpec:

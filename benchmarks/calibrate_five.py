@@ -14,12 +14,12 @@ from statistics import mean, median
 from estimator_refit import TABLES
 from left_out import left_out, parser_with_data
 
-from runner.estimate.batch import predict_rows
+from runner.calibration.calibrate import calibrate
+from runner.calibration.posterior import Observation
 from runner.estimate.constants import Calibration
-from runner.estimate.runs import run_of
-from runner.estimate.table import Row
-from runner.tuning.calibrating import calibrate
-from runner.tuning.posterior import Evidence
+from runner.tables.csv_files import Row
+from runner.tables.predict import predict_rows
+from runner.tables.runs import run_of
 
 
 def errors(rows: Sequence[Row], time: str, fitted: Calibration, base: Calibration) -> list[float]:
@@ -42,7 +42,7 @@ def main() -> None:
     for workload, source, all_rows, base in left_out(arguments):
         time = TABLES[workload][1]
         rows = [row for row in all_rows if row[time]]
-        evidence, after = [Evidence(run_of(row)) for row in rows], []
+        evidence, after = [Observation(run_of(row)) for row in rows], []
         for seed in range(arguments.seeds):
             given = random.Random(seed).sample(range(len(rows)), arguments.runs)
             fitted = calibrate([evidence[index] for index in given], base).calibration

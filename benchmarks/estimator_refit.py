@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 
 from runner.core.paths import CHECKOUT
-from runner.estimate.batch import predict_rows
 from runner.estimate.constants import SHIPPED, Calibration, definitions, priors
 from runner.estimate.fit import fit
-from runner.estimate.runs import read_runs, run_of
-from runner.estimate.table import Row
+from runner.tables.csv_files import Row
+from runner.tables.predict import predict_rows
+from runner.tables.runs import read_runs, run_of
 
 TABLES = {"train": ("training.csv", "step_time_s"), "generate": ("inference.csv", "latency_s")}
 RUNS_A_SOURCE = 8

@@ -10,7 +10,7 @@ from estimator_refit import Refit
 
 from runner.core.paths import CHECKOUT
 from runner.estimate.constants import SHIPPED, Calibration, load_calibration
-from runner.estimate.table import Row
+from runner.tables.csv_files import Row
 
 
 def parser_with_data(description: str) -> argparse.ArgumentParser:

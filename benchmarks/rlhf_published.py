@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from runner.cli.compose import one_request
-from runner.launch.freeze import Site, freeze
+from runner.resolve.freeze import Cluster, freeze
 
 
 class Published(NamedTuple):
@@ -96,7 +96,7 @@ def main() -> None:
     errors, inside, fitting = [], 0, 0
     for run in RUNS:
         request, _ = one_request(["engine=estimator", "workload=rlhf", *run.words.split()])
-        (point,) = freeze([request], Site.of([request]))
+        (point,) = freeze([request], Cluster.of([request]))
         if point.status != "estimated":
             raise SystemExit(f"{run.name}: {point.reason}")
         seconds = point.predicted["step_time_s"]

@@ -13,13 +13,13 @@ from statistics import mean
 import numpy as np
 from left_out import left_out, parser_with_data
 
+from runner.calibration.posterior import Observation
 from runner.core.spec import LAYOUT_KEYS
 from runner.estimate.constants import Calibration
-from runner.estimate.runs import Run, run_of
-from runner.estimate.table import Row
+from runner.tables.csv_files import Row
+from runner.tables.runs import Run, run_of
+from runner.tuning.acquisition import Trial, advise
 from runner.tuning.options import TuneOptions
-from runner.tuning.posterior import Evidence
-from runner.tuning.search import Attempt, advise
 
 SMALLEST_SWEEP = 8
 NEAR = 1.02
@@ -65,7 +65,7 @@ def replay(runs: Sequence[Run], base: Calibration, runs_a_round: int = 1) -> Rep
         for layout in layouts:
             run = grid[tuple(layout.values())]
             cost = {"cost": _time_s(run) * spec.gpus / (spec.global_batch * spec.seq_len)} if _time_s(run) else {}
-            attempts.append(Attempt(layout, run.status, cost, evidence=Evidence(run)))
+            attempts.append(Trial(layout, run.status, cost, evidence=Observation(run)))
             times_s.append(_time_s(run) or np.inf)
     best_s = min(filter(None, map(_time_s, grid.values())))
     reached = next((count for count, time_s in enumerate(times_s, 1) if time_s <= NEAR * best_s), None)

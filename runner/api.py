@@ -14,16 +14,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from runner.cli.command_options import CommandOptions
 from runner.cli.compose import one_request
-from runner.cli.controls import Controls
-from runner.cli.words import spelled, split
+from runner.cli.overrides import spelled, split
 from runner.core.errors import BadInput
 from runner.core.result import Result
 from runner.core.store import RESULT_FILE, read_result
 from runner.core.sweep import TABLE_FILE, load_results
-from runner.launch.freeze import Site, freeze
 from runner.launch.rank import die_with_parent
 from runner.reporting.results_table import result_rows
+from runner.resolve.freeze import Cluster, freeze
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -44,7 +44,7 @@ def sweep(*words: str, **keys: Any) -> "pd.DataFrame":
     swept = {
         key: values
         for key, values in keys.items()
-        if isinstance(values, list | tuple | range) and not Controls.owns(key)
+        if isinstance(values, list | tuple | range) and not CommandOptions.owns(key)
     }
     axes = [f"{key}={','.join(map(_spelled, values))}" for key, values in swept.items()]
     return load(_command(["-m"], [*words, *axes], {key: value for key, value in keys.items() if key not in swept}))
@@ -54,7 +54,7 @@ def estimate(*words: str, **keys: Any) -> dict[str, Any]:
     """The `predicted` block of `engine=estimator`. It starts no process and writes no file."""
     request, controls = one_request([*_words(words, keys), "engine=estimator"])
     controls.refuse_all_but("prune", "dry_run", "repeats", verb="estimate")
-    (point,) = freeze([request], Site.of([request]))
+    (point,) = freeze([request], Cluster.of([request]))
     if point.status == "invalid":
         raise BadInput(point.reason)
     return point.predicted
@@ -101,7 +101,7 @@ def _own_session() -> None:
 def _command(verb: Sequence[str], words: Sequence[str], keys: Mapping[str, Any]) -> Path:
     """In a process of its own, since a command takes over signals and Hydra's global state."""
     typed = _words(words, keys)
-    folder = Controls(out=split(typed).out).folder()
+    folder = CommandOptions(out=split(typed).out).folder()
     command = [sys.executable, "-P", "-m", "runner", *verb, *typed, f"out={folder}"]
     with subprocess.Popen(
         command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, preexec_fn=_own_session

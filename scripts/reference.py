@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pydantic.fields import FieldInfo
 
-from runner.cli.controls import Controls
+from runner.cli.command_options import CommandOptions
 from runner.cli.help import GROUPS
 from runner.cli.keys import NESTED, TOP_LEVEL, choices
 from runner.cli.verbs import VERBS
@@ -21,7 +21,7 @@ from runner.launch.base import load_launcher
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "reference.md"
 TITLES = {
     "RunSpec": "Keys of a run",
-    Controls.__name__: "Keys of a command",
+    CommandOptions.__name__: "Keys of a command",
     "PlanOptions": "Keys of `plan`",
     "TuneOptions": "Keys of `tune`",
     "ProfileKeys": "Keys of `profile`",

@@ -7,7 +7,9 @@ import pytest
 from commands import TRIAL_PLUGIN, Meshrunner
 from hypothesis import settings
 
+from runner.cli.compose import one_request
 from runner.cli.main import main
+from runner.planning.space import search_space
 
 os.environ |= {
     "DO_NOT_TRACK": "1",
@@ -49,6 +51,12 @@ def in_process(tmp_path, monkeypatch, capsys):
         return code, "".join(capsys.readouterr())
 
     return call
+
+
+@pytest.fixture
+def asked():
+    """A plan's search space, from a command line."""
+    return lambda line: search_space(one_request(line.split(), "plan")[0])
 
 
 @pytest.fixture(scope="session")

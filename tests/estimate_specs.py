@@ -6,7 +6,7 @@ import yaml
 
 from runner.core.hardware import load_preset
 from runner.core.paths import CONF
-from runner.engines.resolve import resolve
+from runner.resolve.spec import resolve
 
 
 @cache

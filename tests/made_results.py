@@ -9,7 +9,7 @@ from runner.core.paths import CONF
 from runner.core.result import Result
 from runner.core.store import write_result
 from runner.engines.collect import with_times
-from runner.engines.resolve import resolve
+from runner.resolve.spec import resolve
 
 
 @functools.cache

@@ -1,8 +1,8 @@
 """Timings that tests make up, so that they know what an estimate should make of them."""
 
 from runner.core.hardware import load_preset
-from runner.estimate.profile import location, store
-from runner.estimate.profile.store import Timing
+from runner.estimate.measured import location, store
+from runner.estimate.measured.store import Timing
 
 H100 = load_preset("h100-80gb")
 

@@ -2,12 +2,12 @@
 
 from estimate_specs import spec_of
 
+from runner.calibration.posterior import Observation
 from runner.estimate.constants import Calibration, shipped
 from runner.estimate.cost import estimate
 from runner.estimate.layouts import Layouts
-from runner.estimate.runs import Run
 from runner.estimate.setting import Setting
-from runner.tuning.posterior import Evidence
+from runner.tables.runs import Run
 
 
 def cluster_with(**factors):
@@ -27,4 +27,4 @@ def training(**layout):
 def timed(spec, cluster=None, factor=1.0, name=""):
     found = under(cluster or shipped(), spec)
     key = "latency_s" if spec.workload == "generate" else "step_time_s"
-    return Evidence(Run(spec, measured={key: found.time_s * factor}), name)
+    return Observation(Run(spec, measured={key: found.time_s * factor}), name)

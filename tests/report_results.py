@@ -2,7 +2,7 @@
 
 from runner.core.hardware import load_preset
 from runner.core.model import Model
-from runner.core.record import Choice
+from runner.core.record import PluginConfig
 from runner.core.result import Result
 from runner.core.spec import RunSpec
 from runner.core.store import write_result
@@ -17,7 +17,7 @@ def result(time_s=None, *, spread=0.01, status="ok", metrics=(), repeat=0, devic
     workload, gpus = keys.get("workload", "train"), keys.get("tp", 1) * keys.get("pp", 1) * keys.get("dp", 1)
     spec = RunSpec(
         arch=Model(name=arch, layers=8, hidden=512, heads=8, vocab=1024),
-        engine=Choice(name="estimator" if status == "estimated" else "megatron"),
+        engine=PluginConfig(name="estimator" if status == "estimated" else "megatron"),
         hardware=load_preset("h100-80gb"),
         device=None if status == "estimated" else device,
         **(SEQUENCES if workload == "train" else REQUESTS) | {"gpus": gpus} | keys,

@@ -10,10 +10,10 @@ from runner.core.point import read_point
 from runner.core.store import read_result
 from runner.core.sweep import Sweep
 from runner.estimate.constants import load_calibration
-from runner.estimate.profile.store import _batch
+from runner.estimate.measured.store import _batch
 from runner.launch.slurm.arrays import read_array
 from runner.launch.slurm.backlog import read_backlog
-from runner.planning.rlhf.plan import read_any_plan
+from runner.rlhf.planning.plan import read_any_plan
 from runner.tracking.options import remembered
 from runner.tuning.record import read_tuning
 

@@ -9,8 +9,8 @@ from commands import ROOT
 
 from runner.core.hf import read_model, to_config
 from runner.engines.base import default_interpreter
-from runner.engines.resolve import resolve
 from runner.engines.vllm.adapter import Vllm
+from runner.resolve.spec import resolve
 
 BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 

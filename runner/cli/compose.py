@@ -22,15 +22,16 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from runner.cli.controls import Controls
+from runner.cli.command_options import CommandOptions
 from runner.cli.groups import accepted, group_of
 from runner.cli.keys import chosen_of, kind_at, kind_of_plugin, refuse_keys_of_other_verbs
 from runner.cli.loader import Loader, is_ours, params_of
-from runner.cli.words import as_recorded, key_of, parse, split
+from runner.cli.overrides import as_recorded, parse, split
 from runner.core.errors import BadInput, Malformed
+from runner.core.overrides import key_of
 from runner.core.paths import CONF, config_folders
 from runner.core.spec import RunSpec
-from runner.launch.freeze import Request
+from runner.resolve.request import Request
 
 
 @contextlib.contextmanager
@@ -163,7 +164,7 @@ def _composer(folders: tuple[Path, ...], config_name: str, _edited: int) -> Comp
     return Composer(Loader(_search_path(folders)), config_name=config_name)
 
 
-def one_request(words: Sequence[str], verb: str | None = None) -> tuple[Request, Controls]:
+def one_request(words: Sequence[str], verb: str | None = None) -> tuple[Request, CommandOptions]:
     """For a verb that takes the overrides of one run. The controls' `out` is what was given, or None."""
     typed = split(words)
     with hydra_errors():
@@ -183,7 +184,7 @@ def one_request(words: Sequence[str], verb: str | None = None) -> tuple[Request,
         raise BadInput(
             f"`{verb}` starts its own runs, and takes no hydra/launcher. For a cluster, give launcher=slurm."
         )
-    controls = Controls.of(values)
+    controls = CommandOptions.of(values)
     return as_request(overrides, values, verb), controls.model_copy(update={"out": typed.out or controls.out})
 
 
@@ -192,7 +193,7 @@ def as_request(overrides: Sequence[str], values: Mapping[str, Any], verb: str | 
     for group in ("arch", "engine", "launcher", "hardware"):
         if not isinstance(values.get(group), Mapping):
             raise Malformed(f"No {group} is chosen. Give {group}=NAME; --help lists the names.")
-    rest = {key: value for key, value in values.items() if key not in Controls.model_fields}
+    rest = {key: value for key, value in values.items() if key not in CommandOptions.model_fields}
     if isinstance(rest.get("parallelism"), Mapping):  # its file has no `@package` line
         layout = rest.pop("parallelism")
         rest |= {key: value for key, value in layout.items() if rest.get(key) is None}
@@ -200,7 +201,9 @@ def as_request(overrides: Sequence[str], values: Mapping[str, Any], verb: str | 
         refuse_keys_of_other_verbs(rest, verb)
     chosen = chosen_of({group: rest[group].get("name") for group in ("engine", "launcher")})
     rest = kind_at(()).read(rest) | {group: kind_of_plugin(group, name).read(rest[group]) for group, name in chosen}
-    own = [word for word in overrides if not Controls.owns(word) and not word.removeprefix("++").startswith("hydra")]
+    own = [
+        word for word in overrides if not CommandOptions.owns(word) and not word.removeprefix("++").startswith("hydra")
+    ]
     return Request([as_recorded(word, chosen) for word in own], rest)
 
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from runner.cli.grid import refuse_too_many
-from runner.cli.words import quoted
+from runner.cli.overrides import quoted
 from runner.core.errors import BadInput
 from runner.core.point import Point
 from runner.launch.base import Launcher, Node, launcher_choice
-from runner.launch.freeze import Request
+from runner.resolve.request import Request
 
 
 class EachNode:
@@ -55,7 +55,7 @@ def _sent_to(node: Node, request: Request) -> Request:
     replaced = {f"launcher.{key}" for key in node.address}
     words = [word for word in request.overrides if word.partition("=")[0].lstrip("+") not in replaced]
     words += [f"launcher.{key}={_spelled(value)}" for key, value in node.address.items() if value is not None]
-    advice = {key: value for key, value in node.advice.items() if f"launcher.{key}" not in request.typed}
+    advice = {key: value for key, value in node.advice.items() if f"launcher.{key}" not in request.explicit_keys}
     return Request(words, {**request.values, "launcher": {**request.values["launcher"], **advice, **node.address}})
 
 

@@ -8,12 +8,13 @@ from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
+from runner.cli.command_options import CommandOptions
 from runner.cli.compose import Composer
-from runner.cli.controls import Controls
 from runner.cli.keys import kind_at
-from runner.cli.words import flattened, in_grammar, key_of, parse, spelled
+from runner.cli.overrides import flattened, in_grammar, parse, spelled
 from runner.core.errors import Malformed, suggest
 from runner.core.kinds import KeyPath, Kind
+from runner.core.overrides import key_of
 from runner.core.user_files import read_at_most
 from runner.core.yaml_files import read_yaml
 
@@ -23,10 +24,10 @@ Axis = list[tuple[str, ...]]
 """The alternatives along one dimension; each is the words that it adds to a point."""
 
 
-def expand(words: Sequence[str], controls: Controls, composer: Composer) -> list[list[str]]:
+def expand(words: Sequence[str], controls: CommandOptions, composer: Composer) -> list[list[str]]:
     """In the order of Hydra's basic sweeper: the last word moves fastest."""
     axes = {key_of(word): _axis(word, composer) for word in words}
-    for key in Controls.model_fields:
+    for key in CommandOptions.model_fields:
         if len(axes.pop(key, ())) > 1:
             raise Malformed(f"{key} cannot be swept: it is a setting of the whole command.")
     pairs = [key for key in controls.paired if isinstance(key, str)]
@@ -45,7 +46,7 @@ def expand(words: Sequence[str], controls: Controls, composer: Composer) -> list
 
 
 def with_own_sweeps(
-    points: Sequence[list[str]], taken: list[str], typed: Collection[str], controls: Controls, composer: Composer
+    points: Sequence[list[str]], taken: list[str], typed: Collection[str], controls: CommandOptions, composer: Composer
 ) -> list[list[str]]:
     """Each point becomes those of the `hydra.sweeper.params` that its own groups bring.
 
@@ -133,7 +134,7 @@ def _listed(path: Path, axes: Mapping[str, Axis], composer: Composer) -> Axis:
             raise Malformed(f"Point {number} of {path} is not a mapping of keys to values, such as `{{tp: 2, pp: 4}}`.")
         values: dict[str, Any] = {}
         for key, value in flattened(point):
-            if key_of(key) in swept or Controls.owns(key) or key_of(key).startswith(("hydra.", "hydra/")):
+            if key_of(key) in swept or CommandOptions.owns(key) or key_of(key).startswith(("hydra.", "hydra/")):
                 raise Malformed(f"Point {number} of {path} sets {key}, which is swept or set for the whole command.")
             if key in values:
                 raise Malformed(f"Point {number} of {path} sets {key} twice. Keep one of them.")

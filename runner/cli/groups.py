@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 
-from runner.cli.words import spelled
+from runner.cli.overrides import spelled
 from runner.core.errors import Malformed, either, suggest
 from runner.core.hardware import match_preset
 from runner.core.spelling import one_of

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from hydra._internal.utils import get_args_parser
 
 from runner.cli.compose import Composer, hydra_app
-from runner.cli.words import split
+from runner.cli.overrides import split
 
 
 def inspect(words: Sequence[str]) -> int:

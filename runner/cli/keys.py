@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from runner.cli.controls import Controls
+from runner.cli.command_options import CommandOptions
 from runner.core.errors import BadInput, Malformed
 from runner.core.hardware import Hardware
 from runner.core.kinds import FREE, TEXT, KeyPath, Kind, kind_of, kind_of_records
@@ -15,13 +15,13 @@ from runner.core.model import Model, Typical, Vision
 from runner.core.plugins import load_plugin, registered
 from runner.core.record import Record
 from runner.core.spec import RunSpec
-from runner.planning.question import PlanOptions
+from runner.planning.space import PlanOptions
 from runner.profiling.options import ProfileKeys
 from runner.tracking.options import Tracking
 from runner.tuning.options import TuneOptions
 
 OF_VERBS: dict[str, type[Record]] = {"plan": PlanOptions, "tune": TuneOptions, "profile": ProfileKeys}
-TOP_LEVEL: tuple[type[Record], ...] = (RunSpec, Controls, *OF_VERBS.values())
+TOP_LEVEL: tuple[type[Record], ...] = (RunSpec, CommandOptions, *OF_VERBS.values())
 NESTED: dict[str, type[Record]] = {
     "arch": Model,
     "arch.vision": Vision,

@@ -11,14 +11,21 @@ from hydra.core.config_search_path import ConfigSearchPath
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from runner.cli.controls import Controls
+from runner.cli.command_options import CommandOptions
 from runner.cli.groups import accepted
+from runner.cli.overrides import flattened, in_grammar, spelled
 from runner.cli.own_yaml import Repository
-from runner.cli.words import flattened, in_grammar, key_of, spelled
 from runner.core.errors import Malformed
+from runner.core.overrides import key_of
 
 _PARAMS = "hydra.sweeper.params"
-_OF_THE_COMMAND = (*Controls.model_fields, "hydra.launcher", "hydra.sweeper", "hydra.sweep.dir", "hydra.callbacks")
+_OF_THE_COMMAND = (
+    *CommandOptions.model_fields,
+    "hydra.launcher",
+    "hydra.sweeper",
+    "hydra.sweep.dir",
+    "hydra.callbacks",
+)
 
 
 class Loader(ConfigLoaderImpl):
@@ -48,7 +55,7 @@ class Loader(ConfigLoaderImpl):
         word = f"{key}={value if isinstance(value, str) else spelled(value)}"
         if key == _PARAMS:
             raise Malformed(f"{word[:80]} must hold keys and their values, such as `tp: 1,2`.")
-        if Controls.owns(word) or key_of(word).startswith(("hydra.", "hydra/")):
+        if CommandOptions.owns(word) or key_of(word).startswith(("hydra.", "hydra/")):
             raise Malformed(f"{_PARAMS} has {key}, which is a setting of the whole command. Move it out of params.")
         return word if "${" in word else accepted(in_grammar(word), self.get_group_options)
 

@@ -9,15 +9,15 @@ from typing import Any
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from runner.cli.command_options import CommandOptions
 from runner.cli.compose import Composer, as_request, hydra_app, resolved
-from runner.cli.controls import Controls
-from runner.cli.session import Interrupted, Left, Session
-from runner.cli.words import parse, split
+from runner.cli.overrides import parse, split
+from runner.cli.session import Detached, Interrupted, Session
 from runner.core.errors import BadInput, Malformed
 from runner.core.secrets import refuse_secrets
 from runner.core.sweep import refuse_used
-from runner.launch.freeze import Site
 from runner.launch.joined import Joined, given_place, join
+from runner.resolve.freeze import Cluster
 from runner.tracking.process import publish_if_tracked
 
 OUT_VARIABLE = "MESHRUNNER_OUT"
@@ -29,20 +29,20 @@ def run(words: Sequence[str]) -> int:
         key, _, value = word.partition("=")
         if parse(word).is_sweep_override() or isinstance(parse(word).value(), str | list | dict):
             refuse_secrets(value, key.lstrip("+"))
-    os.environ[OUT_VARIABLE] = str(Controls(out=typed.out).folder())
+    os.environ[OUT_VARIABLE] = str(CommandOptions(out=typed.out).folder())
     with hydra_app() as app:
         composer = Composer(app.config_loader, config_name=typed.config_name)
         overrides = [composer.accepted(word) for word in typed.overrides]
         if not typed.multirun and (several := [word for word in typed.overrides if parse(word).is_sweep_override()]):
             raise BadInput(f"{several[0]} has several values, which makes a sweep. Add -m: `python -m runner -m ...`.")
         for word in overrides:
-            if Controls.owns(word) and parse(word).is_sweep_override():
+            if CommandOptions.owns(word) and parse(word).is_sweep_override():
                 raise Malformed(f"{word.lstrip('+')} cannot be swept: it is a setting of the whole command.")
         if typed.out:  # over the folder that a config file may name
             overrides += [f"hydra.{mode}.dir=${{oc.env:{OUT_VARIABLE}}}" for mode in ("run", "sweep")]
         master = composer.loader.load_configuration(typed.config_name, overrides, RunMode.MULTIRUN)
         _refuse_secrets_in(master)
-        controls = Controls.of(master)
+        controls = CommandOptions.of(master)
         if controls.out and not typed.out:
             os.environ[OUT_VARIABLE] = str(controls.folder())
         multirun = typed.multirun or master.hydra.mode == RunMode.MULTIRUN or controls.make_a_sweep
@@ -60,14 +60,14 @@ def run(words: Sequence[str]) -> int:
                 if multirun:
                     app.multirun(typed.config_name, _no_task, [*overrides, *carried, "hydra.mode=MULTIRUN"])
                 else:
-                    Session(folder, controls, single=True, site=Site(Joined(place)) if place else None).run(
+                    Session(folder, controls, single=True, site=Cluster(Joined(place)) if place else None).run(
                         [as_request(overrides, resolved(master))]
                     )
-        except Left as left:
+        except Detached as left:
             return left.code
-    from runner.reporting.conclude import conclude  # late: a refusal should not wait for the views
+    from runner.reporting.summarize import summarize  # late: a refusal should not wait for the views
 
-    code = conclude(folder)
+    code = summarize(folder)
     publish_if_tracked(folder, controls.tracking)
     return code
 

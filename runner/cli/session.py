@@ -5,7 +5,7 @@ import signal
 from collections.abc import Sequence
 from pathlib import Path
 
-from runner.cli.controls import Controls
+from runner.cli.command_options import CommandOptions
 from runner.cli.each_node import EachNode
 from runner.core.errors import BadInput
 from runner.core.point import Point, write_point
@@ -13,15 +13,16 @@ from runner.core.result import Result
 from runner.core.sweep import Sweep, refuse_used
 from runner.launch import drive
 from runner.launch.base import Launcher
-from runner.launch.freeze import Request, Site, freeze
 from runner.reporting.console import command, console
 from runner.reporting.dry_run import show_dry_run
 from runner.reporting.progress import progress
+from runner.resolve.freeze import Cluster, freeze
+from runner.resolve.request import Request
 from runner.tracking.options import remembered
 from runner.tracking.process import tracked
 
 
-class Left(Exception):
+class Detached(Exception):
     """The command ends with this code while the sweep is unfinished, on purpose."""
 
     def __init__(self, code: int) -> None:
@@ -34,10 +35,10 @@ class Session:
     def __init__(
         self,
         folder: str | Path,
-        controls: Controls,
+        controls: CommandOptions,
         *,
         single: bool = False,
-        site: Site | None = None,
+        site: Cluster | None = None,
     ) -> None:
         self.folder = Path(folder)
         self.sweep: Sweep | None = None
@@ -49,7 +50,7 @@ class Session:
         """A result for each request: that of its first repeat, which equal requests share."""
         if self.sweep is None:
             refuse_used(self.folder)
-        self._site = self._site or Site.of(requests)
+        self._site = self._site or Cluster.of(requests)
         controls = self._controls
         spread = EachNode(requests, self._site.launcher, controls.repeats) if controls.each_node else None
         requests = spread.requests if spread else requests
@@ -69,9 +70,9 @@ class Session:
         if len(new) < len(points):
             console.print(f"{len(points) - len(new)} of the {len(points)} points equal others, and run only once.")
         if controls.dry_run:
-            rehearse(sweep, self._site.launcher)
-            raise Left(0)
-        carry_out(sweep, self._site.launcher)
+            dry_run_sweep(sweep, self._site.launcher)
+            raise Detached(0)
+        run_sweep(sweep, self._site.launcher)
         answering = [keys[first] for first in spread.firsts] if spread else keys
         return [sweep.result(self._numbers[key]) for key in answering]
 
@@ -87,16 +88,16 @@ class Session:
         return self.sweep
 
 
-def rehearse(sweep: Sweep, launcher: Launcher) -> None:
+def dry_run_sweep(sweep: Sweep, launcher: Launcher) -> None:
     tasks = drive.group(sweep, launcher, [number for number, point in enumerate(sweep.points) if point.status is None])
     for number in (number for task in tasks for number in task):
         write_point(sweep.point_folder(number), sweep.points[number])
     if tasks:
-        launcher.rehearse(sweep, tasks)
+        launcher.dry_run(sweep, tasks)
     show_dry_run(sweep, launcher)
 
 
-def carry_out(sweep: Sweep, launcher: Launcher, *, again: bool = False, wait: bool | None = None) -> None:
+def run_sweep(sweep: Sweep, launcher: Launcher, *, again: bool = False, wait: bool | None = None) -> None:
     """Starts what is due and waits for it. Raises Left where the user, or `launcher.wait=false`, does not wait."""
     if wait is None:
         wait = not launcher.detached or sweep.points[0].spec["launcher"].get("wait", True)
@@ -125,7 +126,7 @@ def carry_out(sweep: Sweep, launcher: Launcher, *, again: bool = False, wait: bo
         console.print(f"  {command([verb, str(sweep.folder)])}")
     if remembered(sweep.folder).on:
         console.print("`resume` or `publish` sends their results to W&B.")
-    raise Left(code)
+    raise Detached(code)
 
 
 class Interrupted(Exception):

@@ -5,24 +5,24 @@ import shlex
 import time
 from collections.abc import Iterator, Sequence
 
-from runner.cli.session import Interrupted, Left, carry_out
-from runner.cli.words import parse
+from runner.cli.overrides import parse
+from runner.cli.session import Detached, Interrupted, run_sweep
 from runner.core.errors import BadInput
 from runner.core.sweep import Sweep
 from runner.launch import drive
-from runner.launch.freeze import Site
-from runner.reporting.conclude import conclude
 from runner.reporting.console import console
+from runner.reporting.summarize import summarize
+from runner.reporting.tune_table import show_outcome, show_round
+from runner.resolve.freeze import Cluster
 from runner.tracking.process import publish_if_tracked
 from runner.tuning.options import TuneOptions
 from runner.tuning.record import Outcome, read_tuning
-from runner.tuning.tune_table import show_outcome, show_round
 from runner.tuning.tuner import Tuner
 
 _LOCK = "tune"
 
 
-def carry_on(sweep: Sweep, tuner: Tuner, *, wait: bool | None = None) -> int:
+def run_tuning(sweep: Sweep, tuner: Tuner, *, wait: bool | None = None) -> int:
     """Gives the exit code: 0 where there is a winner, though some run may have failed, or the jobs were left to run."""
     folder, launcher = sweep.folder, tuner.site.launcher
     try:
@@ -32,7 +32,7 @@ def carry_on(sweep: Sweep, tuner: Tuner, *, wait: bool | None = None) -> int:
             # On a cluster each round may be resumed, and a layout that always crashes would hold up the next for ever.
             again = not launcher.detached or tuner.tuning.outcome is not None or _was_cancelled(sweep)
             tuner.tuning.model_copy(update={"outcome": None}).write(folder)
-            carry_out(sweep, launcher, again=again, wait=wait)
+            run_sweep(sweep, launcher, again=again, wait=wait)
             while not _was_cancelled(sweep):
                 decision = tuner.next_round(sweep)
                 if isinstance(decision, Outcome):
@@ -40,11 +40,11 @@ def carry_on(sweep: Sweep, tuner: Tuner, *, wait: bool | None = None) -> int:
                     break
                 show_round(decision, len(sweep.points))
                 sweep.extend(decision.points)
-                carry_out(sweep, launcher, wait=wait)
-    except Left as left:
+                run_sweep(sweep, launcher, wait=wait)
+    except Detached as left:
         return left.code
     console.print()
-    conclude(folder)
+    summarize(folder)
     show_outcome(sweep, tuning := read_tuning(folder))
     publish_if_tracked(folder)
     return int(tuning.outcome is None or tuning.outcome.winner is None or tuning.outcome.stop == "failures")
@@ -58,7 +58,7 @@ def resume_tuning(sweep: Sweep, words: Sequence[str], *, wait: bool) -> int:
         for one in map(parse, words)
     }
     tuning = tuning.model_copy(update={"options": TuneOptions.parse(tuning.options.model_dump() | changes)})
-    return carry_on(sweep, Tuner(sweep.folder, tuning, Site(drive.launcher_of(sweep))), wait=wait)
+    return run_tuning(sweep, Tuner(sweep.folder, tuning, Cluster(drive.launcher_of(sweep))), wait=wait)
 
 
 def cancel_tuning(sweep: Sweep) -> None:

@@ -1,12 +1,15 @@
 """The rules of a valid layout, written once for one RunSpec and for arrays of candidates."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 from runner.core.errors import BadInput, either
-from runner.core.spec import RunSpec
+from runner.core.overrides import format_value
+from runner.core.software import lacks_transformer_engine
+from runner.core.spec import DEGREES, RunSpec
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Rule:
 
 def only(key: str, allowed: Sequence[object], engine: str) -> Rule:
     """The rule of an engine that takes just some values of a key."""
-    choices = either(f"{key}={_typed(value)}" for value in allowed)
+    choices = either(f"{key}={format_value(value)}" for value in allowed)
     return Rule(
         key,
         f"{engine} needs {choices}",
@@ -105,6 +108,31 @@ WHOLE_ROUNDS = Rule(
 )
 """Of the interleaved schedule (Narayanan et al. 2021, section 2.2.2), which Megatron runs and plans assume."""
 
+RING_NEEDS_TRANSFORMER_ENGINE = Rule(
+    "cp",
+    "cp needs Transformer Engine",
+    lambda s: (s.cp == 1) | (not lacks_transformer_engine(dict(s.engine))),
+    "cp={s.cp} needs Transformer Engine, which is absent or switched off.",
+)
+
+
+def fill_degrees(settings: dict[str, Any]) -> None:
+    """Sets `dp` and `gpus`, each from the other."""
+    degrees = {key: settings.get(key, 1) for key in DEGREES if key != "dp"}
+    replica = math.prod(degrees.values())
+    product = " * ".join(f"{key}={degree}" for key, degree in degrees.items() if degree > 1) or "tp=1"
+    gpus, dp, ep = settings.get("gpus"), settings.get("dp"), settings.get("ep", 1)
+    if gpus and dp and gpus != replica * dp:
+        raise BadInput(
+            f"gpus={gpus} is not {product} * dp={dp}, which is {replica * dp}. Give only one of gpus and dp."
+        )
+    if gpus and gpus % replica:
+        nearest = either(f"gpus={n * replica}" for n in (gpus // replica, gpus // replica + 1) if n)
+        raise BadInput(f"gpus={gpus} is not a multiple of {product}. Try {nearest}.")
+    # With neither given: the fewest replicas over which the experts can spread.
+    settings["dp"] = dp or (gpus // replica if gpus else ep // math.gcd(ep, replica // degrees["pp"]))
+    settings["gpus"] = replica * settings["dp"]
+
 
 def enforce(rules: Iterable[Rule], spec: RunSpec) -> None:
     """Refuses a spec by the first rule that it breaks, with the nearest values that would do."""
@@ -112,7 +140,7 @@ def enforce(rules: Iterable[Rule], spec: RunSpec) -> None:
     for rule in rules:
         if not rule.holds(spec):
             nearest = _nearest(rule.key, [other for other in rules if other is rule or other.holds(spec)], spec)
-            advice = f" Try {either(f'{rule.key}={_typed(value)}' for value in nearest)}." if nearest else ""
+            advice = f" Try {either(f'{rule.key}={format_value(value)}' for value in nearest)}." if nearest else ""
             raise BadInput(rule.fault.format(s=spec) + advice)
 
 
@@ -131,7 +159,3 @@ def _nearest(key: str, rules: list[Rule], spec: RunSpec) -> list[Any]:
     reach, lowest = 1024, 0 if key == "zero" else 1
     below = [*range(given - 1, max(given - reach, lowest) - 1, -1), *range(min(given - reach, reach), 0, -1)]
     return first_valid(below) + first_valid(range(given + 1, 4 if key == "zero" else given + reach))
-
-
-def _typed(value: object) -> str:
-    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -69,7 +69,7 @@ def _keys_at(record: Any, path: list[str]) -> list[str]:
     return list(record.model_fields)
 
 
-class Choice(Record):
+class PluginConfig(Record):
     """The chosen engine or launcher with its options, stored so that it opens where that plugin is absent."""
 
     model_config = ConfigDict(extra="allow")

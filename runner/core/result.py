@@ -6,13 +6,14 @@ from pydantic import Field
 
 from runner.core.record import Record
 from runner.core.secrets import blanked_override, scrub, without_secrets
+from runner.core.workloads import WORKLOADS
 
 FORMAT = 1
 Status = Literal["ok", "estimated", "invalid", "pruned", "oom", "timeout", "diverged", "cancelled", "crashed"]
 SUCCESSES = ("ok", "estimated")
-FINDINGS = ("invalid", "pruned", "oom")
+INFEASIBLE = ("invalid", "pruned", "oom")
 """Failures of a single run that are answers in a sweep."""
-ACCIDENTS = ("cancelled", "crashed", "timeout")
+RETRYABLE = ("cancelled", "crashed", "timeout")
 """Endings that `resume` runs again."""
 
 
@@ -50,7 +51,7 @@ class Result(Measurement):
     @property
     def time_key(self) -> str:
         """The name of the time by which runs of this workload are ranked."""
-        return "latency_s" if self.spec.get("workload") in ("generate", "serve") else "step_time_s"
+        return WORKLOADS.get(str(self.spec.get("workload")), WORKLOADS["train"]).time_metric
 
     def shown(self) -> "Result":
         """For a page, a table or W&B. An earlier release may have stored a secret that would now be refused."""

@@ -6,14 +6,27 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+from runner.core.errors import BadInput
 from runner.core.layout import COMMON_RULES, Rule
+from runner.core.model import Model
+from runner.core.overrides import format_value
 from runner.core.parameters import describe
 from runner.core.paths import CHECKOUT
 from runner.core.plugins import load_plugin
 from runner.core.record import Record
-from runner.core.result import Measurement
-from runner.core.spec import RunSpec
+from runner.core.result import Measurement, Result
+from runner.core.spec import KNOBS, RunSpec
 from runner.engines.collect import collect_steps
+
+DEFAULT_ARCH = "qwen2vl"
+FIRST_KNOBS = frozenset(
+    (
+        *("tp", "pp", "vpp", "cp", "sp", "ep", "dp", "zero", "sequence_parallel", "recompute", "micro_batch"),
+        *("precision", "global_batch", "seq_len", "visual_tokens", "images", "batch", "input_len", "output_len"),
+        *("max_ttft_s", "max_tpot_s", "rate", "concurrency", "requests", "length_spread"),
+    )
+)
+"""What an engine implements unless it says otherwise. Never add to it: engines that exist know no later knob."""
 
 
 class EngineOptions(Record):
@@ -57,6 +70,10 @@ class Engine:
     workloads: ClassVar[tuple[str, ...]] = ("train",)
     """The first is the default."""
     precisions: ClassVar[tuple[str, ...]] = ("fp32", "fp16", "bf16")
+    knobs: ClassVar[frozenset[str]] = FIRST_KNOBS
+    """The top-level knobs that it implements. Any other must be off. It takes a switch of Software by its Options."""
+    framework: ClassVar[str | None] = None
+    """What the estimator costs it as: a name from estimate/data/frameworks.toml."""
     rules: ClassVar[tuple[Rule, ...]] = ()
     """Its own rules of a valid layout, besides the common ones."""
     packages: ClassVar[tuple[str, ...]] = ()
@@ -67,8 +84,10 @@ class Engine:
     """The command that brings them."""
     measures: ClassVar[bool] = True
     """False for an engine that starts no process, whose result is the prediction alone."""
-    offered: ClassVar[bool] = True
-    """False for one that only a verb starts."""
+    hidden: ClassVar[bool] = False
+    """True for one that only a verb starts."""
+    supports_fake_collectives: ClassVar[bool] = False
+    """Whether `profile` can run one rank of it alone."""
 
     def defaults(self, given: Mapping[str, Any], typed: Collection[str]) -> Mapping[str, Any]:
         """Top-level values to use over the common defaults.
@@ -102,13 +121,21 @@ class Engine:
     def check_installed(self, spec: RunSpec) -> None:
         """Raises BadInput where its installation cannot serve a run that is about to start. A plan does not ask."""
 
-    def unheard(self, spec: RunSpec) -> Collection[str]:
-        """Layout keys that do not reach what it runs. A search leaves them alone, or it would rank noise."""
-        return ()
+    def searchable(self, spec: RunSpec) -> Collection[str]:
+        """The knobs that reach what it runs. A search leaves the others off, or it would rank noise."""
+        return implemented(self)
 
     def predictable(self, spec: RunSpec) -> bool:
         """False where the engine runs something other than the model that the spec describes."""
         return True
+
+    def unmodelled(self, spec: RunSpec) -> Sequence[str]:
+        """The settings, as they were typed, that change the job in a way that the spec does not describe."""
+        return ()
+
+    def export(self, spec: RunSpec, result: Result | None) -> Mapping[str, str]:
+        """What a real job needs to run this layout: the text of each file, by its name."""
+        return {}
 
     def describe(self, spec: RunSpec) -> dict[str, Any]:
         """The `model` block of the result: what the engine really builds."""
@@ -132,6 +159,35 @@ class Engine:
 def load_engine(name: str) -> Engine:
     engine: Engine = load_plugin("engine", name)()
     return engine
+
+
+def implemented(engine: Engine) -> frozenset[str]:
+    """The keys of all its knobs, with the switches under `engine.`."""
+    switches = {f"engine.{name}" for name in engine.Options.model_fields}
+    return engine.knobs | {key for key in KNOBS if ".".join(key.split(".")[:2]) in switches}
+
+
+def refuse_unimplemented(engine: Engine, spec: RunSpec) -> None:
+    """Not a method, so that no engine can leave it out."""
+    for key, knob in KNOBS.items():
+        if knob.role != "software" and key not in engine.knobs and not knob.is_off(value := knob.of(spec)):
+            raise BadInput(
+                f"engine={spec.engine.name} does not implement {key}, so it cannot run {key}={format_value(value)}. "
+                "Leave it out, or choose another engine."
+            )
+
+
+def why_unpredicted(spec: RunSpec) -> str | None:
+    """Why this run gets no prediction, no MFU and no place in a calibration, if so."""
+    engine = load_engine(spec.engine.name)
+    if settings := engine.unmodelled(spec):
+        return f"the estimator does not know what {', '.join(settings)} {'does' if len(settings) == 1 else 'do'}"
+    return None if engine.predictable(spec) else f"engine={spec.engine.name} does not run the model of `arch` here"
+
+
+def untouched_default_arch(arch: Model, typed: Collection[str]) -> bool:
+    """Whether the model is only there because the root config names it."""
+    return arch.name == DEFAULT_ARCH and not any(key.partition(".")[0] == "arch" for key in typed)
 
 
 def interpreter(spec: RunSpec) -> str:

@@ -89,9 +89,9 @@ def probe_torch(python: str) -> Torch:
     return Torch(Build("rocm", "amd") if hip else BUILDS["cpu"], 0)
 
 
-def _ask(python: str, question: str, *words: str) -> list[Any]:
+def _ask(python: str, space: str, *words: str) -> list[Any]:
     try:
-        asked = [python, "-c", question, *words]
+        asked = [python, "-c", space, *words]
         answer = subprocess.run(asked, capture_output=True, check=True, timeout=60, stdin=subprocess.DEVNULL).stdout
         return list(json.loads(answer.splitlines()[-1]))
     except OSError as error:

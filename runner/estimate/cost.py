@@ -10,14 +10,14 @@ from runner.estimate.generation import Generation
 from runner.estimate.intervals import interval
 from runner.estimate.layouts import Layouts, take
 from runner.estimate.setting import Setting, capacity_gib
-from runner.estimate.step import cut
+from runner.estimate.step import shard_step
 from runner.estimate.step_memory import step_memory
 from runner.estimate.step_time import StepTime
-from runner.estimate.values import GIB, Values, larger, pick, smaller, some
+from runner.estimate.values import GIB, Values, any_, maximum, minimum, where
 
 CHUNK = 8192
 """Layouts worked on at once, so that the intermediate arrays stay in the processor's cache."""
-UNKNOWN_STACK_MARGIN = 1.2
+UNKNOWN_FRAMEWORK_MARGIN = 1.2
 """A framework that we have never seen may need less memory than ours by this factor."""
 
 
@@ -74,16 +74,17 @@ def estimate(setting: Setting, layouts: Layouts) -> Estimate:
 def evaluate(setting: Setting, layouts: Layouts) -> Estimate:
     """In one piece, so the setting may hold arrays too. A value that all layouts share may stay a plain number."""
     layouts = layouts.as_floats()
+    setting = setting.switched(layouts)
     has_gib = capacity_gib(setting, layouts.gpus)
     if setting.workload == "generate":
         generated = Generation(setting, layouts).estimate()
         breakdown_s, memory_bytes = generated.breakdown_s, generated.memory_bytes
     else:
-        step = cut(setting, layouts)
+        step = shard_step(setting, layouts)
         breakdown_s, memory_bytes = StepTime(step).breakdown(), step_memory(step)
     share = _profiled_share(setting, layouts, sum(breakdown_s.values())) if setting.profiled else None
     slowdown = setting.constants.slowdown
-    if some(slowdown != 1):
+    if any_(slowdown != 1):
         breakdown_s = {name: seconds * slowdown for name, seconds in breakdown_s.items()}
     time_s = sum(breakdown_s.values())
     memory_gib = {name: part_bytes / GIB for name, part_bytes in memory_bytes.items()}
@@ -92,11 +93,13 @@ def evaluate(setting: Setting, layouts: Layouts) -> Estimate:
     allocated_gib = reserved_gib - memory_gib["reserve"]
     common = (time_s, *interval(setting, breakdown_s, time_s, share), breakdown_s, memory_gib)
     sizes = (allocated_gib, reserved_gib, device_gib)
-    limit_gib = has_gib * pick(setting.stack.known, 1.0, UNKNOWN_STACK_MARGIN)
+    limit_gib = has_gib * where(setting.framework.known, 1.0, UNKNOWN_FRAMEWORK_MARGIN)
     if setting.workload != "generate":
         # Tensors alone must not fit, which leaves the reserve and the context as a margin for our error.
         # Where users choose which modules selective recompute covers, they may drop half of the activations more.
-        open_gib = step.selective_recompute * (setting.stack.selective == "pointwise") * memory_gib["activations"] / 2
+        open_gib = (
+            step.selective_recompute * (setting.framework.selective == "pointwise") * memory_gib["activations"] / 2
+        )
         verdicts = device_gib <= has_gib, allocated_gib - open_gib > limit_gib
         return Estimate(*common, *sizes, *verdicts, profiled_share=share)
     fits, hopeless = generated.largest_batch >= layouts.batch, generated.least_bytes / GIB > limit_gib
@@ -106,13 +109,13 @@ def evaluate(setting: Setting, layouts: Layouts) -> Estimate:
 
 def _profiled_share(setting: Setting, layouts: Layouts, time_s: Values) -> Values:
     """How much the time would grow if all that was timed did. So what is hidden behind other work counts for little."""
-    from runner.estimate.profile.applied import NUDGE, nudged
+    from runner.estimate.measured.applied import NUDGE, nudged
 
     if setting.workload == "generate":
         grown_s = Generation(nudged(setting), layouts).estimate().breakdown_s
     else:
-        grown_s = StepTime(cut(nudged(setting), layouts)).breakdown()
-    return smaller(larger((sum(grown_s.values()) / time_s - 1) / NUDGE, 0.0), 1.0)
+        grown_s = StepTime(shard_step(nudged(setting), layouts)).breakdown()
+    return minimum(maximum((sum(grown_s.values()) / time_s - 1) / NUDGE, 0.0), 1.0)
 
 
 def _combine(estimates: Sequence[Estimate], combine: Callable[[Sequence[Values]], Values]) -> Estimate:

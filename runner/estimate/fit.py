@@ -6,15 +6,15 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from runner.estimate.batch import gathered
-from runner.estimate.columns import MEMORY_KEYS
 from runner.estimate.constants import Calibration, Constants, definitions
 from runner.estimate.cost import evaluate
 from runner.estimate.layouts import Layouts
 from runner.estimate.predict import figures
-from runner.estimate.runs import Run
 from runner.estimate.setting import Setting, capacity_gib
 from runner.estimate.values import Values
+from runner.tables.columns import MEMORY_KEYS
+from runner.tables.predict import gathered
+from runner.tables.runs import Run
 
 Floats = NDArray[np.float64]
 NOISE = 0.05

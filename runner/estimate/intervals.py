@@ -1,7 +1,7 @@
 """How far a time may be off. Each part has its own doubt, so an estimate that rests on doubtful parts is less sure."""
 
 from runner.estimate.setting import Setting
-from runner.estimate.values import Values, exp, larger, some
+from runner.estimate.values import Values, any_, exp, maximum
 
 Z_90 = 1.645
 # Standard deviations of a part's logarithm. Their common scale is fitted, and is in the calibration.
@@ -15,7 +15,7 @@ THROTTLE_DOUBT = 0.2
 """Times the share of ample power that the device lacks: cooling and the data decide how far its clock falls."""
 EXPERTS_DOUBT = 0.1
 NARROW_DOUBT = 0.04
-UNKNOWN_STACK_DOUBT = {"train": 0.1, "forward": 0.1, "generate": 0.22}
+UNKNOWN_FRAMEWORK_DOUBT = {"train": 0.1, "forward": 0.1, "generate": 0.22}
 GUESS_DOUBT = 0.04
 AMD_DOUBT = 0.12
 CPU_DOUBT = 0.7
@@ -28,8 +28,8 @@ def doubt(setting: Setting, breakdown_s: dict[str, Values], time_s: Values, prof
 
     Doubts about the device's own speed hold only for the share of the time that no profile has sampled.
     """
-    parts_s2 = sum((PART_DOUBT[name] * seconds) ** 2 for name, seconds in breakdown_s.items() if some(seconds))
-    lacking = larger(1 - setting.device.watts_per_tflops / setting.constants.ample_watts_per_tflops, 0.0)
+    parts_s2 = sum((PART_DOUBT[name] * seconds) ** 2 for name, seconds in breakdown_s.items() if any_(seconds))
+    lacking = maximum(1 - setting.device.watts_per_tflops / setting.constants.ample_watts_per_tflops, 0.0)
     of_device = (
         (THROTTLE_DOUBT * lacking) ** 2
         + NARROW_DOUBT**2 * (setting.device.weight_bytes < setting.device.value_bytes)
@@ -45,7 +45,7 @@ def doubt(setting: Setting, breakdown_s: dict[str, Values], time_s: Values, prof
         COMMON_DOUBT**2
         + of_device
         + EXPERTS_DOUBT**2 * (setting.shape.moe_layers > 0)
-        + UNKNOWN_STACK_DOUBT[setting.workload] ** 2 * (1 - setting.stack.known)
+        + UNKNOWN_FRAMEWORK_DOUBT[setting.workload] ** 2 * (1 - setting.framework.known)
         + GUESS_DOUBT**2 * setting.guesses
     )
     return (parts_s2 / (time_s * time_s) + rest) ** 0.5

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from runner.estimate.constants import Constants
 from runner.estimate.device import Device
+from runner.estimate.frameworks import Framework
 from runner.estimate.operators import Attention, CachedAttention, Linear, Operator, Pointwise, Product
-from runner.estimate.stacks import Stack
-from runner.estimate.values import Values, ceil, larger, pick, smaller, smooth_maximum, some
+from runner.estimate.values import Values, any_, ceil, maximum, minimum, smooth_maximum, where
 
 TILE_VALUES = 128 * 256
 """Outputs that one compute unit works on at a time."""
@@ -35,27 +35,27 @@ class Pass(NamedTuple):
 class Kernels:
     """Analytic operator times. Measured ones take their place in a subclass."""
 
-    def __init__(self, device: Device, stack: Stack, constants: Constants, gpus: Values) -> None:
-        self.device, self.stack, self.constants = device, stack, constants
-        share = pick(device.cpu, 1 / gpus, 1.0) if some(device.cpu) else 1.0
-        power = smaller(device.watts_per_tflops / constants.ample_watts_per_tflops, 1.0)
+    def __init__(self, device: Device, framework: Framework, constants: Constants, gpus: Values) -> None:
+        self.device, self.framework, self.constants = device, framework, constants
+        share = where(device.cpu, 1 / gpus, 1.0) if any_(device.cpu) else 1.0
+        power = minimum(device.watts_per_tflops / constants.ample_watts_per_tflops, 1.0)
         clock = share * power**constants.power_exponent
         best = clock * device.matmul_fraction * constants.matmul_efficiency
-        narrow = pick(device.quantises_inputs, constants.narrow_efficiency, 1.0)
+        narrow = where(device.quantises_inputs, constants.narrow_efficiency, 1.0)
         self._wide_flops_s = device.peak_flops_s * best
         self._block_flops_s = device.block_peak_flops_s * best * narrow
         portable = AMPERE_MATMUL_FRACTION * device.portable_fraction
         # Kernels that cannot reach the chip's peak do not reach its power limit either.
-        portable = smaller(share * portable, clock * device.matmul_fraction) * constants.portable_attention_efficiency
-        portable = portable * pick(stack.attention_kernel == "first", constants.first_flash_efficiency, 1.0)
-        native = pick(
+        portable = minimum(share * portable, clock * device.matmul_fraction) * constants.portable_attention_efficiency
+        portable = portable * where(framework.attention_kernel == "first", constants.first_flash_efficiency, 1.0)
+        native = where(
             device.portable_fraction < 1, clock * device.matmul_fraction * constants.attention_efficiency, portable
         )
-        self._flash_flops_s = device.peak_flops_s * pick(stack.attention_kernel == "native", native, portable)
+        self._flash_flops_s = device.peak_flops_s * where(framework.attention_kernel == "native", native, portable)
         self._memory_bytes_s = share * device.memory_bytes_s
         self._product_bytes_s = self._memory_bytes_s * constants.memory_efficiency
         self._pointwise_bytes_s = self._memory_bytes_s * constants.pointwise_efficiency
-        self.dispatch_s = self.ends_dispatch_s = constants.dispatch_s * stack.dispatches / device.host_speed
+        self.dispatch_s = self.ends_dispatch_s = constants.dispatch_s * framework.dispatches / device.host_speed
         """Host time for an operator in one pass: in a block, and in the embedding or head."""
 
     def run(self, operators: Iterable[Operator], *, backward: bool) -> Pass:
@@ -97,7 +97,7 @@ class Kernels:
 
     def update(self, parameters: Values) -> Values:
         """The optimizer's step, on the device."""
-        return self.stream(parameters * self.stack.optimizer_traffic_bytes, 20.0)
+        return self.stream(parameters * self.framework.optimizer_traffic_bytes, 20.0)
 
     def step_host_s(self, layers: Values) -> Values:
         """What the host adds to that step."""
@@ -112,13 +112,13 @@ class Kernels:
         constants = self.constants
         wave = TILE_VALUES * self.device.compute_units
         # Under one wave, libraries turn to smaller tiles or split the depth, which wins some of it back.
-        outputs = outputs + constants.tail_waves * (smaller(outputs, wave) * wave) ** 0.5 * (1 - self.device.cpu)
+        outputs = outputs + constants.tail_waves * (minimum(outputs, wave) * wave) ** 0.5 * (1 - self.device.cpu)
         math_s = outputs * (depth + constants.ramp_depth) * (2 / flops_s)
         memory_s = moved_bytes / self._product_bytes_s
         return (math_s * math_s + memory_s * memory_s) ** 0.5 + constants.product_latency_s
 
     def _linear_products(self, op: Linear, *, backward: bool) -> Values:
-        device, stack, value_bytes = self.device, self.stack, self.device.value_bytes
+        device, framework, value_bytes = self.device, self.framework, self.device.value_bytes
         rows = op.rows * op.groups
         inputs, outputs, weights = rows * op.inputs, rows * op.outputs, op.inputs * op.outputs * op.groups
         flops_s, weight_bytes = self._wide_flops_s, value_bytes
@@ -128,7 +128,7 @@ class Kernels:
         moved_bytes = activation_bytes + weights * weight_bytes
         if not backward:
             return self._product(outputs, op.inputs, moved_bytes, flops_s)
-        summed_bytes = pick(stack.fused_accumulation, 2 * stack.gradient_bytes, value_bytes)
+        summed_bytes = where(framework.fused_accumulation, 2 * framework.gradient_bytes, value_bytes)
         seconds = self._product(inputs, op.outputs, moved_bytes, flops_s)
         return seconds + self._product(weights, op.rows, activation_bytes + weights * summed_bytes, flops_s)
 
@@ -136,25 +136,25 @@ class Kernels:
         return (self.product(op, backward=backward) + self._beside_products(op, backward=backward)) * op.kernels
 
     def _beside_products(self, op: Linear, *, backward: bool) -> Values:
-        device, stack, value_bytes = self.device, self.stack, self.device.value_bytes
+        device, framework, value_bytes = self.device, self.framework, self.device.value_bytes
         seconds = 0.0
-        if backward and some(unfused := 1 - stack.fused_accumulation):
-            sum_bytes = value_bytes + 2 * smaller(stack.gradient_bytes, 4.0)
+        if backward and any_(unfused := 1 - framework.fused_accumulation):
+            sum_bytes = value_bytes + 2 * minimum(framework.gradient_bytes, 4.0)
             seconds = seconds + self.stream(op.inputs * op.outputs * op.groups * (unfused * sum_bytes), unfused)
-        if op.quantised and some(device.quantises_inputs):
+        if op.quantised and any_(device.quantises_inputs):
             inputs, outputs = op.rows * op.groups * op.inputs, op.rows * op.groups * op.outputs
             # Training writes each operand and its transpose: the input forward, the output's gradient backward.
             cast_bytes = (value_bytes + 1) * inputs
             if backward:
                 cast_bytes = inputs + (value_bytes + 2) * outputs
-            seconds = seconds + device.quantises_inputs * (1 - stack.fused_cast) * self.stream(cast_bytes, 1.0)
+            seconds = seconds + device.quantises_inputs * (1 - framework.fused_cast) * self.stream(cast_bytes, 1.0)
         return seconds
 
     def _attention(self, op: Attention, *, backward: bool) -> Values:
-        flash = self.stack.flash_attention
-        flash_s = self.product(op, backward=backward) if some(flash) else 0.0
-        unfused_s = self._unfused(op, backward=backward) if some(1 - flash) else 0.0
-        return pick(flash, flash_s, unfused_s)
+        flash = self.framework.flash_attention
+        flash_s = self.product(op, backward=backward) if any_(flash) else 0.0
+        unfused_s = self._unfused(op, backward=backward) if any_(1 - flash) else 0.0
+        return where(flash, flash_s, unfused_s)
 
     def _flash(self, op: Attention, *, backward: bool) -> Values:
         """The backward pass has five products to the forward's two, since it makes the scores again."""
@@ -162,8 +162,8 @@ class Kernels:
         # Heads are padded to a multiple of 32, and the softmax costs as much for a narrow head as for a wide one.
         width = 0.8 * 32 * (ceil(op.qk_dim / 32) + ceil(op.v_dim / 32)) + 0.2 * 256
         waves = heads * op.queries / (QUERY_BLOCK * self.device.compute_units)
-        pairs = heads * (op.pairs + op.queries * smaller(constants.attention_ramp_keys, op.queries))
-        seconds = pairs * (1 + constants.tail_waves / larger(waves, 0.25)) * (2 * width / self._flash_flops_s)
+        pairs = heads * (op.pairs + op.queries * minimum(constants.attention_ramp_keys, op.queries))
+        seconds = pairs * (1 + constants.tail_waves / maximum(waves, 0.25)) * (2 * width / self._flash_flops_s)
         if backward:
             return seconds * (2.5 / constants.attention_backward_efficiency) + 3 * constants.kernel_latency_s
         return seconds + constants.kernel_latency_s
@@ -178,7 +178,7 @@ class Kernels:
         to_scores_s = self._product(scores, dim, moved_bytes, self._wide_flops_s)
         from_scores_s = self._product(vectors, depth, moved_bytes, self._wide_flops_s)
         # Dropout is a pass of its own, and so is a mask outside the softmax (Megatron's forward_torch_softmax).
-        further_bytes = op.dropout * (2 * value_bytes + 1) + (1 - self.stack.fused_softmax) * 2 * value_bytes
+        further_bytes = op.dropout * (2 * value_bytes + 1) + (1 - self.framework.fused_softmax) * 2 * value_bytes
         if backward:
             pointwise_bytes = scores * (3 * value_bytes + further_bytes) + 2 * vectors * value_bytes
             return to_scores_s + 3 * from_scores_s + self.stream(pointwise_bytes, 4.0)
@@ -187,10 +187,12 @@ class Kernels:
 
     def _cached_attention(self, op: CachedAttention) -> Values:
         constants, units, group = self.constants, self.device.compute_units, op.heads / op.kv_heads
-        grouped = self.stack.grouped_decode * pick(self.stack.only_group, group == self.stack.only_group, 1.0)
+        grouped = self.framework.grouped_decode * where(
+            self.framework.only_group, group == self.framework.only_group, 1.0
+        )
         values = op.sequences * op.keys * op.cache_width
         memory_s = values * self.device.kv_bytes / (self._memory_bytes_s * constants.cache_efficiency)
         # A kernel that gives each head of each sequence one block cannot fill the chip with few of them.
-        by_head_s = values * group / (smaller(units, op.sequences * op.heads) * constants.cache_values_s)
-        math_s = pick(grouped, 2 * values * group / self._flash_flops_s, by_head_s)
-        return larger(memory_s, math_s) + op.kernels * constants.kernel_latency_s
+        by_head_s = values * group / (minimum(units, op.sequences * op.heads) * constants.cache_values_s)
+        math_s = where(grouped, 2 * values * group / self._flash_flops_s, by_head_s)
+        return maximum(memory_s, math_s) + op.kernels * constants.kernel_latency_s

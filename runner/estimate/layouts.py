@@ -1,41 +1,45 @@
 """Many layouts of one piece of work, as a struct of arrays."""
 
-from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from runner.core.spec import RunSpec
+from runner.core.spec import KNOBS, LAYOUT_KNOBS, RunSpec
 from runner.estimate.values import Values
 
+_WORK = ("global_batch", "seq_len", "batch", "input_len", "output_len")
+_FIELDS = {knob.name: knob for knob in (*LAYOUT_KNOBS, *map(KNOBS.__getitem__, _WORK))}
+_DEFAULTS = {name: 1 if knob.off is None and knob.role != "software" else knob.off for name, knob in _FIELDS.items()}
+KEYS = tuple(_FIELDS)
 
-@dataclass(frozen=True)
+
 class Layouts:
-    """Each field means what it does in RunSpec, and is one value or a 1-D array. Layouts must be valid."""
+    """It has a field for each knob that a search may choose, and for the size of the work. Layouts must be valid.
 
-    tp: Values = 1
-    pp: Values = 1
-    vpp: Values = 1
-    cp: Values = 1
-    sp: Values = 1
-    ep: Values = 1
-    dp: Values = 1
-    zero: Values = 0
-    sequence_parallel: Values = False
-    recompute: Values = "none"
-    micro_batch: Values = 1
+    Each means what it does in RunSpec, and is one value or a 1-D array. `batch` is shared among the `dp` replicas. A
+    switch of the software, such as `optimizer_offload`, is None where the setting decides.
+    """
 
-    global_batch: Values = 1
-    seq_len: Values = 1
-    batch: Values = 1
-    """Requests in all, shared among the `dp` replicas."""
-    input_len: Values = 1
-    output_len: Values = 1
+    def __init__(self, **values: Values) -> None:
+        self.__dict__ = _DEFAULTS | values
+        if len(self.__dict__) > len(_DEFAULTS):
+            raise TypeError(f"Layouts has no field {min(values.keys() - _DEFAULTS.keys())}.")
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Values: ...
+
+    def __repr__(self) -> str:
+        return f"Layouts({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 
     @classmethod
     def of(cls, spec: RunSpec, **varied: Values) -> Self:
-        """The spec's own layout, with arrays or other values for the keys in `varied`."""
-        return cls(**{key: value for key in KEYS if (value := getattr(spec, key)) is not None} | varied)
+        """The spec's own layout, with arrays or other values for the fields in `varied`."""
+        own = {name: getattr(spec, name) for name, knob in _FIELDS.items() if knob.role != "software"}
+        return cls(**{name: value for name, value in own.items() if value is not None} | varied)
+
+    def replace(self, **changes: Values) -> Self:
+        return type(self)(**vars(self) | changes)
 
     @property
     def gpus(self) -> Values:
@@ -50,10 +54,11 @@ class Layouts:
 
     def as_floats(self) -> Self:
         """Products of sizes overflow integers, and mixed arrays are slow."""
-        return type(self)(**{key: value if key == "recompute" else value * 1.0 for key, value in vars(self).items()})
+        return type(self)(**{key: value if _is_no_number(value) else value * 1.0 for key, value in vars(self).items()})
 
 
-KEYS = tuple(field.name for field in fields(Layouts))
+def _is_no_number(value: Values) -> bool:
+    return value is None or type(value) is str or (type(value) is np.ndarray and value.dtype.kind == "U")
 
 
 def take(value: Values, index: Any) -> Values:

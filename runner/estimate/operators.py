@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from runner.estimate.device import Device
+from runner.estimate.frameworks import Framework
 from runner.estimate.shape import Shape, Tower
-from runner.estimate.stacks import Stack
-from runner.estimate.values import Values, ceil, larger, pick, smaller, some
+from runner.estimate.values import Values, any_, ceil, maximum, minimum, where
 
 
 class Linear(NamedTuple):
@@ -66,7 +66,7 @@ Operator = Product | Pointwise
 
 
 @dataclass(frozen=True)
-class Shard:
+class LocalBatch:
     """One rank's part of one forward pass."""
 
     sequences: Values
@@ -83,7 +83,7 @@ class Shard:
 
 def local_heads(shape: Shape, tp: Values) -> tuple[Values, Values]:
     """Query and KV heads of a tensor-parallel rank. Past one KV head a rank, each is copied."""
-    return shape.heads / tp, larger(shape.kv_heads / tp, 1.0)
+    return shape.heads / tp, maximum(shape.kv_heads / tp, 1.0)
 
 
 def qkv_width(shape: Shape, tp: Values) -> Values:
@@ -94,45 +94,49 @@ def qkv_width(shape: Shape, tp: Values) -> Values:
 def cache_width(shape: Shape, tp: Values) -> Values:
     """Values that a rank caches for a token in a layer. Latent attention's cache is whole on every rank."""
     per_head = local_heads(shape, tp)[1] * (shape.head_dim + shape.v_head_dim)
-    return pick(shape.kv_lora_rank, shape.kv_lora_rank + shape.rope_head_dim, per_head)
+    return where(shape.kv_lora_rank, shape.kv_lora_rank + shape.rope_head_dim, per_head)
 
 
-def dropout(shape: Shape, stack: Stack) -> Values:
-    return stack.dropout * (1 - shape.gated_mlp) * (1 - shape.rotary)
+def dropout(shape: Shape, framework: Framework) -> Values:
+    return framework.dropout * (1 - shape.gated_mlp) * (1 - shape.rotary)
 
 
-def unfused_activation(shape: Shape, stack: Stack) -> Values:
+def unfused_activation(shape: Shape, framework: Framework) -> Values:
     """Whether the MLP's activation is a product that keeps a factor of its own."""
-    return (shape.gated_mlp + shape.quick_gelu) * (1 - stack.fused_activation)
+    return (shape.gated_mlp + shape.quick_gelu) * (1 - framework.fused_activation)
 
 
 def causal_pairs(shape: Shape, tokens: Values) -> Values:
     """Half the square, less the corner that a window leaves out; a mean over the layers."""
-    beyond = larger(tokens - shape.window, 0.0)
+    beyond = maximum(tokens - shape.window, 0.0)
     return (tokens * tokens - shape.window_share * beyond * beyond) / 2
 
 
-def attention(shape: Shape, shard: Shard, queries: Values, pairs: Values, square: Values, drops: Values) -> Attention:
+def attention(
+    shape: Shape, shard: LocalBatch, queries: Values, pairs: Values, square: Values, drops: Values
+) -> Attention:
     """Under Ulysses a rank has whole sequences and a share of the heads, rounded up."""
     heads, kv_heads = local_heads(shape, shard.tp)
-    if some(shard.sp > 1):
+    if any_(shard.sp > 1):
         heads, kv_heads = ceil(heads / shard.sp), ceil(kv_heads / shard.sp)
     dims = shape.head_dim, shape.v_head_dim
     return Attention("attention", shard.sequences, queries, pairs, square, heads, kv_heads, *dims, drops)
 
 
-def around_attention(shape: Shape, shard: Shard, device: Device, stack: Stack, drops: Values) -> list[Operator]:
+def around_attention(
+    shape: Shape, shard: LocalBatch, device: Device, framework: Framework, drops: Values
+) -> list[Operator]:
     """All of a block but attention itself and the MLP."""
     heads, kv_heads = local_heads(shape, shard.tp)
     state_bytes = shard.residual_tokens * (shape.hidden * device.value_bytes)
     qk_bytes = shard.tokens * (heads + kv_heads) * (shape.head_dim * device.value_bytes)
     # An eager RMS norm widens, squares, averages, scales, narrows and weighs, each in a pass of its own.
-    eager_norm = shape.rms_norm * (1 - stack.fused_norm)
+    eager_norm = shape.rms_norm * (1 - framework.fused_norm)
     norm_passes, norm_kernels = 2 + 16 * eager_norm, 1 + 6 * eager_norm
     # An eager rotation negates, joins, multiplies twice and adds.
-    rotated_bytes = qk_bytes * (shape.rotary * pick(stack.fused_rotation, 2, 10))
+    rotated_bytes = qk_bytes * (shape.rotary * where(framework.fused_rotation, 2, 10))
     # Unfused, each of the two sums follows a pass for the bias and one for dropout.
-    loose_passes = 2 * (1 - stack.fused_residual) * (shape.mlp_bias + drops)
+    loose_passes = 2 * (1 - framework.fused_residual) * (shape.mlp_bias + drops)
     operators: list[Operator] = [
         Pointwise(
             "norm",
@@ -146,42 +150,45 @@ def around_attention(shape: Shape, shard: Shard, device: Device, stack: Stack, d
         ),
         # Queries, keys and values are split and laid out for the kernel, and their gradients joined again.
         Pointwise(
-            "rotation", rotated_bytes, rotated_bytes + 3 * qk_bytes, shape.rotary * pick(stack.fused_rotation, 2, 10)
+            "rotation",
+            rotated_bytes,
+            rotated_bytes + 3 * qk_bytes,
+            shape.rotary * where(framework.fused_rotation, 2, 10),
         ),
         *_to_heads(shape, shard),
         Linear("attention_out", shard.tokens, heads * shape.v_head_dim, shape.hidden),
     ]
-    if some(expands := stack.expands_kv * (kv_heads < heads)):
+    if any_(expands := framework.expands_kv * (kv_heads < heads)):
         # Keys and values are each read once and written for every query head; their gradients are summed back.
         operators.append(Pointwise("expand_kv", 2 * expands * qk_bytes, 2 * expands * qk_bytes, 2.0 * expands))
-    if some(shape.qk_norm):
+    if any_(shape.qk_norm):
         normed_bytes = qk_bytes * (shape.qk_norm * norm_passes)
         operators.append(Pointwise("qk_norm", normed_bytes, 2 * normed_bytes, 2 * shape.qk_norm * norm_kernels))
     return operators
 
 
-def _to_heads(shape: Shape, shard: Shard) -> list[Operator]:
-    if not some(shape.kv_lora_rank):
+def _to_heads(shape: Shape, shard: LocalBatch) -> list[Operator]:
+    if not any_(shape.kv_lora_rank):
         return [Linear("qkv", shard.tokens, shape.hidden, qkv_width(shape, shard.tp))]
     # Down to latents and up to the heads. Every rank computes the latents whole.
     latent, ranked, heads = shape.kv_lora_rank > 0, shape.q_lora_rank > 0, shape.heads / shard.tp
     queries = heads * shape.head_dim
     keys_and_values = heads * (shape.head_dim - shape.rope_head_dim + shape.v_head_dim)
-    down = pick(ranked, shape.q_lora_rank, queries) + shape.kv_lora_rank + shape.rope_head_dim
+    down = where(ranked, shape.q_lora_rank, queries) + shape.kv_lora_rank + shape.rope_head_dim
     return [
-        Linear("qkv", shard.tokens, shape.hidden, pick(latent, down, qkv_width(shape, shard.tp))),
-        Linear("q_up", shard.tokens, larger(shape.q_lora_rank, 1.0), queries, kernels=1.0 * ranked),
-        Linear("kv_up", shard.tokens, larger(shape.kv_lora_rank, 1.0), keys_and_values, kernels=1.0 * latent),
+        Linear("qkv", shard.tokens, shape.hidden, where(latent, down, qkv_width(shape, shard.tp))),
+        Linear("q_up", shard.tokens, maximum(shape.q_lora_rank, 1.0), queries, kernels=1.0 * ranked),
+        Linear("kv_up", shard.tokens, maximum(shape.kv_lora_rank, 1.0), keys_and_values, kernels=1.0 * latent),
     ]
 
 
 def mlp(
-    name: str, shape: Shape, rows: Values, width: Values, device: Device, stack: Stack, groups: Values = 1.0
+    name: str, shape: Shape, rows: Values, width: Values, device: Device, framework: Framework, groups: Values = 1.0
 ) -> list[Operator]:
-    calls = pick(stack.grouped_experts, 1.0, groups) * (width > 0)
-    unfused = unfused_activation(shape, stack)
+    calls = where(framework.grouped_experts, 1.0, groups) * (width > 0)
+    unfused = unfused_activation(shape, framework)
     width_bytes = rows * width * (groups * device.value_bytes)
-    width, groups = larger(width, 1.0), pick(stack.grouped_experts, groups, 1.0)
+    width, groups = maximum(width, 1.0), where(framework.grouped_experts, groups, 1.0)
     return [
         Linear(f"{name}_up", rows, shape.hidden, width * (1 + shape.gated_mlp), groups, kernels=calls),
         Pointwise(
@@ -194,40 +201,40 @@ def mlp(
     ]
 
 
-def dense_mlp(shape: Shape, shard: Shard, device: Device, stack: Stack) -> list[Operator]:
-    return mlp("mlp", shape, shard.tokens, shape.ffn_hidden / shard.tp, device, stack)
+def dense_mlp(shape: Shape, shard: LocalBatch, device: Device, framework: Framework) -> list[Operator]:
+    return mlp("mlp", shape, shard.tokens, shape.ffn_hidden / shard.tp, device, framework)
 
 
-def routed_rows(shape: Shape, shard: Shard) -> Values:
+def routed_rows(shape: Shape, shard: LocalBatch) -> Values:
     """Copies of tokens that reach a rank's experts when the load is even."""
     return shard.tokens * shape.top_k * shard.expert_tp / shard.tp
 
 
 def mixture(
-    shape: Shape, shard: Shard, device: Device, stack: Stack, load: Values, routing_kernels: float
+    shape: Shape, shard: LocalBatch, device: Device, framework: Framework, load: Values, routing_kernels: float
 ) -> list[Operator]:
     """`load` is the busiest rank's over the mean."""
-    rows = larger(routed_rows(shape, shard) * load, 1e-3)
+    rows = maximum(routed_rows(shape, shard) * load, 1e-3)
     local_experts = shape.experts / shard.ep
     # An expert that no token chose is not read.
-    busy = larger(local_experts * (1 - (1 - 1 / local_experts) ** rows), smaller(rows, 1.0))
+    busy = maximum(local_experts * (1 - (1 - 1 / local_experts) ** rows), minimum(rows, 1.0))
     # Tokens are copied out by rank and sorted by expert, and both are undone. A scatter_add reads and writes its sum.
-    copies = pick(shard.ep > 1, 6, 2) + 2 * (1 - stack.fused_permutation)
+    copies = where(shard.ep > 1, 6, 2) + 2 * (1 - framework.fused_permutation)
     moved_bytes = rows * (shape.hidden * device.value_bytes) * copies
     moved_bytes += 2 * shard.residual_tokens * (shape.hidden * device.value_bytes)
     operators: list[Operator] = [
         Linear("router", shard.residual_tokens, shape.hidden, shape.experts, quantised=False),
         Pointwise("routing", moved_bytes, moved_bytes, routing_kernels),
-        *mlp("expert", shape, rows / busy, shape.expert_ffn_hidden / shard.expert_tp, device, stack, busy),
+        *mlp("expert", shape, rows / busy, shape.expert_ffn_hidden / shard.expert_tp, device, framework, busy),
     ]
-    if some(shape.shared_expert_ffn_hidden):
-        operators += mlp("shared", shape, shard.tokens, shape.shared_expert_ffn_hidden / shard.tp, device, stack)
+    if any_(shape.shared_expert_ffn_hidden):
+        operators += mlp("shared", shape, shard.tokens, shape.shared_expert_ffn_hidden / shard.tp, device, framework)
     return operators
 
 
-def embedding(shape: Shape, shard: Shard, device: Device, stack: Stack) -> list[Operator]:
+def embedding(shape: Shape, shard: LocalBatch, device: Device, framework: Framework) -> list[Operator]:
     """Its gradient is made dense, and added to the sum."""
-    table_bytes = shape.vocab * shape.hidden / shard.tp * (2 * device.value_bytes + 2 * stack.gradient_bytes)
+    table_bytes = shape.vocab * shape.hidden / shard.tp * (2 * device.value_bytes + 2 * framework.gradient_bytes)
     state_bytes = 2 * shard.tokens * (shape.hidden * device.value_bytes)
     return [Pointwise("embedding", state_bytes, state_bytes + table_bytes, 2.0)]
 
@@ -241,12 +248,12 @@ def head(shape: Shape, rows: Values, tp: Values, forward_bytes: Values, backward
     ]
 
 
-def tower_ends(tower: Tower, shard: Shard) -> list[Operator]:
+def tower_ends(tower: Tower, shard: LocalBatch) -> list[Operator]:
     """The patch embedding and the projector."""
     present = 1.0 * (tower.positions > 0)
-    visual_tokens = shard.tokens * tower.visual_tokens / larger(tower.positions, 1.0)
-    outputs = larger(tower.projector_outputs, 1.0) / shard.tp
+    visual_tokens = shard.tokens * tower.visual_tokens / maximum(tower.positions, 1.0)
+    outputs = maximum(tower.projector_outputs, 1.0) / shard.tp
     return [
-        Linear("patches", shard.tokens, larger(tower.patch_values, 1.0), tower.blocks.hidden, 1.0, False, present),
-        Linear("projector", larger(visual_tokens, 1.0), tower.projector_inputs, outputs, 1.0, False, present),
+        Linear("patches", shard.tokens, maximum(tower.patch_values, 1.0), tower.blocks.hidden, 1.0, False, present),
+        Linear("projector", maximum(visual_tokens, 1.0), tower.projector_inputs, outputs, 1.0, False, present),
     ]

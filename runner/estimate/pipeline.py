@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from runner.estimate.shape import Shape, Tower
-from runner.estimate.values import Values, ceil, larger, pick, smaller, some
+from runner.estimate.values import Values, any_, ceil, maximum, minimum, where
 
 
 class Stage(NamedTuple):
@@ -29,17 +29,17 @@ def stages(shape: Shape, pp: Values) -> list[Stage]:
     Where the layers do not divide, the last stage and then the first hold one fewer, as they have more else to do.
     """
     dense = shape.layers - shape.moe_layers
-    if not some(pp > 1):
+    if not any_(pp > 1):
         return [Stage(0.0, 1.0, dense, shape.moe_layers, 1.0, 1.0)]
     most = ceil(shape.layers / pp)
     spare = most * pp - shape.layers
     first, last = most - (spare >= 2), most - (spare >= 1)
-    between = larger(pp - 2, 0.0)
+    between = maximum(pp - 2, 0.0)
     # Those between hold the rest, and the fullest stands for them all.
-    middle = ceil((shape.layers - first - last) / larger(between, 1.0)) * (between > 0)
-    first_dense = smaller(dense, first)
-    middle_dense = pick(shape.moe_layers, 0.0, middle)
-    last_dense = larger(last - shape.moe_layers, 0.0)
+    middle = ceil((shape.layers - first - last) / maximum(between, 1.0)) * (between > 0)
+    first_dense = minimum(dense, first)
+    middle_dense = where(shape.moe_layers, 0.0, middle)
+    last_dense = maximum(last - shape.moe_layers, 0.0)
     return [
         Stage(0.0, 1.0, first_dense, first - first_dense, 1.0, 1.0 * (pp == 1)),
         Stage(1.0, between, middle_dense, middle - middle_dense, 0.0, 0.0),
@@ -47,7 +47,7 @@ def stages(shape: Shape, pp: Values) -> list[Stage]:
     ]
 
 
-class Holdings(NamedTuple):
+class StageParameters(NamedTuple):
     """Parameters on one rank."""
 
     blocks: Values
@@ -61,7 +61,7 @@ class Holdings(NamedTuple):
         return self.blocks + self.experts + self.ends
 
 
-class Parts(NamedTuple):
+class BlockParameters(NamedTuple):
     """Parameters of each piece of the model on one rank."""
 
     dense_layer: Values
@@ -71,19 +71,19 @@ class Parts(NamedTuple):
     head: Values
     tied_embeddings: Values
 
-    def held_by(self, stage: Stage) -> Holdings:
+    def held_by(self, stage: Stage) -> StageParameters:
         blocks = stage.dense_layers * self.dense_layer + stage.moe_layers * self.moe_layer
         # A last stage that is not also the first keeps its own copy of a tied embedding.
         ends = stage.first * self.front + stage.last * (1 - stage.first * self.tied_embeddings) * self.head
-        return Holdings(blocks, stage.moe_layers * self.experts, ends)
+        return StageParameters(blocks, stage.moe_layers * self.experts, ends)
 
 
-def parts(shape: Shape, tower: Tower, tp: Values, expert_ranks: Values) -> Parts:
+def parts(shape: Shape, tower: Tower, tp: Values, expert_ranks: Values) -> BlockParameters:
     # Latent projections are whole on every rank, and so is a KV head that several ranks need.
     latent = shape.hidden * (shape.kv_lora_rank + shape.q_lora_rank + shape.rope_head_dim)
-    copied = larger(1 - shape.kv_heads / tp, 0.0) * (shape.hidden * (shape.head_dim + shape.v_head_dim))
+    copied = maximum(1 - shape.kv_heads / tp, 0.0) * (shape.hidden * (shape.head_dim + shape.v_head_dim))
     attention = (shape.attention_parameters - latent) / tp + latent + copied + shape.norm_parameters
-    return Parts(
+    return BlockParameters(
         dense_layer=attention + shape.mlp_parameters / tp,
         moe_layer=attention + shape.router_parameters + shape.shared_expert_parameters / tp,
         experts=shape.expert_parameters / expert_ranks,

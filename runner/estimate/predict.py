@@ -12,7 +12,7 @@ from runner.estimate.values import Values
 def predict(spec: RunSpec) -> dict[str, Any]:
     """The `predicted` block of a valid spec's result. Raises BadInput where there can be none."""
     if spec.workload == "rlhf":
-        from runner.estimate.rlhf.predict import predict_iteration  # late: no other run should wait for it
+        from runner.rlhf.cost.predict import predict_iteration  # late: no other run should wait for it
 
         return predict_iteration(spec)
     layout = Layouts.of(spec)

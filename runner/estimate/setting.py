@@ -2,54 +2,23 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Self, cast
-
-from pydantic import Field
+from typing import Any, Self, cast
 
 from runner.core.errors import BadInput
-from runner.core.record import LengthOrZero, Record
-from runner.core.spec import Precision, RunSpec
+from runner.core.software import FUSIONS, KERNELS_OFF, Software
+from runner.core.spec import LAYOUT_KNOBS, RunSpec
 from runner.estimate.collectives import Network
 from runner.estimate.constants import Calibration, Constants, load_calibration
 from runner.estimate.device import Device, describe
+from runner.estimate.frameworks import Framework, framework_for
 from runner.estimate.kernels import Kernels
+from runner.estimate.layouts import Layouts
 from runner.estimate.shape import Shape, Tower, decoder_shape, tower
-from runner.estimate.stacks import Stack, stack_for
-from runner.estimate.switches import FUSIONS, KERNELS_OFF, Fusions
-from runner.estimate.values import GIB, Values, gather, pick
+from runner.estimate.values import GIB, Values, stack_records, where
 
 WORKLOADS = ("train", "forward", "generate")
 FUSED_LOSS_TRAFFIC_BYTES = 28
 """Megatron's fused_cross_entropy.py is compiled, but still works over fp32 logits."""
-
-
-class Software(Record):
-    """The options of `engine=estimator`. Another engine's options of the same names count too."""
-
-    framework: str | None = None
-    """A name from data/stacks.toml. By default the engine's own, or else megatron-core, or vllm for generation."""
-    year: Annotated[int, Field(strict=True, ge=1990, le=2200)] | None = None
-    """Of the framework's release; today's unless given."""
-    transformer_engine: bool | None = None
-    """False is Megatron's own layers, as `engine=megatron` runs them where Transformer Engine is absent."""
-    flash_attention: bool | None = None
-    """Fused attention, or scores that go through memory."""
-    fusions: Fusions = Fusions()
-    """A switch for each of Megatron's fused kernels, such as `engine.fusions.rotary=false`."""
-    overlap: bool | None = None
-    """Whether the data-parallel collectives at a step's end overlap compute."""
-    tp_overlap: bool | None = None
-    """Whether sequence-parallel collectives overlap their own product."""
-    optimizer_offload: bool | None = None
-    """Whether the optimizer's state and step are on the host."""
-    loss_tile: LengthOrZero | None = None
-    """Tokens whose logits exist at once; 0 for all of a micro-batch's."""
-    kv_precision: Precision | None = None
-    """That of the activations unless given."""
-    eager: bool | None = None
-    """Whether decoding runs with no captured graphs."""
-    balanced_routing: bool | None = None
-    """Tokens go about evenly to the experts. False is refused for a model that has any."""
 
 
 @dataclass(frozen=True)
@@ -58,12 +27,12 @@ class Setting:
     shape: Shape
     tower: Tower
     device: Device
-    stack: Stack
+    framework: Framework
     constants: Constants
     interval_scale: Values = 1.0
     guesses: Values = 0.0
     """How many facts about the run were unknown, and filled in."""
-    kernels: Callable[[Device, Stack, Constants, Values], Kernels] = Kernels
+    kernels: Callable[[Device, Framework, Constants, Values], Kernels] = Kernels
     network: Callable[[Device, Constants], Network] = Network
     """With `kernels`, where measured times take the place of analytic ones."""
     profiled: bool = False
@@ -92,21 +61,27 @@ class Setting:
             decoder_shape(spec.arch),
             tower(spec.arch, spec.visual_tokens, spec.images),
             describe(spec.hardware, spec.precision, options.kv_precision, training=spec.workload == "train"),
-            _stack(options, spec.precision, spec.hardware.vendor),
+            _framework(options, spec.precision, spec.hardware.vendor),
             calibration.values,
             interval_scale(calibration, spec.workload),
         )
         if spec.profile is None:
             return setting
-        from runner.estimate.profile.applied import with_profile  # late: it builds on this module
+        from runner.estimate.measured.applied import with_profile  # late: it builds on this module
 
         return cast(Self, with_profile(setting, spec))
+
+    def switched(self, layouts: Layouts) -> Self:
+        """With the switches of the software that these layouts choose for themselves."""
+        chosen = {name: value for name in _SEARCHED if (value := getattr(layouts, name)) is not None}
+        facts = {_FACTS_OF_OPTIONS.get(name, name): value for name, value in chosen.items()}
+        return replace(self, framework=replace(self.framework, **facts)) if facts else self
 
     @classmethod
     def gathered(cls, settings: Sequence[Self]) -> Self:
         """One for many runs of a workload, to go with Layouts of as many. They share constants and kernels."""
-        columns = gather(settings)
-        own = ("shape", "tower", "device", "stack", "guesses")
+        columns = stack_records(settings)
+        own = ("shape", "tower", "device", "framework", "guesses")
         return replace(settings[0], **{name: getattr(columns, name) for name in own})
 
 
@@ -122,40 +97,43 @@ def software(engine: Mapping[str, Any], workload: str) -> dict[str, Any]:
     return {"framework": usual if engine["name"] == "estimator" else engine["name"]} | given
 
 
-def _stack(options: Software, precision: str, vendor: str) -> Stack:
-    stack = stack_for(options.framework, options.year, precision, vendor)
+def _framework(options: Software, precision: str, vendor: str) -> Framework:
+    framework = framework_for(options.framework, options.year, precision, vendor)
     if options.transformer_engine is not None:
-        plain = stack_for(options.framework, options.year, precision, vendor, transformer_engine=False)
-        if options.transformer_engine and plain == stack:
+        plain = framework_for(options.framework, options.year, precision, vendor, transformer_engine=False)
+        if options.transformer_engine and plain == framework:
             raise BadInput(
                 f"engine.transformer_engine=true is described for Megatron Core and what builds on it, and not for "
                 f"engine.framework={options.framework}. Leave it out."
             )
-        if not options.transformer_engine and plain != stack and precision == "fp8":
+        if not options.transformer_engine and plain != framework and precision == "fp8":
             raise BadInput("precision=fp8 needs Transformer Engine, and this run has none. Try precision=bf16.")
-        stack = stack if options.transformer_engine else plain
+        framework = framework if options.transformer_engine else plain
     chosen = {fact: getattr(options, key) for key, fact in _FACTS_OF_OPTIONS.items()}
     chosen |= {fact: getattr(options.fusions, key) for key, fact in _FACTS_OF_FUSIONS.items()}
     if options.fusions.cross_entropy:
-        chosen["loss_traffic_bytes"] = min(stack.loss_traffic_bytes, FUSED_LOSS_TRAFFIC_BYTES)
+        chosen["loss_traffic_bytes"] = min(framework.loss_traffic_bytes, FUSED_LOSS_TRAFFIC_BYTES)
     elif options.fusions.cross_entropy is False:  # the defaults are those of Megatron's cross_entropy.py
-        chosen |= {fact: max(getattr(stack, fact), getattr(Stack, fact)) for fact in _LOSS_FACTS}
+        chosen |= {fact: max(getattr(framework, fact), getattr(Framework, fact)) for fact in _LOSS_FACTS}
     chosen = {fact: value for fact, value in chosen.items() if value is not None}
-    return replace(stack, **chosen) if chosen else stack
+    return replace(framework, **chosen) if chosen else framework
 
 
 def capacity_gib(setting: Setting, gpus: Values) -> Values:
     """What one rank can have. On a CPU the ranks share the machine's memory."""
-    return setting.device.capacity_bytes / GIB / pick(setting.device.cpu, gpus, 1.0)
+    return setting.device.capacity_bytes / GIB / where(setting.device.cpu, gpus, 1.0)
 
 
 def interval_scale(calibration: Calibration, workload: str) -> float:
     return calibration.interval_scale.get("generate" if workload == "generate" else "train", 1.0)
 
 
+_SEARCHED = [knob.name for knob in LAYOUT_KNOBS if knob.role == "software"]
 SOFTWARE_KEYS = tuple(Software.model_fields)
 _FACTS_OF_OPTIONS = {
-    **{key: key for key in ("flash_attention", "tp_overlap", "optimizer_offload", "loss_tile", "eager")},
+    **{
+        key: key for key in ("flash_attention", "tp_overlap", "optimizer_offload", "loss_tile", "eager", "memory_share")
+    },
     "overlap": "dp_overlap",
 }
 _FACTS_OF_FUSIONS = {

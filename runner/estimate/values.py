@@ -18,13 +18,13 @@ GIB = 2.0**30
 T = TypeVar("T")
 
 
-def larger(first: Values, second: Values) -> Values:
+def maximum(first: Values, second: Values) -> Values:
     if type(first) is ndarray or type(second) is ndarray:
         return np.maximum(first, second)
     return first if first > second else second
 
 
-def smaller(first: Values, second: Values) -> Values:
+def minimum(first: Values, second: Values) -> Values:
     if type(first) is ndarray or type(second) is ndarray:
         return np.minimum(first, second)
     return first if first < second else second
@@ -37,13 +37,13 @@ def smooth_maximum(first: Values, second: Values) -> Values:
     return (((first + second) ** 0.5) ** 0.5) ** 0.5
 
 
-def pick(condition: Values, chosen: Values, otherwise: Values) -> Values:
+def where(condition: Values, chosen: Values, otherwise: Values) -> Values:
     if type(condition) is ndarray:
         return np.where(condition, chosen, otherwise)
     return chosen if condition else otherwise
 
 
-def some(condition: Values) -> bool:
+def any_(condition: Values) -> bool:
     """Whether it holds for any layout; if not, the work that depends on it can be skipped."""
     return bool(condition.any() if type(condition) is ndarray else condition)
 
@@ -64,7 +64,7 @@ def exp(value: Values) -> Values:
     return np.exp(value) if type(value) is ndarray else math.exp(value)
 
 
-def gather(records: Sequence[T]) -> T:
+def stack_records(records: Sequence[T]) -> T:
     """Stands for many records at once: each attribute is an array over them, or the value that they all share."""
     return cast(T, _Columns(records, np.arange(len(records))))
 

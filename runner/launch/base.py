@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 from runner.core.errors import Malformed
 from runner.core.hardware import Hardware
 from runner.core.plugins import load_plugin
-from runner.core.record import Choice, Positive, Record
+from runner.core.record import PluginConfig, Positive, Record
 from runner.core.spec import RunSpec
 from runner.core.sweep import Sweep
 
@@ -25,7 +25,7 @@ class LauncherOptions(Record):
     """Host memory that a run may use on each node. A run that takes more ends as `oom`."""
 
     @classmethod
-    def of(cls, choice: Choice) -> Self:
+    def of(cls, choice: PluginConfig) -> Self:
         return cls.model_validate(dict(choice))
 
 
@@ -75,15 +75,15 @@ class Launcher:
         """For `doctor`: what it has to work with. Raises BadInput where it cannot work, with how to mend that."""
         return "installed"
 
-    def hardware(self, options: Choice, device: str | None) -> Hardware | None:
+    def hardware(self, options: PluginConfig, device: str | None) -> Hardware | None:
         """What `hardware=detect` means here; None where it cannot tell."""
         return None
 
-    def complete(self, options: Choice, hardware: Hardware | None, device: str | None) -> Choice:
+    def complete(self, options: PluginConfig, hardware: Hardware | None, device: str | None) -> PluginConfig:
         """Its options, with whatever it would look up later decided now."""
         return options
 
-    def nodes(self, options: Choice) -> list[Node]:
+    def nodes(self, options: PluginConfig) -> list[Node]:
         """The machines that these options let a run go to; at least one."""
         raise Malformed(f"each_node=true needs launcher=slurm or launcher=ssh: launcher={options.name} has no nodes.")
 
@@ -97,7 +97,7 @@ class Launcher:
     def allocation(self, spec: RunSpec) -> Allocation:
         return Allocation(1, spec.gpus if spec.device == "cuda" else 0, spec.gpus, spec.time_limit_s)
 
-    def rehearse(self, sweep: Sweep, tasks: Sequence[Task]) -> None:
+    def dry_run(self, sweep: Sweep, tasks: Sequence[Task]) -> None:
         """Writes what `start` would submit into the sweep's folder."""
 
     def start(self, sweep: Sweep, tasks: Sequence[Task], lock: int) -> None:
@@ -140,8 +140,8 @@ def load_launcher(name: str) -> Launcher:
 
 
 @functools.lru_cache(maxsize=256)
-def launcher_choice(launcher_json: str) -> Choice:
+def launcher_choice(launcher_json: str) -> PluginConfig:
     """The `launcher` group, validated and with its defaults."""
     values = {key: value for key, value in json.loads(launcher_json).items() if value is not None}
     options = load_launcher(values.get("name", "")).Options.parse(values, "launcher.")
-    return Choice(**options.model_dump(mode="json"))
+    return PluginConfig(**options.model_dump(mode="json"))

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Hashable, Iterable, Mapping
 
 from runner.core.point import write_point
-from runner.core.result import ACCIDENTS
+from runner.core.result import RETRYABLE
 from runner.core.sweep import Sweep
 from runner.engines.base import load_engine
 from runner.launch.base import Activity, Launcher, Task, load_launcher
@@ -67,7 +67,7 @@ def start(sweep: Sweep, launcher: Launcher, observe: Observer, *, again: bool = 
 
 def _is_due(sweep: Sweep, number: int, again: bool) -> bool:
     result = sweep.result(number, fresh=True)
-    return result is None or (again and result.status in ACCIDENTS)
+    return result is None or (again and result.status in RETRYABLE)
 
 
 def look(sweep: Sweep, launcher: Launcher, *, top_up: bool = False) -> dict[int, Activity]:

@@ -15,17 +15,17 @@ from typing import ClassVar
 from runner.core.errors import BadInput
 from runner.core.hardware import Hardware, cpu_hardware, match_preset
 from runner.core.processor import processor_name
-from runner.core.record import Choice
+from runner.core.record import PluginConfig
 from runner.core.result import Status
 from runner.core.spec import RunSpec
 from runner.core.sweep import Sweep
 from runner.launch import machine
 from runner.launch.base import Activity, Launcher, LauncherOptions, Task
 from runner.launch.cores import core_shares
+from runner.launch.failures import last_lines, with_log
 from runner.launch.fitness import gpu_refusal
 from runner.launch.gpu_pool import Lease, lease
 from runner.launch.processes import MARK_VARIABLE, end_all, new_mark
-from runner.launch.verdict import last_lines, with_log
 
 SUPERVISOR_LOG = "supervisor.log"
 CORES_FOR_COMPANY = 4
@@ -69,7 +69,7 @@ class Local(Launcher):
     def diagnose(self) -> str:
         return "starts the ranks on this machine"
 
-    def hardware(self, options: Choice, device: str | None) -> Hardware | None:
+    def hardware(self, options: PluginConfig, device: str | None) -> Hardware | None:
         gpus = machine.visible_gpus()
         if device == "cpu" or not gpus:
             memory_gib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / machine.GIB

@@ -10,11 +10,11 @@ from runner.core.errors import BadInput
 from runner.core.point import Point, read_point
 from runner.core.processor import processor_name
 from runner.core.result import Measurement, Result, Status
+from runner.core.software import KERNELS_OFF, own_engine
 from runner.engines.base import load_engine
 from runner.engines.collect import ran_on_its_hardware, reported
 from runner.engines.worker_protocol import RunFailed, log_path, read_events
-from runner.estimate.switches import KERNELS_OFF, own_engine
-from runner.launch.verdict import blame, with_log
+from runner.launch.failures import root_cause, with_log
 
 
 def result_of(folder: Path, lead: Path, failure: RunFailed | None) -> Result:
@@ -25,7 +25,7 @@ def result_of(folder: Path, lead: Path, failure: RunFailed | None) -> Result:
     during = {rank: takewhile(lambda event: event["event"] != "done", own) for rank, own in events.items()}
     failed = {rank: [event for event in own if event["event"] == "failure"] for rank, own in during.items()}
     if failure is None and any(failed.values()):
-        failure = blame(spec, failed, lead)
+        failure = root_cause(spec, failed, lead)
     if failure is None:
         try:
             measured = load_engine(spec.engine.name).collect(spec, folder)

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from runner.core.errors import BadInput, Malformed
 from runner.core.hardware import Hardware
-from runner.core.record import Choice, Count
+from runner.core.record import Count, PluginConfig
 from runner.core.spec import RunSpec
 from runner.core.sweep import Sweep
 from runner.launch.base import Allocation, LauncherOptions, Node, ranks_per_node
@@ -47,19 +47,19 @@ class Ssh(Local):
     def diagnose(self) -> str:
         return "starts the ranks on the machines of launcher.hostfile"
 
-    def hardware(self, options: Choice, device: str | None) -> Hardware | None:
+    def hardware(self, options: PluginConfig, device: str | None) -> Hardware | None:
         return None  # this machine need not be one of them
 
     def gpus(self, spec: RunSpec) -> int | None:
         return None
 
-    def complete(self, options: Choice, hardware: Hardware | None, device: str | None) -> Choice:
+    def complete(self, options: PluginConfig, hardware: Hardware | None, device: str | None) -> PluginConfig:
         given = SshOptions.of(options)
         slots = _slots(given)
         decided = {"hosts": list(slots), "gpus_per_node": given.gpus_per_node or min(slots.values())}
-        return Choice(**(given.model_dump() | decided))
+        return PluginConfig(**(given.model_dump() | decided))
 
-    def nodes(self, options: Choice) -> list[Node]:
+    def nodes(self, options: PluginConfig) -> list[Node]:
         given = SshOptions.of(options)
         return [
             Node({"hostfile": None, "hosts": [host], "gpus_per_node": given.gpus_per_node or slots})

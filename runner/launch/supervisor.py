@@ -19,7 +19,7 @@ from typing import cast
 
 from runner.core.errors import BadInput
 from runner.core.point import read_point
-from runner.core.result import ACCIDENTS, Status
+from runner.core.result import RETRYABLE, Status
 from runner.core.secrets import scrub
 from runner.core.store import RESULT_FILE, read_result, write_atomically, write_result
 from runner.core.sweep import shelve_attempt
@@ -117,7 +117,7 @@ def _follow(folder: Path, placement: Placement, stop_reason: StopReason) -> bool
 
 def had_accident(folder: Path) -> bool:
     with contextlib.suppress(BadInput):
-        return read_result(folder).status in ACCIDENTS
+        return read_result(folder).status in RETRYABLE
     return False
 
 

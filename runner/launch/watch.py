@@ -18,9 +18,9 @@ from runner.engines.worker_protocol import (
     host_name,
     read_events,
 )
+from runner.launch.failures import memory_advice, overdue, root_cause
 from runner.launch.processes import descendants, resident_bytes
 from runner.launch.suspension import RunningClock
-from runner.launch.verdict import blame, memory_advice, overdue
 
 GIB = 2**30
 TICK_S = 0.25
@@ -115,7 +115,7 @@ class Watch:
         events = self._events(folder)
         if not self._all_here:  # ranks that are still running on other nodes have not fallen
             events = {rank: own for rank, own in events.items() if any(e["event"] in ("exit", "failure") for e in own)}
-        return blame(spec, events, self._lead)
+        return root_cause(spec, events, self._lead)
 
     def _guard_memory(self, spec: RunSpec) -> None:
         limit_gib, host = getattr(spec.launcher, "memory_gib", None), psutil.virtual_memory()

@@ -4,7 +4,6 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, get_args
 
@@ -12,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runner.core.errors import BadInput
+from runner.core.knobs import divisors
 from runner.core.layout import WHOLE_ROUNDS, Rule
 from runner.core.spec import WORKLOAD_KEYS, Recompute, RunSpec
 from runner.estimate.layouts import Layouts
@@ -31,12 +31,6 @@ _BUSY_REPLICAS = Rule(
     lambda s: s.batch >= s.dp,
     "batch={s.batch} leaves some of the dp={s.dp} replicas with no request.",
 )
-
-
-@lru_cache(maxsize=4096)
-def divisors(number: int) -> tuple[int, ...]:
-    low = [factor for factor in range(1, math.isqrt(number) + 1) if number % factor == 0]
-    return tuple(sorted({*low, *(number // factor for factor in low)}))
 
 
 def valid_layouts(

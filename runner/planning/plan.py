@@ -18,7 +18,7 @@ TRAINING_HEADROOM = 0.10
 """Of a GPU, for the allocator's reserve and the error of the estimate."""
 
 
-class Pick(Record):
+class Candidate(Record):
     """One layout. All its figures are predictions."""
 
     layout: dict[str, Any]
@@ -56,13 +56,13 @@ class Plan(Record):
     considered: int
     dropped: dict[str, int]
     """How many of those considered are not ranked, by reason."""
-    best: list[Pick]
+    best: list[Candidate]
     """Best first, and no two alike."""
-    risky: Pick | None = None
+    risky: Candidate | None = None
     """A tight layout that would beat the best."""
-    measurable: list[Pick] = Field(default_factory=list)
+    measurable: list[Candidate] = Field(default_factory=list)
     """Where few of the best can be measured: the best of an engine that runs the model, costed as its software."""
-    front: list[Pick] = Field(default_factory=list)
+    front: list[Candidate] = Field(default_factory=list)
     """For generation, from the lowest latency to the highest throughput for each GPU."""
     ways_out: list[str] = Field(default_factory=list)
     """Where nothing is safe or the best is poor: how near it came, and what would do."""

@@ -3,12 +3,13 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from runner.core.errors import BadInput
+from runner.core.knobs import divisors
 from runner.core.layout import enforce
 from runner.core.spec import LAYOUT_KEYS, foreign_keys
 from runner.estimate.cost import Estimate, estimate
@@ -16,10 +17,10 @@ from runner.estimate.layouts import Layouts
 from runner.estimate.predict import predicted
 from runner.estimate.setting import Setting, capacity_gib
 from runner.estimate.values import Values
-from runner.planning.candidates import divisors, joined, valid_layouts
+from runner.planning.candidates import joined, valid_layouts
 from runner.planning.plan import TRAINING_HEADROOM
-from runner.planning.question import Question
 from runner.planning.serving import copies_for, served_times_s
+from runner.planning.space import SearchSpace
 
 MOST_KEPT = 20_000
 SERVING_HEADROOM = 0.02
@@ -69,7 +70,7 @@ class Ranked:
 class Search:
     """Each group holds its best `MOST_KEPT` layouts: those that spend the least GPU time on a token."""
 
-    question: Question
+    space: SearchSpace
     safe: Ranked
     """They fit with room to spare, and keep the limits."""
     tight: Ranked
@@ -92,22 +93,22 @@ class Search:
         return any(map(len, (self.safe, self.tight, self.slow, self.leanest)))
 
 
-def search(question: Question, setting: Setting | None = None) -> Search:
+def search(space: SearchSpace, setting: Setting | None = None) -> Search:
     """On the question's GPUs; `sizing.sized` decides them for training. A setting may bring another calibration."""
-    setting = setting or Setting.of(question.spec)
+    setting = setting or Setting.of(space.spec)
     invalid, dropped, valid = Counter[str](), Counter[str](), 0
     groups = [_Best(setting, MOST_KEPT) for _ in range(3)]
     leanest = _Best(setting, 1)
-    for layouts in _valid(question, invalid):
+    for layouts in _valid(space, invalid):
         found, valid = estimate(setting, layouts), valid + len(layouts)
         spare, cost = headroom(setting, layouts, found), gpu_s_per_token(setting, layouts, found)
         kept = np.ones(len(layouts), bool)
-        for reason, holds in _demands(question, setting, layouts, found).items():
+        for reason, holds in _demands(space, setting, layouts, found).items():
             dropped[reason] += int(np.count_nonzero(kept & ~holds))
             kept &= holds
-        if question.rate:
-            copies = np.where(kept, copies_for(question.rate, layouts, found), 1)
-            layouts = replace(layouts, dp=layouts.dp * copies, batch=layouts.batch * copies)
+        if space.rate:
+            copies = np.where(kept, copies_for(space.rate, layouts, found), 1)
+            layouts = layouts.replace(dp=layouts.dp * copies, batch=layouts.batch * copies)
             cost = layouts.gpus + found.time_s / (1 + found.time_s)  # the fewest GPUs, and on those the lowest latency
         roomy = spare >= least_headroom(setting)
         dropped[TIGHT] += int(np.count_nonzero(kept & ~roomy))
@@ -117,38 +118,36 @@ def search(question: Question, setting: Setting | None = None) -> Search:
     safe, tight, slow = (group.ranked() for group in groups)
     if not len(safe):
         del dropped[TIGHT]
-    return Search(question, safe, tight, slow, leanest.ranked(), valid + invalid.total(), invalid + dropped)
+    return Search(space, safe, tight, slow, leanest.ranked(), valid + invalid.total(), invalid + dropped)
 
 
-def _demands(question: Question, setting: Setting, layouts: Layouts, found: Estimate) -> dict[str, Values]:
+def _demands(space: SearchSpace, setting: Setting, layouts: Layouts, found: Estimate) -> dict[str, Values]:
     """Which layouts meet each demand, under the reason for dropping those that do not."""
     demands = {TOO_LARGE: found.fits}
-    for key, times_s in zip(
-        ("max_ttft_s", "max_tpot_s"), token_times_s(question, setting, layouts, found), strict=True
-    ):
-        if limit_s := getattr(question.spec, key):
+    for key, times_s in zip(("max_ttft_s", "max_tpot_s"), token_times_s(space, setting, layouts, found), strict=True):
+        if limit_s := getattr(space.spec, key):
             demands[f"would break {key}={limit_s:g}"] = times_s <= limit_s
-    if question.rate and question.fixed.keys() & {"gpus", "dp", "batch"}:
-        demands[f"would not keep up with rate={question.rate:g}"] = copies_for(question.rate, layouts, found) <= 1
+    if space.rate and space.fixed.keys() & {"gpus", "dp", "batch"}:
+        demands[f"would not keep up with rate={space.rate:g}"] = copies_for(space.rate, layouts, found) <= 1
     return demands
 
 
-def token_times_s(question: Question, setting: Setting, layouts: Layouts, found: Estimate) -> tuple[Values, Values]:
+def token_times_s(space: SearchSpace, setting: Setting, layouts: Layouts, found: Estimate) -> tuple[Values, Values]:
     """The TTFT and TPOT that the limits apply to."""
-    return (found.ttft_s, found.tpot_s) if question.load is None else served_times_s(setting, layouts, found)
+    return (found.ttft_s, found.tpot_s) if space.load is None else served_times_s(setting, layouts, found)
 
 
 def refuse_invalid(found: Search) -> None:
     """Raises BadInput, in the words of the rule at fault, if the fixed keys leave no valid layout."""
     if found.any_valid:
         return
-    question = found.question
-    held = " ".join(f"{key}={str(value).lower()}" for key, value in question.fixed.items())
-    broken = [rule for rule in question.rules if found.dropped[rule.summary] and rule.key in question.fixed]
+    space = found.space
+    held = " ".join(f"{key}={str(value).lower()}" for key, value in space.fixed.items())
+    broken = [rule for rule in space.rules if found.dropped[rule.summary] and rule.key in space.fixed]
     if len(found.dropped) == 1:
-        enforce(broken, question.spec.model_copy(update=dict(question.fixed)))
+        enforce(broken, space.spec.model_copy(update=dict(space.fixed)))
     reasons = "; ".join(reason for reason, _ in found.dropped.most_common(3)) or "the degrees must multiply to gpus"
-    raise BadInput(f"No layout of arch={question.spec.arch.name} has {held}: {reasons}. Change one, or leave it out.")
+    raise BadInput(f"No layout of arch={space.spec.arch.name} has {held}: {reasons}. Change one, or leave it out.")
 
 
 def gpu_s_per_token(setting: Setting, layouts: Layouts, found: Estimate) -> Values:
@@ -163,26 +162,28 @@ def headroom(setting: Setting, layouts: Layouts, found: Estimate) -> Values:
 
 
 def least_headroom(setting: Setting) -> float:
-    return 1 - setting.stack.memory_share + SERVING_HEADROOM if setting.workload == "generate" else TRAINING_HEADROOM
+    return (
+        1 - setting.framework.memory_share + SERVING_HEADROOM if setting.workload == "generate" else TRAINING_HEADROOM
+    )
 
 
-def node_gpus(question: Question) -> int:
+def node_gpus(space: SearchSpace) -> int:
     """On a CPU, a rank for each core up to eight."""
-    hardware = question.spec.hardware
+    hardware = space.spec.hardware
     assert hardware
     return min(hardware.compute_units, 8) if hardware.vendor == "cpu" else hardware.gpus_per_node
 
 
-def _valid(question: Question, dropped: Counter[str]) -> Iterator[Layouts]:
-    fixed = question.fixed
+def _valid(space: SearchSpace, dropped: Counter[str]) -> Iterator[Layouts]:
+    fixed = space.fixed
     if "gpus" in fixed:
-        return valid_layouts(question.spec, fixed, [fixed["gpus"]], question.rules, dropped)
+        return valid_layouts(space.spec, fixed, [fixed["gpus"]], space.rules, dropped)
     # Replicas serve alike, so with no `gpus` it is one replica that is sized.
-    fewest, node = question.fewest_gpus(), node_gpus(question)
-    on_cpu = question.spec.device == "cpu"
+    fewest, node = space.fewest_gpus(), node_gpus(space)
+    on_cpu = space.spec.device == "cpu"
     sizes = {*divisors(node), *range(node, node * (1 if on_cpu else MOST_REPLICA_NODES) + 1, node)}
     sizes = {math.lcm(size, fewest) for size in sizes}
-    return valid_layouts(question.spec, {"dp": 1, **fixed}, sorted(sizes), question.rules, dropped)
+    return valid_layouts(space.spec, {"dp": 1, **fixed}, sorted(sizes), space.rules, dropped)
 
 
 class _Best:

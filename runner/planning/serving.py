@@ -1,7 +1,5 @@
 """A server in its steady state, from the estimate of a batch: as many requests are in flight as the batch holds."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from runner.estimate.cost import Estimate, estimate
@@ -12,7 +10,7 @@ from runner.estimate.values import Values
 
 def served_times_s(setting: Setting, layouts: Layouts, batch: Estimate) -> tuple[Values, Values]:
     """Mean TTFT and TPOT. A request takes as long as the batch does, but others' prompts interrupt its decoding."""
-    prompt_s = estimate(setting, replace(layouts, batch=layouts.dp)).ttft_s
+    prompt_s = estimate(setting, layouts.replace(batch=layouts.dp)).ttft_s
     prefill_share = np.minimum(batch.ttft_s / batch.time_s, 0.99)
     queue_s = prompt_s * prefill_share / (2 * (1 - prefill_share))  # M/D/1, by Pollaczek and Khinchine
     ttft_s = np.minimum(prompt_s + queue_s + batch.tpot_s, batch.ttft_s)

@@ -36,7 +36,7 @@ def near_variants(ranked: Ranked, position: int) -> list[int]:
     return [position + int(step) for step in np.flatnonzero(near[position:])[:MOST_VARIANTS]]
 
 
-def front(ranked: Ranked) -> list[int]:
+def pareto_front(ranked: Ranked) -> list[int]:
     """Positions, quickest first, of the layouts that none beats on both latency and throughput for each GPU."""
     costs, positions = ranked.gpu_s_per_token, list[int]()
     for position in np.lexsort((costs, ranked.estimate.time_s)).tolist():

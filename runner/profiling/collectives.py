@@ -1,8 +1,8 @@
 """The collectives that are worth timing, the most useful first."""
 
 from runner.core.hardware import Hardware
-from runner.estimate.profile.network import COLLECTIVES, links_variant
-from runner.estimate.profile.store import Timing
+from runner.estimate.measured.network import COLLECTIVES, links_variant
+from runner.estimate.measured.store import Timing
 
 BYTES = {"cpu": (20, 12, 24, 16, 18, 22, 14), "cuda": (24, 14, 28, 20, 26, 22, 18, 16, 12)}
 """Powers of two, in an order whose first few already span latency and bandwidth."""

@@ -7,10 +7,10 @@ from typing import Any
 from runner.core.errors import BadInput
 from runner.core.model import Model
 from runner.core.spec import LAYOUT_KEYS, RunSpec
-from runner.engines.resolve import resolve
+from runner.estimate.measured.layers import NARROW_HIDDEN
 from runner.estimate.predict import predict
-from runner.estimate.profile.layers import NARROW_HIDDEN
-from runner.planning.question import Question
+from runner.planning.space import SearchSpace
+from runner.resolve.spec import resolve
 
 LAYERS, SMALL_MODEL_LAYERS = 2, 4
 """Two layers of a small model would fit in a cache that the whole does not."""
@@ -18,28 +18,28 @@ NARROW_TOKENS = 16
 _KEPT = ("tp", "sp", "ep", "sequence_parallel", "micro_batch")
 
 
-def layer_runs(question: Question, layouts: Sequence[Mapping[str, Any]]) -> list[RunSpec]:
+def layer_runs(space: SearchSpace, layouts: Sequence[Mapping[str, Any]]) -> list[RunSpec]:
     """For one engine: layers of next to no width, and then the model's own as each layout shards them.
 
     Raises BadInput where the engine cannot run the model.
     """
-    arch, seq_len = question.spec.arch, question.spec.seq_len or 1
-    runs = [_run(question, _cut(arch) | _narrow(arch), {"micro_batch": 1, "seq_len": NARROW_TOKENS})]
+    arch, seq_len = space.spec.arch, space.spec.seq_len or 1
+    runs = [_run(space, _cut(arch) | _narrow(arch), {"micro_batch": 1, "seq_len": NARROW_TOKENS})]
     for layout in layouts:
         kept = {key: layout[key] for key in _KEPT if key in layout} | {"seq_len": seq_len // layout.get("cp", 1)}
         # On a CPU the count of ranks decides each one's threads.
-        kept |= {"gpus": layout["gpus"]} if question.spec.device == "cpu" else {}
+        kept |= {"gpus": layout["gpus"]} if space.spec.device == "cpu" else {}
         with contextlib.suppress(BadInput):  # a rule may hold for the whole model and not for a few layers
-            if (run := _run(question, _cut(arch), kept)) not in runs and predict(run)["fits"]:
+            if (run := _run(space, _cut(arch), kept)) not in runs and predict(run)["fits"]:
                 runs.append(run)
     return runs
 
 
-def _run(question: Question, arch: Mapping[str, Any], layout: Mapping[str, Any]) -> RunSpec:
-    request = question.request
+def _run(space: SearchSpace, arch: Mapping[str, Any], layout: Mapping[str, Any]) -> RunSpec:
+    request = space.request
     values = {**request.values, **dict.fromkeys((*LAYOUT_KEYS, "gpus", "global_batch", "images")), **layout}
-    values |= {"arch": arch, "visual_tokens": 0, "workload": question.spec.workload}
-    run = resolve(values, {*request.typed, "arch"})
+    values |= {"arch": arch, "visual_tokens": 0, "workload": space.spec.workload}
+    run = resolve(values, {*request.explicit_keys, "arch"})
     return run.model_copy(update={"global_batch": 2 * run.dp * (run.micro_batch or 1)})
 
 

@@ -9,13 +9,13 @@ from runner.core.spec import RunSpec
 from runner.estimate.constants import Constants
 from runner.estimate.cost import estimate
 from runner.estimate.device import Device
+from runner.estimate.frameworks import Framework
 from runner.estimate.kernels import Kernels
 from runner.estimate.layouts import Layouts
+from runner.estimate.measured.shapes import ADAM, KINDS, STREAM, Variants, can_time, features, product_of, shape_of
+from runner.estimate.measured.store import Timing
 from runner.estimate.operators import Linear, Product
-from runner.estimate.profile.shapes import ADAM, KINDS, STREAM, Variants, can_time, features, product_of, shape_of
-from runner.estimate.profile.store import Timing
 from runner.estimate.setting import Setting
-from runner.estimate.stacks import Stack
 from runner.estimate.values import Values
 
 LONGEST_S = {"cpu": (2.0, 0.02), "cuda": (2.0, 0.5)}
@@ -37,9 +37,14 @@ _NEIGHBOURS = (
 
 class _Recorder(Kernels):
     def __init__(
-        self, asked: list[tuple[Product, float]], device: Device, stack: Stack, constants: Constants, gpus: Values
+        self,
+        asked: list[tuple[Product, float]],
+        device: Device,
+        framework: Framework,
+        constants: Constants,
+        gpus: Values,
     ) -> None:
-        super().__init__(device, stack, constants, gpus)
+        super().__init__(device, framework, constants, gpus)
         self._asked = asked
 
     def product(self, op: Product, *, backward: bool) -> Values:
@@ -54,8 +59,8 @@ def wanted_operators(specs: Sequence[RunSpec]) -> list[Timing]:
     first = specs[0]
     assert first.hardware and first.device
     setting, passes = Setting.of(first), ["forward", *["backward"] * (first.workload == "train")]
-    analytic = Kernels(setting.device, setting.stack, setting.constants, 1.0)
-    values = Variants.of(first.hardware, first.precision, setting.device, setting.stack).values
+    analytic = Kernels(setting.device, setting.framework, setting.constants, 1.0)
+    values = Variants.of(first.hardware, first.precision, setting.device, setting.framework).values
 
     def op_of(timing: Timing) -> Product:
         return product_of(timing.kind, timing.shape, quantised=timing.variant != values)
@@ -89,7 +94,7 @@ def _by_share(specs: Sequence[RunSpec]) -> list[Timing]:
         asked: list[tuple[Product, float]] = []
         setting = Setting.of(spec)
         estimate(replace(setting, kernels=partial(_Recorder, asked)), Layouts.of(spec))
-        variants = Variants.of(spec.hardware, spec.precision, setting.device, setting.stack)
+        variants = Variants.of(spec.hardware, spec.precision, setting.device, setting.framework)
         times_s = [
             seconds * (1 if isinstance(op, Linear) and op.name in _ONCE else spec.arch.layers) for op, seconds in asked
         ]

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, get_args
 from pydantic import BeforeValidator
 
 from runner.core.record import Record, Seconds
-from runner.launch.freeze import Request
+from runner.resolve.request import Request
 
 Part = Literal["operators", "layers", "collectives"]
 

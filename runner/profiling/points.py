@@ -5,23 +5,24 @@ from typing import Any, NamedTuple
 
 from runner.core.errors import BadInput, Malformed, either
 from runner.core.point import Point
-from runner.core.record import Choice
+from runner.core.record import PluginConfig
 from runner.core.spec import PLAIN_LAYOUT, RunSpec
 from runner.engines.base import interpreter, load_engine
 from runner.engines.probe import probe_for
 from runner.engines.profile.adapter import FAKEABLE
-from runner.engines.resolve import resolve
-from runner.estimate.profile import store
-from runner.estimate.profile.layers import PIECES, layers_timing
-from runner.estimate.profile.one_rank import ENGINE
-from runner.estimate.profile.store import Timing
+from runner.engines.profile.one_rank import ENGINE
+from runner.estimate.measured import store
+from runner.estimate.measured.layers import PIECES, layers_timing
+from runner.estimate.measured.store import Timing
 from runner.launch.base import Launcher
-from runner.launch.freeze import Request, Site
-from runner.launch.provenance import provenance
 from runner.profiling.collectives import wanted_collectives
 from runner.profiling.operators import wanted_operators
 from runner.profiling.options import ProfileOptions
 from runner.profiling.work import BUDGET_S, Work, cpu_ranks
+from runner.resolve.freeze import Cluster
+from runner.resolve.provenance import provenance
+from runner.resolve.request import Request
+from runner.resolve.spec import resolve
 
 BUDGET_SHARES = {"operators": 6, "collectives": 3, "layers": 1}
 """Of the budget, for each run of a part."""
@@ -55,21 +56,21 @@ def missing_points(work: Work, options: ProfileOptions, launcher: Launcher, *, d
         if part == "layers":
             spec = _standing_in(spec, own, spec.gpus if device == "cpu" else 1)
         else:
-            spec = spec.model_copy(update={"engine": Choice(name=ENGINE, **own)})
+            spec = spec.model_copy(update={"engine": PluginConfig(name=ENGINE, **own)})
         points.append(_point(spec, [part, label], launcher, dry_run=dry_run))
     if points and all(point.status for point in points):
         raise BadInput(str(points[0].reason))
     return points
 
 
-def one_rank_point(request: Request, site: Site, *, dry_run: bool) -> Point:
+def one_rank_point(request: Request, site: Cluster, *, dry_run: bool) -> Point:
     """On the CPU where that was asked for, or where there is no GPU and the model is small."""
-    whole = resolve(site.values(request, request.values.get("device") or "cuda"), request.typed)
+    whole = resolve(site.values(request, request.values.get("device") or "cuda"), request.explicit_keys)
     if whole.engine.name not in FAKEABLE or not load_engine(whole.engine.name).predictable(whole):
         offered = either(f"engine={name}" for name in FAKEABLE)
         raise BadInput(f"engine={whole.engine.name} as given cannot run one rank alone. Try {offered}.")
     if not request.values.get("device") and whole.arch.small and site.launcher.gpus(whole) == 0:
-        whole = resolve(site.values(request, "cpu"), request.typed)
+        whole = resolve(site.values(request, "cpu"), request.explicit_keys)
     spec = _standing_in(whole, {"part": "rank", "python": interpreter(whole)}, 1)
     point = _point(spec, request.overrides, site.launcher, dry_run=dry_run)
     if point.status:
@@ -101,13 +102,13 @@ def _runs(work: Work, launcher: Launcher) -> Iterator[_Run]:
 
 
 def _profiling(spec: RunSpec, python: str) -> RunSpec:
-    return spec.model_copy(update={"engine": Choice(name=ENGINE, part="operators", python=python)})
+    return spec.model_copy(update={"engine": PluginConfig(name=ENGINE, part="operators", python=python)})
 
 
 def _standing_in(whole: RunSpec, options: Mapping[str, Any], ranks: int) -> RunSpec:
     """The spec that runs the whole's own engine on all its ranks, or on the first alone."""
     run = {"engine": whole.engine.model_dump(mode="json"), "gpus": whole.gpus}
-    return whole.model_copy(update={"engine": Choice(name=ENGINE, run=run, **options), "gpus": ranks})
+    return whole.model_copy(update={"engine": PluginConfig(name=ENGINE, run=run, **options), "gpus": ranks})
 
 
 def _point(spec: RunSpec, words: Sequence[str], launcher: Launcher, *, dry_run: bool) -> Point:

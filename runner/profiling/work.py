@@ -11,19 +11,20 @@ from runner.core.errors import BadInput
 from runner.core.hardware import Hardware
 from runner.core.spec import RunSpec
 from runner.engines.base import default_interpreter, interpreter
-from runner.engines.pinning import software_of
 from runner.engines.probe import probe_for
 from runner.engines.profile.adapter import FAKEABLE
-from runner.estimate.profile import location, store
-from runner.launch.freeze import Request, Site
+from runner.estimate.measured import location, store
 from runner.launch.local import Local
 from runner.planning.measuring import measuring_engines
-from runner.planning.question import ESTIMATOR, Question, ask
 from runner.planning.search import refuse_invalid, search
 from runner.planning.shortlist import distinct
 from runner.planning.sizing import sized
+from runner.planning.space import ESTIMATOR, SearchSpace, search_space
 from runner.profiling.layers import layer_runs
 from runner.profiling.options import ProfileOptions
+from runner.resolve.freeze import Cluster
+from runner.resolve.profile_snapshot import software_of
+from runner.resolve.request import Request
 
 BUDGET_S = {"cpu": 60.0, "cuda": 300.0}
 LAYOUTS = 4
@@ -63,18 +64,18 @@ class Work:
             raise BadInput(f"Timings cannot be kept in {self.root}: {error.strerror}. Give profile=FOLDER.") from None
 
 
-def work_for(request: Request, options: ProfileOptions, site: Site) -> Work:
+def work_for(request: Request, options: ProfileOptions, site: Cluster) -> Work:
     given = options.profile
     if given is False or (given and (given.lower() == location.OFF or store.is_pin(given))):
         raise BadInput(f"profile={given} is no place to keep timings. Give a folder, or leave it out.")
-    question = _question(request, site)
-    spec, asked_gpus = question.spec, question.fixed.get("gpus")
-    questions = _on_cpu(question) if spec.device == "cpu" else [sized(question)]
+    space = _question(request, site)
+    spec, asked_gpus = space.spec, space.fixed.get("gpus")
+    questions = _on_cpu(space) if spec.device == "cpu" else [sized(space)]
     likely = [spec.model_copy(update=layout) for one in questions for layout in _best(one, LAYOUTS)]
     if not likely:
         refuse_invalid(search(questions[0]))
         raise BadInput(f"No layout of arch={spec.arch.name} fits as given, so none is worth timing. `plan` tells why.")
-    engines = measuring_engines(question)
+    engines = measuring_engines(space)
     python = getattr(spec.engine, "python", None) or default_interpreter(engines[0] if engines else ESTIMATOR)
     runs, remarks = list[RunSpec](), list[str]()
     for name in engines if "layers" in options.parts else ():
@@ -93,7 +94,7 @@ def cpu_ranks(spec: RunSpec, asked_gpus: int | None) -> int:
     return min(per_node, asked_gpus or MOST_CPU_RANKS)
 
 
-def _question(request: Request, site: Site) -> Question:
+def _question(request: Request, site: Cluster) -> SearchSpace:
     values = {**request.values, "profile": location.OFF, "budget_s": None}
     if values.get("workload") == "rlhf":
         raise BadInput("workload=rlhf is made of other workloads. Profile its model with workload=train and generate.")
@@ -101,8 +102,8 @@ def _question(request: Request, site: Site) -> Question:
         # A cluster does not describe its CPUs. Each run tells its own model of processor.
         here = Local().hardware(site.values(request, "cpu")["launcher"], "cpu")
         values["hardware"] = here and here.model_dump(mode="json")
-    question = ask(Request(request.overrides, values), site)
-    hardware = question.spec.hardware
+    space = search_space(Request(request.overrides, values), site)
+    hardware = space.spec.hardware
     assert hardware
     device = "cpu" if hardware.vendor == "cpu" else "cuda"
     if values.get("device") not in (None, device):
@@ -110,25 +111,25 @@ def _question(request: Request, site: Site) -> Question:
             f"device={values['device']} cannot time hardware={hardware.name}, and a profile holds only for the "
             "hardware that it was made on. Leave one of the two out."
         )
-    return ask(Request(request.overrides, values | {"device": device}), site)
+    return search_space(Request(request.overrides, values | {"device": device}), site)
 
 
-def _on_cpu(question: Question) -> list[Question]:
+def _on_cpu(space: SearchSpace) -> list[SearchSpace]:
     """One rank with all the cores and a rank on each core run different kernels, so both are wanted."""
-    if question.fewest_gpus() > 1 or question.generates:
-        return [sized(question)]
-    small = question if "micro_batch" in question.fixed else question.holding(micro_batch=1)
-    counts = dict.fromkeys([1, cpu_ranks(question.spec, question.fixed.get("gpus"))])
+    if space.fewest_gpus() > 1 or space.generates:
+        return [sized(space)]
+    small = space if "micro_batch" in space.fixed else space.holding(micro_batch=1)
+    counts = dict.fromkeys([1, cpu_ranks(space.spec, space.fixed.get("gpus"))])
     return [small.on(count) for count in counts]
 
 
-def _best(question: Question, count: int) -> list[dict[str, Any]]:
-    ranked = search(question).ranked
+def _best(space: SearchSpace, count: int) -> list[dict[str, Any]]:
+    ranked = search(space).ranked
     return [ranked.layout(position) for position in distinct(ranked, count)]
 
 
-def _layer_runs(questions: list[Question], engine: str, python: str) -> list[RunSpec]:
-    own = [question.for_engine(engine) for question in questions]
+def _layer_runs(questions: list[SearchSpace], engine: str, python: str) -> list[RunSpec]:
+    own = [space.for_engine(engine) for space in questions]
     probe_for(spec := own[0].spec)
     if interpreter(spec) != python:
         raise BadInput(f"it has an interpreter of its own. Profile it apart, with engine={engine}.")
@@ -136,11 +137,11 @@ def _layer_runs(questions: list[Question], engine: str, python: str) -> list[Run
     return layer_runs(own[0], layouts)
 
 
-def _cpu_layouts(questions: list[Question]) -> list[dict[str, Any]]:
+def _cpu_layouts(questions: list[SearchSpace]) -> list[dict[str, Any]]:
     """For each count of ranks: the best layout whose layers exchange nothing, and the best whose layers do."""
     layouts = []
-    for question in questions:
-        ranked = search(question.holding(pp=1, vpp=1, gpus=cpu_ranks(question.spec, question.fixed["gpus"]))).ranked
+    for space in questions:
+        ranked = search(space.holding(pp=1, vpp=1, gpus=cpu_ranks(space.spec, space.fixed["gpus"]))).ranked
         exchanges = np.broadcast_to(ranked.layouts.tp * ranked.layouts.sp * ranked.layouts.ep > 1, len(ranked))
         layouts += [ranked.layout(places[0]) for own in (~exchanges, exchanges) if len(places := np.flatnonzero(own))]
     return layouts

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from runner.core.software import lacks_transformer_engine, own_engine
 from runner.core.spec import LAYOUT_KEYS, LOAD_KEYS, PLAIN_LAYOUT
-from runner.estimate.switches import lacks_transformer_engine, own_engine
 from runner.reporting.console import count, printable
 
 _WORK_KEYS = ("seq_len", "visual_tokens", "global_batch", "batch", "input_len", "output_len", *LOAD_KEYS)

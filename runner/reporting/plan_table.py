@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.core.sweep import TABLE_FILE
-from runner.planning.plan import PLAN_FILE, POINTS_FILE, Pick, Plan
+from runner.planning.plan import PLAN_FILE, POINTS_FILE, Candidate, Plan
 from runner.reporting.console import command, console, count, figure, gibibytes, printable, seconds, table
 from runner.reporting.heading import layout_words, profile_words
 
@@ -57,7 +57,7 @@ def layout_name(layout: Mapping[str, Any]) -> str:
     return " ".join([*(layout_words(layout) or ["tp=1"]), *batch])
 
 
-def _show_picks(plan: Plan, picks: Iterable[tuple[str, Pick]]) -> None:
+def _show_picks(plan: Plan, picks: Iterable[tuple[str, Candidate]]) -> None:
     generates = plan.spec["workload"] == "generate"
     key = "latency_s" if generates else "step_time_s"
     rows = table(
@@ -111,7 +111,7 @@ def _show_dropped(plan: Plan) -> None:
         console.print(f"{number:>12,}  {reason}", style="dim")
 
 
-def _show_commands(plan: Plan, picks: dict[str, Pick], folder: Path, flags: Sequence[str]) -> None:
+def _show_commands(plan: Plan, picks: dict[str, Candidate], folder: Path, flags: Sequence[str]) -> None:
     if picks:
         console.print("\nTo measure", style="bold")
     labels: dict[str, list[str]] = {}

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from runner.core.result import Result
-from runner.estimate.profile import store
-from runner.estimate.profile.layers import LAYERS, NARROW_HIDDEN, PIECES
-from runner.estimate.profile.network import COLLECTIVES, fit_link
-from runner.estimate.profile.shapes import ADAM, STREAM
-from runner.estimate.profile.store import Timing
+from runner.estimate.measured import store
+from runner.estimate.measured.layers import LAYERS, NARROW_HIDDEN, PIECES
+from runner.estimate.measured.network import COLLECTIVES, fit_link
+from runner.estimate.measured.shapes import ADAM, STREAM
+from runner.estimate.measured.store import Timing
 from runner.reporting.console import console, figure, outcome, printable, seconds, table
 
 

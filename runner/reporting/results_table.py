@@ -10,7 +10,7 @@ from runner.core.sweep import TABLE_FILE
 
 def result_rows(folder: Path, results: Mapping[Path, Result]) -> list[dict[str, Any]]:
     """A row a point, in the sweep's order, that `predict` and `calibrate` can read."""
-    from runner.estimate.columns import result_row  # late: `status` of a running sweep should not wait for numpy
+    from runner.tables.columns import result_row  # late: `status` of a running sweep should not wait for numpy
 
     name = folder.absolute().name
     return [
@@ -22,6 +22,6 @@ def result_rows(folder: Path, results: Mapping[Path, Result]) -> list[dict[str, 
 
 
 def write_results_table(folder: Path, results: Mapping[Path, Result]) -> None:
-    from runner.estimate.table import write_table
+    from runner.tables.csv_files import write_table
 
     write_table(folder / TABLE_FILE, result_rows(folder, results))

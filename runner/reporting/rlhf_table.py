@@ -10,9 +10,9 @@ from rich.text import Text
 from runner.core.result import Result
 from runner.core.sweep import TABLE_FILE
 from runner.planning.plan import PLAN_FILE
-from runner.planning.rlhf.plan import VERL, RlhfPlan
 from runner.reporting.console import command, console, count, figure, gibibytes, printable, seconds, table
 from runner.reporting.heading import layout_words
+from runner.rlhf.planning.plan import VERL, RlhfPlan
 
 TIMELINE_WIDTH = 24
 _WORK_KEYS = ("global_batch", "samples", "input_len", "output_len", "max_output_len", "mini_batches", "epochs")

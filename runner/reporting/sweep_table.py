@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from runner.core.result import FINDINGS, SUCCESSES, Result
+from runner.comparing.ranking import RankedRun, is_ranked, of_unknown_sizes, rank
+from runner.core.result import INFEASIBLE, SUCCESSES, Result
 from runner.reporting.console import (
     console,
     figure,
@@ -15,7 +16,6 @@ from runner.reporting.console import (
     table,
 )
 from runner.reporting.load_table import show_loads
-from runner.reporting.ranking import Standing, is_ranked, of_unknown_sizes, rank
 
 MOST_ROWS = 40
 MOST_FINDINGS = 16
@@ -35,8 +35,8 @@ def show_sweep(results: Sequence[Result]) -> None:
     for result in [result for result in results if "note" in result.method][:MOST_ROWS]:
         console.print(f"{names[id(result)]}: {printable(result.method['note'])}", style="yellow")
     others = [result for result in results if not is_ranked(result)]
-    failures = [result for result in others if result.status not in (*SUCCESSES, *FINDINGS)]
-    findings = [result for result in others if result.status in (*SUCCESSES, *FINDINGS)]
+    failures = [result for result in others if result.status not in (*SUCCESSES, *INFEASIBLE)]
+    findings = [result for result in others if result.status in (*SUCCESSES, *INFEASIBLE)]
     for result in [*findings[:MOST_FINDINGS], *failures[:MOST_ROWS]]:
         console.print(outcome(result.status, _why(result), names[id(result)]))
     totals = ", ".join(f"{count} {status}" for status, count in Counter(result.status for result in results).items())
@@ -50,7 +50,7 @@ def _why(result: Result) -> str:
     return " ".join(dict.fromkeys([lines[0], *(line for line in lines if line.startswith("Log"))]))
 
 
-def _show_contests(contests: Sequence[Sequence[Standing]], names: dict[int, str]) -> None:
+def _show_contests(contests: Sequence[Sequence[RankedRun]], names: dict[int, str]) -> None:
     first = contests[0][0]
     on_cpu, key = first.spec["device"] == "cpu", first.results[0].time_key
     title = (

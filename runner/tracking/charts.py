@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from runner.comparing.ranking import is_ranked
 from runner.core.result import Result
 from runner.core.spec import DEGREES, LAYOUT_KEYS
-from runner.reporting.ranking import is_ranked
 from runner.tracking.content import columns, figures, kind, name
 
 _SIZES = (*DEGREES, "ep", "vpp", "gpus")

@@ -9,12 +9,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from runner.comparing.ranking import rank
 from runner.core.errors import BadInput
 from runner.core.result import Result
 from runner.core.sweep import SWEEP_FILE, TABLE_FILE, Sweep, load_results
 from runner.planning.plan import PLAN_FILE
-from runner.planning.rlhf.plan import RlhfPlan, read_any_plan
-from runner.reporting.ranking import rank
+from runner.rlhf.planning.plan import RlhfPlan, read_any_plan
 
 NEVER_RAN = ("estimated", "pruned", "invalid")
 

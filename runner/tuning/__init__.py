@@ -1,1 +1,1 @@
-"""Learns from measured runs: fits the constants to them, and chooses which layout to measure next."""
+"""Chooses which layout to measure next, from the runs so far."""

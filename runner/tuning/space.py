@@ -9,17 +9,18 @@ import numpy as np
 
 from runner.core.errors import BadInput
 from runner.core.hardware import cpu_hardware
+from runner.core.overrides import format_overrides
 from runner.core.spec import RunSpec
 from runner.engines.base import load_engine
-from runner.engines.command.options import CommandOptions
+from runner.engines.command.options import ScriptOptions
 from runner.engines.command.work import told_its_batch
 from runner.estimate.constants import Calibration, load_calibration
 from runner.estimate.setting import Setting
-from runner.launch.freeze import Request, Site
-from runner.planning.measuring import spelled
-from runner.planning.question import MOST_GPUS, Question, ask
 from runner.planning.search import Ranked, refuse_invalid, search
 from runner.planning.sizing import sized, ways_out
+from runner.planning.space import MOST_GPUS, SearchSpace, search_space
+from runner.resolve.freeze import Cluster
+from runner.resolve.request import Request
 from runner.tuning.options import TuneOptions
 from runner.tuning.record import Tuning
 
@@ -35,28 +36,28 @@ _WORKLOADS = ("train", "forward", "generate", "serve")
 @dataclass(frozen=True)
 class Space:
     asked: Request
-    question: Question
+    space: SearchSpace
     """With its GPUs and its global batch decided."""
     base: Calibration
 
     @classmethod
-    def of(cls, tuning: Tuning, site: Site) -> Self:
+    def of(cls, tuning: Tuning, site: Cluster) -> Self:
         asked = Request(tuning.overrides, tuning.values)
-        question = sized(ask(asked, site))
+        space = sized(search_space(asked, site))
         # With no profile at its start it takes none later, or its constants would be fitted to another model.
-        spec = question.spec.model_copy(update={"profile": tuning.values.get("profile")})
-        return cls(asked, replace(question, spec=spec), Calibration.parse(tuning.constants))
+        spec = space.spec.model_copy(update={"profile": tuning.values.get("profile")})
+        return cls(asked, replace(space, spec=spec), Calibration.parse(tuning.constants))
 
     @property
     def spec(self) -> RunSpec:
-        return self.question.spec
+        return self.space.spec
 
     @property
     def served(self) -> bool:
-        return self.question.load is not None
+        return self.space.load is not None
 
     def candidates(self, setting: Setting) -> dict[str, Any]:
-        if not self.question.generates:
+        if not self.space.generates:
             roomier = replace(setting.device, capacity_bytes=setting.device.capacity_bytes * MORE_MEMORY)
             setting = replace(setting, device=roomier)
         groups = [ranked.take(slice(MOST_OF_A_KIND)).columns() for ranked in self.fitting(setting)]
@@ -65,7 +66,7 @@ class Space:
 
     def fitting(self, setting: Setting) -> list[Ranked]:
         """Those that are predicted to break a limit are among them: a run may show otherwise."""
-        found = search(self.question, setting)
+        found = search(self.space, setting)
         return [found.safe, found.tight, found.slow]
 
     def request(self, layout: Mapping[str, Any], calibration: Path | None) -> Request:
@@ -74,7 +75,9 @@ class Space:
         words = [word for word in asked.overrides if word.partition("=")[0].lstrip("+~") not in own]
         values = {**asked.values, **own} | {"calibration": calibration and str(calibration)}
         implied = {"dp", *(key for key in _DEGREES if own.get(key) == 1), *["sequence_parallel"] * (own["tp"] == 1)}
-        return Request([*words, *spelled({key: value for key, value in own.items() if key not in implied})], values)
+        return Request(
+            [*words, *format_overrides({key: value for key, value in own.items() if key not in implied})], values
+        )
 
     def as_typed(self, layout: Mapping[str, Any]) -> dict[str, Any]:
         return {self._typed(key): value for key, value in layout.items()}
@@ -87,22 +90,22 @@ class Space:
         return {key: spec[self._typed(key)] for key in keys}
 
 
-def new_tuning(request: Request, site: Site, flags: Sequence[str] = ()) -> Tuning:
+def new_tuning(request: Request, site: Cluster, flags: Sequence[str] = ()) -> Tuning:
     """Raises BadInput for work that cannot be tuned, before anything is written or started."""
     own = TuneOptions.model_fields
     options = TuneOptions.parse({key: value for key in own if (value := request.values.get(key)) is not None})
     engine = request.values["engine"].get("name")
     words = [word for word in request.overrides if word.partition("=")[0].lstrip("+") not in own]
     # With no engine typed a plan takes every layout, and a run the default engine.
-    words += [f"engine={engine}"] * ("engine" not in request.typed)
+    words += [f"engine={engine}"] * ("engine" not in request.explicit_keys)
     values = {key: value for key, value in request.values.items() if key not in own}
     _refuse_untunable(values)
 
     values |= _unknown_cpus(Request(words, values), site)
-    question = sized(ask(Request(words, values), site))
-    spec = question.spec
+    space = sized(search_space(Request(words, values), site))
+    spec = space.spec
     assert spec.hardware
-    if engine == "command" and not (values.get("global_batch") or told_its_batch(CommandOptions.of(spec))):
+    if engine == "command" and not (values.get("global_batch") or told_its_batch(ScriptOptions.of(spec))):
         raise BadInput(
             "`tune` compares layouts at one global batch, and none reaches the script. Put {global_batch} in "
             "engine.argv, or give the global_batch that the script always runs."
@@ -112,12 +115,12 @@ def new_tuning(request: Request, site: Site, flags: Sequence[str] = ()) -> Tunin
             f"Runs on device=cpu say nothing of hardware={spec.hardware.name}. Leave hardware out to tune for this "
             "CPU, or use `plan` for a prediction."
         )
-    found = search(question)
+    found = search(space)
     refuse_invalid(found)
     if not any(map(len, (found.safe, found.tight, found.slow))):
         raise BadInput("\n".join([f"No layout of arch={spec.arch.name} is predicted to fit.", *ways_out(found)]))
     decided = spec.model_dump(mode="json", include={"arch", "engine", "launcher", "hardware", "device", "profile"})
-    held = {key: question.fixed[key] for key in ("gpus", "global_batch") if key in question.fixed}
+    held = {key: space.fixed[key] for key in ("gpus", "global_batch") if key in space.fixed}
     return Tuning(
         overrides=words,
         flags=list(flags),
@@ -127,7 +130,7 @@ def new_tuning(request: Request, site: Site, flags: Sequence[str] = ()) -> Tunin
     )
 
 
-def _unknown_cpus(request: Request, site: Site) -> dict[str, Any]:
+def _unknown_cpus(request: Request, site: Cluster) -> dict[str, Any]:
     """A stand-in for other machines' CPUs, which no launcher describes. The first run shows how fast they are."""
     if request.values.get("device") != "cpu" or (decided := site.values(request, "cpu"))["hardware"] is not None:
         return {}

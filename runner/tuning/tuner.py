@@ -13,17 +13,17 @@ from runner.core.point import Point
 from runner.core.result import Result
 from runner.core.statistics import Z_975
 from runner.core.sweep import Sweep
-from runner.engines.resolve import resolve
 from runner.estimate.constants import Calibration, shipped
 from runner.estimate.setting import Setting
 from runner.launch.duration import expected_s
-from runner.launch.freeze import Site, freeze
-from runner.tuning.attempts import attempt_of, held_s
+from runner.resolve.freeze import Cluster, freeze
+from runner.resolve.spec import resolve
+from runner.tuning.acquisition import Suggestion, Trial, advise
 from runner.tuning.export import export
 from runner.tuning.options import CLUSTER_RUNS_A_ROUND
 from runner.tuning.record import Outcome, Stop, Tuning
-from runner.tuning.search import Advice, Attempt, advise
 from runner.tuning.space import Space
+from runner.tuning.trials import attempt_of, held_s
 
 CALIBRATION_FILE = "calibration.json"
 MOST_FAILURES = 3
@@ -40,7 +40,7 @@ class Round:
 class Tuner:
     """It keeps nothing between rounds, so a later shell goes on exactly where an earlier one stopped."""
 
-    def __init__(self, folder: Path, tuning: Tuning, site: Site) -> None:
+    def __init__(self, folder: Path, tuning: Tuning, site: Cluster) -> None:
         self.folder, self.tuning, self.site = folder.absolute(), tuning, site
         self.space = Space.of(tuning, site)
         self._first_offer = self.space.candidates(Setting.of(self.space.spec, self.space.base))
@@ -85,14 +85,14 @@ class Tuner:
         """An engine may refuse a layout that its rules let through, and that should cost no run."""
         request = self.space.request(layout, None)
         try:
-            resolve(self.site.values(request, request.values["device"]), request.typed)
+            resolve(self.site.values(request, request.values["device"]), request.explicit_keys)
         except Malformed:
             raise
         except BadInput as error:
             return str(error)
         return None
 
-    def _reason_to_stop(self, attempts: Sequence[Attempt], advice: Advice) -> Stop | None:
+    def _reason_to_stop(self, attempts: Sequence[Trial], advice: Suggestion) -> Stop | None:
         failed = [one.status == "failed" for one in attempts]
         if sum(failed[-MOST_FAILURES:]) == MOST_FAILURES or (failed and all(failed) and not advice.layouts):
             return "failures"
@@ -118,8 +118,8 @@ class Tuner:
         self,
         stop: Stop,
         results: Sequence[Result],
-        attempts: Sequence[Attempt],
-        advice: Advice,
+        attempts: Sequence[Trial],
+        advice: Suggestion,
         clock: "_Clock",
     ) -> Outcome:
         qualified = [number for number, one in enumerate(attempts) if one.qualifies(self.space.spec)]

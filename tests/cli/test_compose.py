@@ -7,10 +7,10 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
+from runner.cli.command_options import CommandOptions
 from runner.cli.compose import Composer, hydra_app
-from runner.cli.controls import Controls
 from runner.cli.grid import expand
-from runner.cli.words import split
+from runner.cli.overrides import split
 
 OWN_FILES = {
     "parallelism/nested.yaml": "# @package _global_\ndefaults: [fsdp, override /precision: fp16]\narch: {layers: 3}\n",
@@ -47,7 +47,7 @@ def test_same_configs_in_the_same_order_as_the_basic_sweeper(app, sweep):
     words = list(map(Composer(loader).accepted, split(sweep.split()).overrides))
     master = loader.load_configuration("config", words, RunMode.MULTIRUN)
     composer = Composer(loader, master)
-    ours = [composer.values(point) for point in expand(words, Controls(), composer)]
+    ours = [composer.values(point) for point in expand(words, CommandOptions(), composer)]
     theirs = []
     for point in BasicSweeper.split_arguments(OverridesParser.create(loader).parse_overrides(words), None)[0]:
         config = loader.load_sweep_config(master, point)
@@ -61,7 +61,7 @@ def test_same_configs_in_the_same_order_as_the_basic_sweeper(app, sweep):
 
 def points(app, words, **controls):
     composer = Composer(app.config_loader)
-    expanded = expand(list(map(composer.accepted, words.split())), Controls(**controls), composer)
+    expanded = expand(list(map(composer.accepted, words.split())), CommandOptions(**controls), composer)
     return [" ".join(word.lstrip("+") for word in point) for point in expanded]
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from runner.core.flops import causal_pairs, step_flops
 from runner.core.model import Model
-from runner.core.record import Choice
+from runner.core.record import PluginConfig
 from runner.core.spec import RunSpec
 
 LAYERS, HIDDEN, VOCAB = 96, 12288, 51200
@@ -10,7 +10,7 @@ GPT = {"layers": LAYERS, "hidden": HIDDEN, "heads": 96, "vocab": VOCAB, "gated_m
 
 
 def flops(arch=GPT, **work):
-    return step_flops(RunSpec(arch=Model.parse(arch), engine=Choice(name="estimator"), **work))
+    return step_flops(RunSpec(arch=Model.parse(arch), engine=PluginConfig(name="estimator"), **work))
 
 
 def test_training_follows_the_usual_formula_with_half_the_attention():

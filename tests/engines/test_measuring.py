@@ -9,9 +9,9 @@ import pytest
 from runner.core.flops import step_flops
 from runner.core.hardware import load_preset
 from runner.engines.collect import collect_steps
-from runner.engines.resolve import resolve
 from runner.engines.worker_protocol import RunFailed, emit, status_of
 from runner.engines.worker_timing import Sampler, WallClock, time_steps
+from runner.resolve.spec import resolve
 
 ARCH = {"name": "tiny", "family": "llama", "layers": 2, "hidden": 64, "heads": 8, "vocab": 100}
 

@@ -11,8 +11,8 @@ from runner.estimate.cost import estimate
 from runner.estimate.fit import fit
 from runner.estimate.layouts import Layouts
 from runner.estimate.predict import predict
-from runner.estimate.runs import Run
 from runner.estimate.setting import Setting
+from runner.tables.runs import Run
 
 SLOW_LINKS = Calibration(constants=shipped().constants | {"link_efficiency": 0.58, "matmul_efficiency": 0.85})
 

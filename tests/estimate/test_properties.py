@@ -12,10 +12,10 @@ from runner.core.errors import BadInput
 from runner.core.hardware import preset_names
 from runner.core.spec import RunSpec
 from runner.estimate import cost
+from runner.estimate.frameworks import frameworks
 from runner.estimate.layouts import Layouts
 from runner.estimate.predict import predict
 from runner.estimate.setting import Setting
-from runner.estimate.stacks import frameworks
 
 ARCHS = ("gpt3-6.7b", "llama3-70b", "gemma2-9b", "mixtral-8x7b", "deepseek-v3", "qwen2.5vl-7b", "gpt-oss-20b", "llama")
 thorough = settings(max_examples=200)

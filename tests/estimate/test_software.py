@@ -5,13 +5,13 @@ from estimate_specs import spec_of
 
 from runner.core.errors import BadInput
 from runner.core.result import Result
-from runner.estimate.batch import predict_rows
-from runner.estimate.columns import REASON, result_row
+from runner.core.software import FUSIONS
+from runner.estimate.frameworks import framework_for
 from runner.estimate.predict import predict
-from runner.estimate.runs import read_runs
-from runner.estimate.stacks import stack_for
-from runner.estimate.switches import FUSIONS
-from runner.estimate.table import write_table
+from runner.tables.columns import REASON, result_row
+from runner.tables.csv_files import write_table
+from runner.tables.predict import predict_rows
+from runner.tables.runs import read_runs
 
 GIB = 2**30
 LAYOUT = {"tp": 2, "dp": 8, "zero": 1, "sequence_parallel": True, "seq_len": 8192, "micro_batch": 1}
@@ -73,4 +73,4 @@ def test_a_row_with_an_unbalanced_router_gets_the_reason_and_no_prediction():
 
 
 def test_vllm_takes_the_share_of_the_device_that_was_its_default_in_that_year():
-    assert [stack_for("vllm", year, "bf16", "nvidia").memory_share for year in (2025, None)] == [0.9, 0.92]
+    assert [framework_for("vllm", year, "bf16", "nvidia").memory_share for year in (2025, None)] == [0.9, 0.92]

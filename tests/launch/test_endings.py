@@ -8,7 +8,7 @@ from commands import events, processes_of, wait_for
 
 from runner.core.spec import RunSpec
 from runner.engines.worker_protocol import log_path
-from runner.launch.verdict import blame
+from runner.launch.failures import root_cause
 
 RANKS = ("engine=trial", "engine.torchrun=true", "dp=2", "iters=5", "engine.fault_rank=1")
 
@@ -66,9 +66,9 @@ def test_sigkill_is_oom_only_where_the_kernel_killed_for_memory(tmp_path):
     started = {"event": "start", "at": 0, "host": "a"}
     lost_peer = {"event": "failure", "at": 1, "status": "crashed", "message": "Connection closed by peer"}
     seen = {0: [started, lost_peer], 1: [started, {"event": "exit", "at": 2, "code": -9, "stopped": False}]}
-    by_hand = blame(spec, seen, tmp_path)
+    by_hand = root_cause(spec, seen, tmp_path)
     seen[1][1]["oom_kill"] = True
-    assert blame(spec, seen, tmp_path).status == "oom"
+    assert root_cause(spec, seen, tmp_path).status == "oom"
     assert by_hand.status == "crashed"
     assert str(by_hand).startswith("Rank 1 on a failed first: it was killed by SIGKILL")
 

@@ -5,8 +5,8 @@ import venv
 import pytest
 from made_up_gpus import B200, H100, V100, build_driver_library, show_gpus
 
-from runner.engines.resolve import resolve
 from runner.launch import cards, fitness, machine
+from runner.resolve.spec import resolve
 
 CUDA_13, CUDA_12, ROCM, CPU = "cuda = '13.0'", "cuda = '12.6'", "hip = '7.2.53211'", "cuda = hip = None"
 NEW, OLD = {"driver": "580.95.05", "cards": [H100]}, {"driver": "570.133.20", "cards": [H100]}

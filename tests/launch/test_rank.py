@@ -10,10 +10,10 @@ import pytest
 from commands import Meshrunner, events, processes_of, wait_for
 
 from runner.engines.collect import collect_steps
-from runner.engines.resolve import resolve
 from runner.engines.worker_protocol import RunFailed, emit, events_path, log_path, read_events
+from runner.launch.failures import root_cause
 from runner.launch.processes import MARK_VARIABLE, end_all, new_mark
-from runner.launch.verdict import blame
+from runner.resolve.spec import resolve
 
 SCRIPT = ("engine=command", "engine.per=node", "device=cpu")
 ARCH = {"name": "tiny", "family": "llama", "layers": 2, "hidden": 64, "heads": 8, "vocab": 100}
@@ -74,7 +74,7 @@ def test_an_event_that_was_cut_short_fails_the_run_and_the_next_is_kept(spec, tm
         file.write('{"event": "step", "at": 1.5, "ki')
     emit(tmp_path, 0, "step", kind="timed", seconds=2, values={})
     assert [step["seconds"] for step in events(tmp_path, "step")] == [1, 2]
-    assert "2 steps were seen, and 4 were expected" in str(blame(spec, {0: events(tmp_path, "failure")}, tmp_path))
+    assert "2 steps were seen, and 4 were expected" in str(root_cause(spec, {0: events(tmp_path, "failure")}, tmp_path))
     with pytest.raises(RunFailed, match="after 2 timed steps, and 4 were expected"):
         collect_steps(spec, tmp_path)
 
@@ -109,4 +109,4 @@ def test_under_a_launcher_the_error_that_ended_the_run_decides(spec, tmp_path, l
     log_path(tmp_path, 0).write_text("\n".join([*lines, "errors.ChildFailedError:", *["  rank : 0"] * 50]))
     emit(tmp_path, 0, "start", host="a")
     emit(tmp_path, 0, "exit", code=1, stopped=False, oom_kill=oom_kill)
-    assert blame(spec, read_events(tmp_path), tmp_path).status == status
+    assert root_cause(spec, read_events(tmp_path), tmp_path).status == status

@@ -4,9 +4,9 @@ import shlex
 import pytest
 
 from runner.cli.compose import one_request
-from runner.launch.freeze import Site, freeze
-from runner.planning.answer import answer
-from runner.planning.rlhf.plan import read_any_plan
+from runner.planning.make_plan import make_plan
+from runner.resolve.freeze import Cluster, freeze
+from runner.rlhf.planning.plan import read_any_plan
 
 
 @pytest.mark.parametrize(
@@ -44,13 +44,13 @@ def test_predict_gives_a_plans_table_back(meshrunner, tmp_path, line):
     ],
 )
 def test_each_command_asks_for_its_layout_from_an_engine_that_takes_it(asked, line):
-    plan, _ = answer(asked(f"{line} hardware=h100-80gb launcher=local"))
+    plan, _ = make_plan(asked(f"{line} hardware=h100-80gb launcher=local"))
     picks = [pick for pick in (*plan.best, *plan.measurable) if pick.overrides]
     assert len(picks) >= 3
     assert all(pick.remark for pick in plan.best if not pick.overrides)
     for pick in picks:
         request, _ = one_request(pick.overrides)
-        (point,) = freeze([request], Site.of([request]), dry_run=True)
+        (point,) = freeze([request], Cluster.of([request]), dry_run=True)
         assert point.status is None, point.reason
         assert {key: point.spec[key] for key in pick.layout} == pick.layout
         assert point.spec["workload"] == plan.spec["workload"]

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from runner.core.errors import BadInput
-from runner.engines.resolve import resolve
 from runner.estimate.predict import predict
 from runner.planning import candidates
 from runner.planning import search as searching
-from runner.planning.answer import answer
+from runner.planning.make_plan import make_plan
 from runner.planning.search import search
-from runner.planning.shortlist import distinct, front
+from runner.planning.shortlist import distinct, pareto_front
+from runner.resolve.spec import resolve
 
 H100 = "hardware=h100-80gb"
 
@@ -20,7 +20,7 @@ def rows(ranked):
 
 
 def test_it_finds_what_trying_each_layout_as_a_run_finds(asked):
-    question = asked(f"arch=moe {H100} gpus=4 global_batch=4 vpp=1")
+    space = asked(f"arch=moe {H100} gpus=4 global_batch=4 vpp=1")
     degrees = (1, 2, 4)
     axes = dict.fromkeys(("tp", "pp", "cp", "sp", "ep", "micro_batch"), degrees)
     axes |= {"zero": range(4), "sequence_parallel": (False, True), "recompute": ("none", "selective", "full")}
@@ -32,21 +32,21 @@ def test_it_finds_what_trying_each_layout_as_a_run_finds(asked):
         if idle_switch or split * layout["cp"] * layout["sp"] > 4:
             continue
         try:
-            times[values] = predict(resolve(question.request.values | layout))["step_time_s"]
+            times[values] = predict(resolve(space.request.values | layout))["step_time_s"]
         except BadInput:
             continue
-    ranked = search(question).ranked
+    ranked = search(space).ranked
     found = dict(zip((tuple(row[key] for key in axes) for row in rows(ranked)), ranked.estimate.time_s, strict=True))
     assert found == pytest.approx(times, rel=1e-9)
     assert (np.diff(ranked.estimate.time_s) >= -1e-12).all()
 
 
 def test_small_blocks_and_a_short_list_keep_the_same_best(asked, monkeypatch):
-    question = asked(f"arch=llama3-8b {H100} gpus=16 global_batch=64")
-    whole = search(question)
+    space = asked(f"arch=llama3-8b {H100} gpus=16 global_batch=64")
+    whole = search(space)
     monkeypatch.setattr(candidates, "BLOCK", 500)
     monkeypatch.setattr(searching, "MOST_KEPT", 40)
-    pieces = search(question)
+    pieces = search(space)
     assert rows(pieces.ranked) == rows(whole.ranked.take(slice(40)))
     assert pieces.dropped == whole.dropped
     assert whole.considered == len(whole.ranked) + whole.dropped.total()
@@ -57,7 +57,7 @@ def test_small_blocks_and_a_short_list_keep_the_same_best(asked, monkeypatch):
 )
 def test_a_given_key_is_held_and_so_is_the_global_batch(asked, held):
     words = " ".join(f"{key}={value}" for key, value in held.items())
-    _, found = answer(asked(f"arch=llama3-8b {H100} gpus=16 {words}"))
+    _, found = make_plan(asked(f"arch=llama3-8b {H100} gpus=16 {words}"))
     columns = found.ranked.columns()
     assert len(found.ranked) > 10
     assert {key: set(columns[key].tolist()) for key in held} == {key: {value} for key, value in held.items()}
@@ -66,28 +66,28 @@ def test_a_given_key_is_held_and_so_is_the_global_batch(asked, held):
 
 
 def test_a_chosen_engine_gets_only_what_it_can_run(asked):
-    question = asked(f"engine=autosp arch=qwen2vl-7b {H100} gpus=8 seq_len=16384 global_batch=8")
-    found = search(question)
+    space = asked(f"engine=autosp arch=qwen2vl-7b {H100} gpus=8 seq_len=16384 global_batch=8")
+    found = search(space)
     assert {row["sp"] for row in rows(found.ranked)} == {1, 2, 4, 8}
     assert found.dropped["autosp needs tp=1"]
     for row in rows(found.ranked):
-        assert resolve(question.request.values | row).engine.name == "autosp"
+        assert resolve(space.request.values | row).engine.name == "autosp"
 
 
 def test_it_says_when_an_engines_rules_force_a_poor_layout(asked):
-    plan, _ = answer(asked(f"engine=megatron arch=llama3-405b {H100} gpus=512 cp=1 sp=1 micro_batch=1 zero=1"))
+    plan, _ = make_plan(asked(f"engine=megatron arch=llama3-405b {H100} gpus=512 cp=1 sp=1 micro_batch=1 zero=1"))
     assert plan.best[0].layout["tp"] > 8  # no power of two above 2 divides 126 layers
     assert "engine.ends_as_layers=true" in plan.ways_out[0]
 
 
 def test_what_barely_fits_is_not_ranked_with_what_is_safe(asked):
-    plan, found = answer(asked(f"arch=llama3-70b {H100} gpus=32 global_batch=128"))
+    plan, found = make_plan(asked(f"arch=llama3-70b {H100} gpus=32 global_batch=128"))
     used_gib = found.ranked.estimate.allocated_gib + found.ranked.estimate.memory_gib["context"]
     assert used_gib.max() <= 0.9 * 80
     assert len(found.tight) and not any(pick.tight for pick in plan.best)
 
     tight = " ".join(f"{key}={value}" for key, value in found.tight.layout(0).items())
-    plan, _ = answer(asked(f"arch=llama3-70b {H100} {tight}"))
+    plan, _ = make_plan(asked(f"arch=llama3-70b {H100} {tight}"))
     assert [pick.tight for pick in plan.best] == [True]
 
 
@@ -100,20 +100,20 @@ def test_the_best_few_split_the_model_in_different_ways(asked):
 
 
 def test_with_no_gpus_it_takes_a_node_or_the_fewest_that_fit(asked):
-    small, _ = answer(asked(f"arch=llama3-8b {H100}"))
-    large, _ = answer(asked(f"arch=llama3-70b {H100}"))
+    small, _ = make_plan(asked(f"arch=llama3-8b {H100}"))
+    large, _ = make_plan(asked(f"arch=llama3-70b {H100}"))
     assert small.best[0].layout["gpus"] == 8
     assert large.best[0].layout["gpus"] in (24, 32)  # 18 bytes for each of 70.6B parameters fill 15 GPUs
     assert "gpus=8" in small.assumptions[0] and "global_batch" in small.assumptions[1]
 
 
 def test_when_nothing_fits_it_names_the_least_that_would(asked):
-    plan, _ = answer(asked(f"arch=llama3-70b {H100} gpus=8 global_batch=96"))
+    plan, _ = make_plan(asked(f"arch=llama3-70b {H100} gpus=8 global_batch=96"))
     assert not plan.best
     enough = plan.ways_out[1].rpartition(" ")[2]
-    assert answer(asked(f"arch=llama3-70b {H100} {enough} global_batch=96"))[0].best
+    assert make_plan(asked(f"arch=llama3-70b {H100} {enough} global_batch=96"))[0].best
 
-    plan, _ = answer(asked(f"arch=llama3-8b {H100} gpus=8 tp=1 pp=1 zero=0"))
+    plan, _ = make_plan(asked(f"arch=llama3-8b {H100} gpus=8 tp=1 pp=1 zero=0"))
     assert not plan.best and any("zero=0 were left out" in way for way in plan.ways_out)
 
 
@@ -132,29 +132,29 @@ def test_when_nothing_fits_it_names_the_least_that_would(asked):
 )
 def test_fixed_keys_that_leave_no_layout_are_bad_input(asked, words, told):
     with pytest.raises(BadInput, match=told):
-        answer(asked(f"arch=llama3-8b {H100} {words}"))
+        make_plan(asked(f"arch=llama3-8b {H100} {words}"))
 
 
 def test_generation_searches_the_batch_within_the_limits(asked):
     line = f"arch=llama3-70b {H100} workload=generate"
-    free, (limited, found) = answer(asked(line))[0], answer(asked(f"{line} max_tpot_s=0.03 max_ttft_s=2"))
+    free, (limited, found) = make_plan(asked(line))[0], make_plan(asked(f"{line} max_tpot_s=0.03 max_ttft_s=2"))
     assert found.ranked.estimate.tpot_s.max() <= 0.03 and found.ranked.estimate.ttft_s.max() <= 2
     assert limited.best[0].gpu_hours > free.best[0].gpu_hours
     assert limited.best[0].layout["dp"] == 1 and limited.best[0].layout["batch"] > 1
 
     latency, cost = found.ranked.estimate.time_s, found.ranked.gpu_s_per_token
-    chosen = front(found.ranked)
+    chosen = pareto_front(found.ranked)
     assert chosen[0] == latency.argmin() and chosen[-1] == cost.argmin()
     assert not any(((latency < latency[one]) & (cost < cost[one] / 1.02)).any() for one in chosen)
 
-    hopeless, _ = answer(asked(f"{line} max_tpot_s=0.001"))
+    hopeless, _ = make_plan(asked(f"{line} max_tpot_s=0.001"))
     assert not hopeless.best and "quickest later token" in hopeless.ways_out[0]
 
 
 def test_a_server_answers_sooner_and_decodes_slower_than_a_batch(asked):
     line = f"arch=llama3-8b {H100} gpus=1"
-    (batch,) = answer(asked(f"{line} workload=generate batch=64"))[0].best
-    (served,) = answer(asked(f"{line} workload=serve concurrency=64"))[0].best
+    (batch,) = make_plan(asked(f"{line} workload=generate batch=64"))[0].best
+    (served,) = make_plan(asked(f"{line} workload=serve concurrency=64"))[0].best
     assert served.predicted["ttft_s"] < batch.predicted["ttft_s"] / 10
     assert served.predicted["tpot_s"] > batch.predicted["tpot_s"]
     assert served.predicted["ttft_s"] + 127 * served.predicted["tpot_s"] == pytest.approx(batch.predicted["latency_s"])
@@ -163,14 +163,14 @@ def test_a_server_answers_sooner_and_decodes_slower_than_a_batch(asked):
 
 def test_a_rate_gets_the_fewest_gpus_that_keep_up(asked):
     line = f"arch=llama3-70b {H100} workload=serve max_tpot_s=0.05 rate=100"
-    best = answer(asked(line))[0].best[0]
+    best = make_plan(asked(line))[0].best[0]
     assert best.layout["batch"] / best.predicted["latency_s"] >= 100 and best.predicted["tpot_s"] <= 0.05
     assert f"one of the {best.layout['dp']} replicas" in best.remark
-    assert not answer(asked(f"{line} gpus={best.layout['gpus'] - 4}"))[0].best
+    assert not make_plan(asked(f"{line} gpus={best.layout['gpus'] - 4}"))[0].best
 
 
 def test_gpu_hours_and_cost_follow_from_the_step_time(asked):
-    plan, _ = answer(asked(f"arch=llama3-8b {H100} gpus=8 global_batch=64 total_tokens=2e12 price_per_gpu_hour=2.5"))
+    plan, _ = make_plan(asked(f"arch=llama3-8b {H100} gpus=8 global_batch=64 total_tokens=2e12 price_per_gpu_hour=2.5"))
     best = plan.best[0]
     hours = 2e12 / (64 * 4096) * best.predicted["step_time_s"] * 8 / 3600
     assert (best.gpu_hours, best.cost) == pytest.approx((hours, 2.5 * hours))

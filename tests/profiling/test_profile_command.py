@@ -5,9 +5,9 @@ import json
 import pytest
 from commands import Meshrunner
 
+from runner.calibration.one_rank import run_of_rank
 from runner.core.result import Result
-from runner.estimate.profile import store
-from runner.estimate.profile.one_rank import run_of_rank
+from runner.estimate.measured import store
 
 SMALL = ("arch=llama", "arch.hidden=64", "arch.vocab=512", "seq_len=32", "device=cpu")
 PROFILE = ("profile", *SMALL, "engine=autosp", "gpus=1")

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.stats import truncnorm
 
-from runner.tuning.forecast import Forecast, Quirks
+from runner.tuning.gaussian_process import GaussianProcess, Quirks
 
 CAUSES = np.array([[0.3, 0.0], [0.3, 0.1], [0.3, 0.2]])
 TP_LIKENESS = np.array([[1, 0.5, 0.25], [0.5, 1, 0.5], [0.25, 0.5, 1]])
@@ -10,7 +10,7 @@ KERNEL = CAUSES @ CAUSES.T + 0.05**2 * TP_LIKENESS + 0.02**2 * np.eye(3)
 
 
 def forecast():
-    return Forecast(np.zeros(3), CAUSES, {"tp": np.array([1, 2, 4]), "pp": np.ones(3, int)}, Quirks(0.05, 0.02))
+    return GaussianProcess(np.zeros(3), CAUSES, {"tp": np.array([1, 2, 4]), "pp": np.ones(3, int)}, Quirks(0.05, 0.02))
 
 
 def test_one_run_at_a_time_gives_the_textbook_posterior():

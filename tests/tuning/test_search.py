@@ -5,11 +5,11 @@ import pytest
 from estimate_specs import spec_of
 from planted_runs import cluster_with, timed, training, under
 
+from runner.calibration.posterior import Observation
 from runner.estimate.constants import shipped
-from runner.estimate.runs import Run
+from runner.tables.runs import Run
+from runner.tuning.acquisition import Trial, advise
 from runner.tuning.options import TuneOptions
-from runner.tuning.posterior import Evidence
-from runner.tuning.search import Attempt, advise
 
 SPEC = training(global_batch=256)
 GRID = [
@@ -27,9 +27,9 @@ def on(cluster, slower=lambda layout: 1):
     def measure(layout):
         spec = SPEC.model_copy(update=layout)
         if not under(cluster, spec).fits:
-            return Attempt(layout, "oom", evidence=Evidence(Run(spec, status="oom")))
+            return Trial(layout, "oom", evidence=Observation(Run(spec, status="oom")))
         run = timed(spec, cluster, slower(layout))
-        return Attempt(layout, "ok", {"cost": run.run.measured["step_time_s"] * 64 / (256 * 4096)}, evidence=run)
+        return Trial(layout, "ok", {"cost": run.run.measured["step_time_s"] * 64 / (256 * 4096)}, evidence=run)
 
     return measure
 
@@ -70,7 +70,7 @@ def test_it_leaves_a_value_that_is_slow_for_a_reason_outside_the_model():
 def test_a_crash_rules_out_its_layout_and_says_nothing_else():
     first, second = GRID[20], GRID[21]
     known = [on(shipped())(first)]
-    after_crash = advise(SPEC, shipped(), [*known, Attempt(second, "failed")], offered(GRID), TuneOptions(), 3)
+    after_crash = advise(SPEC, shipped(), [*known, Trial(second, "failed")], offered(GRID), TuneOptions(), 3)
     without_it = advise(SPEC, shipped(), known, offered([one for one in GRID if one != second]), TuneOptions(), 3)
     assert (after_crash.layouts, after_crash.calibration) == (without_it.layouts, without_it.calibration)
 
@@ -91,7 +91,7 @@ def test_the_winner_keeps_a_limit_that_the_prediction_thought_was_far():
 
     def measure(layout):
         found = under(cluster, spec.model_copy(update=layout))
-        return Attempt(layout, "ok", {"cost": found.time_s / layout["batch"] / 128, "tpot_s": found.tpot_s})
+        return Trial(layout, "ok", {"cost": found.time_s / layout["batch"] / 128, "tpot_s": found.tpot_s})
 
     attempts = tune(measure, spec, grid)
     assert not attempts[0].qualifies(spec)

@@ -15,7 +15,7 @@ from omegaconf import DictConfig
 from runner.cli.stock.carrier import Carrier
 from runner.core.errors import BadInput, Malformed
 from runner.core.hardware import Hardware
-from runner.core.record import Choice
+from runner.core.record import PluginConfig
 from runner.core.spec import RunSpec
 from runner.core.sweep import Sweep
 from runner.launch.base import Allocation, Task
@@ -78,7 +78,7 @@ class StockSlurm(Slurm):
         except BadInput as error:
             raise Malformed(str(error).replace("launcher.sbatch.", "hydra.launcher.additional_parameters.")) from None
 
-    def complete(self, options: Choice, hardware: Hardware | None, device: str | None) -> Choice:
+    def complete(self, options: PluginConfig, hardware: Hardware | None, device: str | None) -> PluginConfig:
         if device == "cpu" and int(self._asked["nodes"]) > 1:  # a rank for each CPU of a node
             options = options.model_copy(update={"gpus_per_node": int(self._asked.get("cpus_per_task", 1))})
         return super().complete(options, hardware, device)
@@ -109,7 +109,7 @@ class StockSlurm(Slurm):
             )
         super().check(spec, dry_run=dry_run)
 
-    def rehearse(self, sweep: Sweep, tasks: Sequence[Task]) -> None:
+    def dry_run(self, sweep: Sweep, tasks: Sequence[Task]) -> None:
         """That launcher writes a script only as it submits."""
 
     def _submit(self, sweep: Sweep, batch: Batch, after: str | None, lock: int) -> str:

@@ -16,7 +16,7 @@ from omegaconf import DictConfig
 from runner.cli.stock.carrier import Carrier
 from runner.core.errors import BadInput
 from runner.core.hardware import Hardware
-from runner.core.record import Choice
+from runner.core.record import PluginConfig
 from runner.core.result import Status
 from runner.core.secrets import scrub
 from runner.core.spec import RunSpec
@@ -34,7 +34,7 @@ class Waiting(Local):
         self._here = carrier.target.endswith(_ON_THIS_MACHINE)
         self._launched: Future[object] | None = None
 
-    def hardware(self, options: Choice, device: str | None) -> Hardware | None:
+    def hardware(self, options: PluginConfig, device: str | None) -> Hardware | None:
         return super().hardware(options, device) if self._here else None
 
     def gpus(self, spec: RunSpec) -> int | None:

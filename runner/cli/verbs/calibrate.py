@@ -3,13 +3,13 @@
 import shlex
 from pathlib import Path
 
+from runner.calibration.calibrate import calibrate, hardware_of
+from runner.calibration.observations import gather
 from runner.cli.verbs.parser import parser_for
 from runner.core.errors import BadInput
 from runner.estimate.constants import load_calibration
+from runner.reporting.calibration_table import show_calibration, skipped_lines
 from runner.reporting.console import console, printable
-from runner.tuning.calibrating import calibrate, hardware_of
-from runner.tuning.calibration_table import show_calibration, skipped_lines
-from runner.tuning.evidence import gather
 
 
 def main(words: list[str]) -> int:

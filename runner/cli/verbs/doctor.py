@@ -61,7 +61,7 @@ def _devices(cards: Cards) -> Iterator[Finding]:
 def _engines(python: str | None, cards: Cards) -> Iterator[Finding]:
     for name in sorted(registered("engine")):
         try:
-            if not load_engine(name).offered:
+            if load_engine(name).hidden:
                 continue
             if not load_engine(name).measures:
                 yield f"engine={name}", OK, "needs no device"

@@ -10,8 +10,8 @@ from runner.core.secrets import refuse_secrets
 from runner.core.store import write_result
 from runner.core.sweep import refuse_used
 from runner.engines.megatron.imported import FOR_CALIBRATION, FOR_PREDICTION, import_log
-from runner.reporting.conclude import conclude
 from runner.reporting.console import console, printable
+from runner.reporting.summarize import summarize
 from runner.tracking.process import publish_if_tracked
 
 
@@ -29,11 +29,11 @@ def main(words: list[str]) -> int:
     refuse_secrets(request.values)
     refuse_used(folder := controls.folder())
 
-    result = import_log(arguments.log, request.values, request.typed)
+    result = import_log(arguments.log, request.values, request.explicit_keys)
     result.environment.update({"own_configs": own} if (own := own_configs()) else {})
     write_result(folder, result.model_copy(update={"overrides": list(request.overrides)}))
     console.print(printable(f"Imported from {arguments.log}: these are the log's figures, and nothing ran here."))
-    code = conclude(folder)
+    code = summarize(folder)
     for use, keys in (("`calibrate`", FOR_CALIBRATION), ("a prediction", FOR_PREDICTION)):
         if result.status == "ok" and (missing := [f"{key}=" for key in keys if key not in result.spec]):
             console.print(f"For {use}, import it with what the log does not say: {' '.join(missing)}")

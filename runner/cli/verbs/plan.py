@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from runner.cli.overrides import config_flags
 from runner.cli.verbs.one_point import showed_help, unswept_request
-from runner.cli.words import config_flags
 from runner.core.sweep import refuse_used
-from runner.planning.question import Question, ask
+from runner.planning.space import SearchSpace, search_space
 
 
 def main(words: list[str]) -> int:
@@ -21,32 +21,32 @@ def main(words: list[str]) -> int:
     )
     folder = controls.folder()
     refuse_used(folder)
-    question = ask(request)
+    space = search_space(request)
 
     # Late: a refusal should not wait for numpy.
     from runner.reporting.report.write import as_an_extra, report_plan
     from runner.tracking.process import publish_if_tracked
 
-    (_plan_rlhf if question.spec.workload == "rlhf" else _plan_layouts)(question, folder, config_flags(words))
+    (_plan_rlhf if space.spec.workload == "rlhf" else _plan_layouts)(space, folder, config_flags(words))
     with as_an_extra():
         report_plan(folder)
     publish_if_tracked(folder, controls.tracking)
     return 0
 
 
-def _plan_layouts(question: Question, folder: Path, flags: list[str]) -> None:
-    from runner.planning.answer import answer, write_files
+def _plan_layouts(space: SearchSpace, folder: Path, flags: list[str]) -> None:
+    from runner.planning.make_plan import make_plan, write_files
     from runner.reporting.plan_table import show_plan
 
-    plan, found = answer(question)
+    plan, found = make_plan(space)
     write_files(folder, plan, found)
     show_plan(plan, folder, flags)
 
 
-def _plan_rlhf(question: Question, folder: Path, flags: list[str]) -> None:
-    from runner.planning.rlhf.answer import answer, write_files
+def _plan_rlhf(space: SearchSpace, folder: Path, flags: list[str]) -> None:
     from runner.reporting.rlhf_table import show_rlhf_plan
+    from runner.rlhf.planning.make_plan import make_plan, write_files
 
-    plan = answer(question)
+    plan = make_plan(space)
     write_files(folder, plan)
     show_rlhf_plan(plan, folder, flags)

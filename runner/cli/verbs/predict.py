@@ -9,12 +9,12 @@ from typing import Any
 from runner.cli.verbs.parser import parser_for
 from runner.core.errors import BadInput
 from runner.core.secrets import without_secrets
-from runner.estimate.accuracy import accuracy
-from runner.estimate.batch import predict_rows
-from runner.estimate.columns import REASON
 from runner.estimate.constants import load_calibration
-from runner.estimate.runs import read_runs
-from runner.estimate.table import Table, write_table
+from runner.tables.accuracy import accuracy
+from runner.tables.columns import REASON
+from runner.tables.csv_files import Table, write_table
+from runner.tables.predict import predict_rows
+from runner.tables.runs import read_runs
 
 MOST_REASONS = 10
 
@@ -34,7 +34,7 @@ def main(words: list[str]) -> int:
     if not table.rows:
         raise BadInput(f"{arguments.runs} has a header and no runs.")
     if arguments.profile is not None:
-        from runner.estimate.profile.rows import with_profiles
+        from runner.tables.profiles import with_profiles
 
         table = replace(
             table, columns=[*table.columns, "profile"], rows=with_profiles(table.rows, arguments.profile or None)

@@ -1,17 +1,17 @@
 """`profile`: times operators, layers and collectives on this hardware, and keeps the timings for the estimator."""
 
-from runner.cli.session import Interrupted, Left, carry_out, rehearse
+from runner.cli.session import Detached, Interrupted, dry_run_sweep, run_sweep
 from runner.cli.verbs.one_point import showed_help, unswept_request
 from runner.core.secrets import refuse_secrets
 from runner.core.sweep import Sweep, refuse_used
-from runner.engines.pinning import forget_pins
-from runner.launch.freeze import Site
 from runner.profiling.options import split_options
 from runner.profiling.points import missing_points, one_rank_point
 from runner.profiling.work import work_for
-from runner.reporting.conclude import conclude
 from runner.reporting.console import console, printable
 from runner.reporting.profile_table import show_store
+from runner.reporting.summarize import summarize
+from runner.resolve.freeze import Cluster
+from runner.resolve.profile_snapshot import forget_snapshots
 
 
 def main(words: list[str]) -> int:
@@ -26,7 +26,7 @@ def main(words: list[str]) -> int:
     refuse_secrets(request.values)
     refuse_used(folder := controls.folder())
     options, request = split_options(request)
-    site = Site.of([request])
+    site = Cluster.of([request])
     if options.one_rank:
         points = [one_rank_point(request, site, dry_run=controls.dry_run)]
     else:
@@ -42,13 +42,13 @@ def main(words: list[str]) -> int:
             work.make_folder()
     sweep = Sweep.create(folder, points, single=options.one_rank)
     if controls.dry_run:
-        rehearse(sweep, site.launcher)
+        dry_run_sweep(sweep, site.launcher)
         return 0
     try:
-        carry_out(sweep, site.launcher)
-    except Left as left:
+        run_sweep(sweep, site.launcher)
+    except Detached as left:
         return left.code
     except Interrupted:
         pass
-    forget_pins()
-    return conclude(folder)
+    forget_snapshots()
+    return summarize(folder)

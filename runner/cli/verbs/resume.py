@@ -3,12 +3,12 @@
 import contextlib
 from pathlib import Path
 
-from runner.cli.session import Interrupted, Left, carry_out
+from runner.cli.session import Detached, Interrupted, run_sweep
 from runner.cli.verbs.parser import parser_for
 from runner.core.errors import BadInput
 from runner.core.sweep import Sweep
 from runner.launch import drive
-from runner.reporting.conclude import conclude
+from runner.reporting.summarize import summarize
 from runner.tracking.process import publish_if_tracked
 from runner.tuning.record import TUNE_FILE
 
@@ -28,9 +28,9 @@ def main(words: list[str]) -> int:
         raise BadInput(f"{given.options[0]} cannot change a sweep, whose points are frozen. Start a new one for it.")
     try:
         with contextlib.suppress(Interrupted):
-            carry_out(sweep, drive.launcher_of(sweep), again=True, wait=not given.no_wait)
-    except Left as left:
+            run_sweep(sweep, drive.launcher_of(sweep), again=True, wait=not given.no_wait)
+    except Detached as left:
         return left.code
-    code = conclude(given.folder)
+    code = summarize(given.folder)
     publish_if_tracked(given.folder)
     return code

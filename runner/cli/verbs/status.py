@@ -5,10 +5,10 @@ from pathlib import Path
 from runner.cli.verbs.parser import parser_for
 from runner.core.sweep import SWEEP_FILE, Sweep
 from runner.launch import drive
-from runner.reporting.conclude import conclude
 from runner.reporting.console import console
 from runner.reporting.node_table import show_nodes
 from runner.reporting.progress import state_table
+from runner.reporting.summarize import summarize
 from runner.tuning.record import TUNE_FILE, read_tuning
 
 
@@ -23,9 +23,9 @@ def main(words: list[str]) -> int:
             console.print(state_table(sweep, active, most_rows=200))
             show_nodes(sweep.results().values())
             return 0
-    conclude(folder)
+    summarize(folder)
     if (folder / TUNE_FILE).exists():
-        from runner.tuning.tune_table import show_outcome  # late: it needs numpy
+        from runner.reporting.tune_table import show_outcome  # late: it needs numpy
 
         show_outcome(Sweep.open(folder), read_tuning(folder))
     return 0

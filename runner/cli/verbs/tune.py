@@ -1,9 +1,9 @@
 """`tune`: plans, measures the most promising layouts, calibrates, and repeats."""
 
+from runner.cli.overrides import config_flags
 from runner.cli.verbs.one_point import showed_help, unswept_request
-from runner.cli.words import config_flags
 from runner.core.sweep import Sweep, refuse_used
-from runner.launch.freeze import Site
+from runner.resolve.freeze import Cluster
 
 
 def main(words: list[str]) -> int:
@@ -20,13 +20,13 @@ def main(words: list[str]) -> int:
     refuse_used(folder := controls.folder())
 
     # Late: a refusal should not wait for numpy.
-    from runner.cli.session import rehearse
-    from runner.cli.tuning_session import carry_on
+    from runner.cli.session import dry_run_sweep
+    from runner.cli.tuning_session import run_tuning
+    from runner.reporting.tune_table import show_round, show_start
     from runner.tuning.space import new_tuning
-    from runner.tuning.tune_table import show_round, show_start
     from runner.tuning.tuner import Tuner
 
-    site = Site.of([request])
+    site = Cluster.of([request])
     tuner = Tuner(folder, new_tuning(request, site, config_flags(words)), site)
     first = tuner.first_round(dry_run=controls.dry_run)
     sweep = Sweep.create(folder, first.points)
@@ -35,6 +35,6 @@ def main(words: list[str]) -> int:
     show_start(tuner.tuning)
     show_round(first, 0)
     if controls.dry_run:
-        rehearse(sweep, site.launcher)
+        dry_run_sweep(sweep, site.launcher)
         return 0
-    return carry_on(sweep, tuner)
+    return run_tuning(sweep, tuner)

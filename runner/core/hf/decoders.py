@@ -6,7 +6,7 @@ benchmarks/hf_families.py checks every entry here against the model that transfo
 
 from typing import Any
 
-from runner.core.hf.settings import Config, Family, Get, Setting, flag, key, leading, multiple, require, windows
+from runner.core.hf.settings import Config, Family, FieldMapping, Get, flag, key, leading, multiple, require, windows
 
 
 def _biases(source: object, *fields: str) -> Family:
@@ -63,10 +63,12 @@ def _write_latent_head(width: int, model: Any, get: Get) -> Config:
 
 _MLA = {
     **_names(kv_lora_rank="kv_lora_rank", rope_head_dim="qk_rope_head_dim", v_head_dim="v_head_dim"),
-    "q_lora_rank": Setting(lambda get: get("q_lora_rank"), lambda value, model, get: {"q_lora_rank": value or None}),
-    "head_dim": Setting(lambda get: get("qk_nope_head_dim") + get("qk_rope_head_dim"), _write_latent_head),
+    "q_lora_rank": FieldMapping(
+        lambda get: get("q_lora_rank"), lambda value, model, get: {"q_lora_rank": value or None}
+    ),
+    "head_dim": FieldMapping(lambda get: get("qk_nope_head_dim") + get("qk_rope_head_dim"), _write_latent_head),
     # Every head gets its own keys and values from the latent.
-    "kv_heads": Setting(lambda get: None, key("num_key_value_heads").write),
+    "kv_heads": FieldMapping(lambda get: None, key("num_key_value_heads").write),
 }
 
 
@@ -115,13 +117,13 @@ def _opt_hidden(get: Get) -> int:
 
 _FIRST_DENSE = {"dense_layers": key("first_k_dense_replace")}
 _LISTED_DENSE = {
-    "dense_layers": Setting(
+    "dense_layers": FieldMapping(
         lambda get: leading([kind == "dense" for kind in get("mlp_layer_types")]),
         lambda value, model, get: {"mlp_layer_types": ["dense"] * value + ["sparse"] * (model.layers - value)},
     )
 }
 _QWEN_DENSE = {
-    "dense_layers": Setting(_qwen_dense_layers, lambda value, model, get: {"mlp_only_layers": list(range(value))})
+    "dense_layers": FieldMapping(_qwen_dense_layers, lambda value, model, get: {"mlp_only_layers": list(range(value))})
 }
 _SHARED_WIDTH = _names(shared_expert_ffn_hidden="shared_expert_intermediate_size")
 _ROUTED = {**_experts("n_routed_experts"), **_shared("n_shared_experts")}
@@ -180,7 +182,7 @@ DECODERS: dict[str, Family] = {
         **_BARE,
         **_experts("moe_num_experts", "moe_k"),
         **_shared("moe_num_shared_experts"),
-        "dense_layers": Setting(
+        "dense_layers": FieldMapping(
             _ernie_dense_layers,
             lambda value, model, get: {"moe_layer_start_index": value, "moe_layer_end_index": model.layers - 1},
         ),
@@ -199,10 +201,10 @@ DECODERS: dict[str, Family] = {
         **_CLASSIC,
         **_names(ffn_hidden="ffn_hidden_size"),
         **_biases(flag("bias")),
-        "kv_heads": Setting(_falcon_kv_heads, key("num_kv_heads").write),
-        "norms": Setting(_falcon_norms),
-        "parallel_block": Setting(lambda get: bool(get("parallel_attn") or get("new_decoder_architecture"))),
-        "positions": Setting(lambda get: "fixed" if get("alibi") else "rotary"),
+        "kv_heads": FieldMapping(_falcon_kv_heads, key("num_kv_heads").write),
+        "norms": FieldMapping(_falcon_norms),
+        "parallel_block": FieldMapping(lambda get: bool(get("parallel_attn") or get("new_decoder_architecture"))),
+        "positions": FieldMapping(lambda get: "fixed" if get("alibi") else "rotary"),
     },
     "flex_olmo": _OLMOE,
     "flint": {**_QWEN3_MOE, **_WINDOWS, **_experts("num_experts"), **_SHARED_WIDTH},
@@ -215,7 +217,7 @@ DECODERS: dict[str, Family] = {
     "glm4_moe_lite": {**_DEEPSEEK, **_LISTED_DENSE},
     "gpt-sw3": _GPT2,
     "gpt2": _GPT2,
-    "gpt_bigcode": {**_GPT2, "kv_heads": Setting(lambda get: 1 if get("multi_query") else None)},
+    "gpt_bigcode": {**_GPT2, "kv_heads": FieldMapping(lambda get: 1 if get("multi_query") else None)},
     "gpt_neo": {
         **_CLASSIC,
         **_names(layers="num_layers", heads="num_heads"),
@@ -242,16 +244,16 @@ DECODERS: dict[str, Family] = {
     "granitemoe": _GRANITE_MOE,
     "granitemoe_swa": {**_GRANITE_SHARED, **_WINDOWS},
     "granitemoeshared": _GRANITE_SHARED,
-    "helium": {**_LLAMA, **_QKV_BIAS, "head_dim": Setting(_helium_head_dim, key("head_dim").write)},
+    "helium": {**_LLAMA, **_QKV_BIAS, "head_dim": FieldMapping(_helium_head_dim, key("head_dim").write)},
     "hunyuan_v1_dense": {**_BASE, **_QK_NORM},
     "hunyuan_v1_moe": {
         **_BASE,
         **_QK_NORM,
         **_wide_experts("num_experts", "moe_topk"),
-        "shared_expert_ffn_hidden": Setting(lambda get: get("intermediate_size")),
+        "shared_expert_ffn_hidden": FieldMapping(lambda get: get("intermediate_size")),
     },
     "hy_v3": {**_BASE, **_QK_NORM, **_experts("num_experts"), **_shared("num_shared_experts"), **_LISTED_DENSE},
-    "hyperclovax": {**_LLAMA, "norms": Setting(lambda get: 4 if get("use_post_norm") else 2)},
+    "hyperclovax": {**_LLAMA, "norms": FieldMapping(lambda get: 4 if get("use_post_norm") else 2)},
     "internlm3": _LLAMA,
     "iquestcoder": _LLAMA,
     "jais2": {**_LLAMA, **_PLAIN_MLP, **_LAYER_NORM},
@@ -283,7 +285,9 @@ DECODERS: dict[str, Family] = {
         **_CLASSIC,
         **_names(ffn_hidden="ffn_dim"),
         **_biases(flag("enable_bias")),
-        "hidden": Setting(_opt_hidden, lambda value, model, get: {"hidden_size": value, "word_embed_proj_dim": value}),
+        "hidden": FieldMapping(
+            _opt_hidden, lambda value, model, get: {"hidden_size": value, "word_embed_proj_dim": value}
+        ),
         "positions": "learned",
     },
     "param2moe": _GLM4_MOE,
@@ -296,7 +300,7 @@ DECODERS: dict[str, Family] = {
     "qwen3": {**_BASE, **_QK_NORM, **_QWEN_WINDOWS},
     "qwen3_moe": {
         **_QWEN3_MOE,
-        "window": Setting(
+        "window": FieldMapping(
             lambda get: get("sliding_window"),
             lambda value, model, get: {"sliding_window": value, "use_sliding_window": value is not None},
         ),
@@ -313,7 +317,7 @@ DECODERS: dict[str, Family] = {
         "qkv_bias": flag("use_qkv_bias"),
         "qk_norm": flag("qk_layernorm"),
         "parallel_block": flag("use_parallel_residual"),
-        "norms": Setting(lambda get: 1 if get("use_parallel_residual") else 2),
+        "norms": FieldMapping(lambda get: 1 if get("use_parallel_residual") else 2),
     },
     "starcoder2": {**_BARE, **_LAYER_NORM, **_PLAIN_MLP, **_ALL_WINDOWED, **_biases(flag("use_bias"))},
     "vaultgemma": {**_BASE, **_WINDOWS},

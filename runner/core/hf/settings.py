@@ -16,7 +16,7 @@ class Undescribable(BadInput):
 
 
 @dataclass(frozen=True)
-class Setting:
+class FieldMapping:
     read: Callable[[Get], Any]
     """None leaves the field for the Model to derive."""
     write: Callable[[Any, Any, Get], Config] = lambda value, model, get: {}
@@ -27,18 +27,18 @@ Family = Mapping[str, Any]
 """For each field, a Setting, or the value that the family's code always has."""
 
 
-def key(path: str) -> Setting:
+def key(path: str) -> FieldMapping:
     """A field that is one key of the config."""
-    return Setting(lambda get: get(path), lambda value, model, get: {path: value})
+    return FieldMapping(lambda get: get(path), lambda value, model, get: {path: value})
 
 
-def flag(path: str) -> Setting:
-    return Setting(lambda get: bool(get(path)), key(path).write)
+def flag(path: str) -> FieldMapping:
+    return FieldMapping(lambda get: bool(get(path)), key(path).write)
 
 
-def multiple(path: str, of: str) -> Setting:
+def multiple(path: str, of: str) -> FieldMapping:
     """A field that is the product of two keys, of which `of` belongs to another field, written earlier."""
-    return Setting(lambda get: (get(path) or 0) * get(of), lambda value, model, get: {path: value // get(of)})
+    return FieldMapping(lambda get: (get(path) or 0) * get(of), lambda value, model, get: {path: value // get(of)})
 
 
 def require(holds: object, reason: str) -> None:
@@ -75,8 +75,8 @@ def windows(kinds: str, size: str, full: str, sliding: str, write: Callable[[lis
         return {kinds: listed, **write(listed)}
 
     return {
-        "window": Setting(
+        "window": FieldMapping(
             lambda get: get(size) if count(get) else None, lambda value, model, get: {size: value} if value else {}
         ),
-        "window_layers": Setting(count, write_kinds),
+        "window_layers": FieldMapping(count, write_kinds),
     }

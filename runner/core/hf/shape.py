@@ -6,7 +6,7 @@ from itertools import cycle, islice
 from typing import Any
 
 from runner.core.hf.decoders import DECODERS, INNER_DECODERS
-from runner.core.hf.settings import Config, Family, Get, Setting, require
+from runner.core.hf.settings import Config, Family, FieldMapping, Get, require
 from runner.core.hf.towers import MULTIMODAL, OUTPUT_WIDTH, TOWERS
 
 EXPERT_FIELDS = ("experts", "top_k", "expert_ffn_hidden", "shared_expert_ffn_hidden", "dense_layers")
@@ -119,4 +119,4 @@ def set_depth(config: Config, layers: int | None, vision_layers: int | None) -> 
 
 
 def _read(family: Family, get: Get) -> dict[str, Any]:
-    return {field: source.read(get) if isinstance(source, Setting) else source for field, source in family.items()}
+    return {field: source.read(get) if isinstance(source, FieldMapping) else source for field, source in family.items()}

@@ -6,7 +6,7 @@ All paths start at the top of the config. benchmarks/hf_families.py checks every
 from math import isqrt
 from typing import Any
 
-from runner.core.hf.settings import Config, Family, Get, Setting, key, multiple, require, spread
+from runner.core.hf.settings import Config, Family, FieldMapping, Get, key, multiple, require, spread
 
 _TOWER = "vision_config."
 
@@ -23,8 +23,8 @@ def _side(get: Get, name: str) -> int:
     return int(sides.pop())
 
 
-def _square(name: str) -> Setting:
-    return Setting(lambda get: _side(get, name), lambda value, vision, get: {_TOWER + name: [value, value]})
+def _square(name: str) -> FieldMapping:
+    return FieldMapping(lambda get: _side(get, name), lambda value, vision, get: {_TOWER + name: [value, value]})
 
 
 def _write_full_layers(windowed: int, vision: Any, get: Get) -> Config:
@@ -64,7 +64,7 @@ _QWEN = {
 _QWEN3 = {
     **_QWEN,
     **_names(position_embeddings="num_position_embeddings"),
-    "projectors": Setting(lambda get: 1 + len(get(_TOWER + "deepstack_visual_indexes")), _write_inner_layers),
+    "projectors": FieldMapping(lambda get: 1 + len(get(_TOWER + "deepstack_visual_indexes")), _write_inner_layers),
 }
 _VIT = {
     **_names(layers="num_hidden_layers", hidden="hidden_size", ffn_hidden="intermediate_size"),
@@ -76,7 +76,7 @@ _INTERN_VIT = {
     "patch_size": _square("patch_size"),
     "image_size": _square("image_size"),
     "class_token": True,
-    "norm": Setting(
+    "norm": FieldMapping(
         lambda get: "rms" if get(_TOWER + "norm_type") == "rms_norm" else "layer",
         lambda value, vision, get: {_TOWER + "norm_type": f"{value}_norm"},
     ),
@@ -88,7 +88,7 @@ TOWERS: dict[str, Family] = {
     "internvl_vision": _INTERN_VIT,
     "pixtral": {
         **_VIT,
-        "heads": Setting(_VIT["heads"].read, _write_pixtral_heads),
+        "heads": FieldMapping(_VIT["heads"].read, _write_pixtral_heads),
         "gated_mlp": True,
         "norm": "rms",
         "bias": False,
@@ -103,19 +103,19 @@ TOWERS: dict[str, Family] = {
         **_QWEN,
         "gated_mlp": True,
         "norm": "rms",
-        "window": Setting(
+        "window": FieldMapping(
             _window_patches, lambda value, vision, get: {_TOWER + "window_size": (value or 1) * vision.patch_size}
         ),
-        "window_layers": Setting(_windowed_layers, _write_full_layers),
+        "window_layers": FieldMapping(_windowed_layers, _write_full_layers),
     },
     "qwen3_vl_moe_vision": _QWEN3,
     "qwen3_vl_vision": _QWEN3,
-    "siglip_vision_model": {**_TILED, "class_token": Setting(_siglip_class_token)},
+    "siglip_vision_model": {**_TILED, "class_token": FieldMapping(_siglip_class_token)},
     "smolvlm_vision": _TILED,
 }
 
 
-def _one_layer_feeds(projector: str, *, drops_first: bool = False) -> Setting:
+def _one_layer_feeds(projector: str, *, drops_first: bool = False) -> FieldMapping:
     """The projector of a model that can also join several layers' outputs, or keep the class token."""
 
     def read(get: Get) -> str:
@@ -129,7 +129,7 @@ def _one_layer_feeds(projector: str, *, drops_first: bool = False) -> Setting:
             )
         return projector
 
-    return Setting(read)
+    return FieldMapping(read)
 
 
 def _gemma_merge(get: Get) -> int:
@@ -141,7 +141,7 @@ def _gemma_merge(get: Get) -> int:
 
 _INTERNVL = {
     "projector": _one_layer_feeds("mlp", drops_first=True),
-    "merge": Setting(
+    "merge": FieldMapping(
         lambda get: int(1 / get("downsample_ratio")),
         lambda value, vision, get: {"downsample_ratio": 1 / value, "image_seq_length": vision.tile_tokens},
     ),
@@ -154,14 +154,14 @@ MULTIMODAL: dict[str, Family] = {
     "deepseek_vl": {"projector": "mlp", "merge": 1},
     "gemma3": {
         "projector": "pool",
-        "merge": Setting(_gemma_merge, lambda value, vision, get: {"mm_tokens_per_image": vision.tile_tokens}),
+        "merge": FieldMapping(_gemma_merge, lambda value, vision, get: {"mm_tokens_per_image": vision.tile_tokens}),
     },
     "idefics3": _IDEFICS,
     "internvl": _INTERNVL,
     "lighton_ocr": _MISTRAL,
     "llava": {
         "projector": _one_layer_feeds("mlp", drops_first=True),
-        "merge": Setting(lambda get: 1, lambda value, vision, get: {"image_seq_length": vision.tile_tokens or 1}),
+        "merge": FieldMapping(lambda get: 1, lambda value, vision, get: {"image_seq_length": vision.tile_tokens or 1}),
     },
     "mistral3": _MISTRAL,
     "qianfan_ocr": _INTERNVL,

@@ -7,7 +7,7 @@ from typing import Any
 
 from runner.core.errors import BadInput, either
 from runner.core.hf.decoders import INNER_DECODERS
-from runner.core.hf.settings import Config, Family, Setting
+from runner.core.hf.settings import Config, Family, FieldMapping
 from runner.core.hf.shape import EXPERT_FIELDS, decoder_of, getter, put, read_shape, set_depth, tower_of
 from runner.core.hf.towers import OUTPUT_WIDTH
 from runner.core.model import Model
@@ -127,7 +127,7 @@ def _write_tower(config: Config, tower: Family, model: Model) -> None:
 
 def _write(config: Config, prefix: str, family: Family, record: object) -> None:
     for field, source in family.items():
-        if isinstance(source, Setting):
+        if isinstance(source, FieldMapping):
             put(config, prefix, source.write(getattr(record, field), record, getter(config, prefix)))
 
 

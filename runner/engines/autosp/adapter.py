@@ -29,6 +29,8 @@ class AutoSP(Engine):
             "zero={s.zero} shards nothing that workload=forward has.",
         ),
     )
+    framework = "autosp"
+    supports_fake_collectives = True
     packages = ("torch", "deepspeed", "transformers")
     install = "pip install 'meshrunner[autosp]'"
 

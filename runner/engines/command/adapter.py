@@ -9,14 +9,13 @@ from runner.core.flops import step_flops
 from runner.core.layout import COMMON_RULES, Rule
 from runner.core.model import Model
 from runner.core.result import Measurement
-from runner.core.spec import LAYOUT_KEYS, RunSpec
-from runner.engines.base import Command, Engine, Resources, interpreter
+from runner.core.spec import RunSpec
+from runner.engines.base import Command, Engine, Resources, interpreter, untouched_default_arch
 from runner.engines.collect import with_throughput
-from runner.engines.command.options import CommandOptions
+from runner.engines.command.options import ScriptOptions
 from runner.engines.command.output import DEFAULT_ITERS, read_output
 from runner.engines.command.work import placeholder_values, step_sequences, told_its_batch
 from runner.engines.command.worker import OF_THE_NODE, OF_THE_PROCESS
-from runner.engines.resolve import untouched_default_arch
 from runner.engines.worker_protocol import log_path, read_events
 
 NO_MODEL = Model(name="script", small=True, layers=1, hidden=1, heads=1, vocab=1)
@@ -24,7 +23,7 @@ NO_MODEL = Model(name="script", small=True, layers=1, hidden=1, heads=1, vocab=1
 
 
 class UserCommand(Engine):
-    Options = CommandOptions
+    Options = ScriptOptions
     workloads = ("train", "forward")
     precisions = ("fp32", "fp16", "bf16", "fp8")
     packages = ("torch",)
@@ -43,7 +42,7 @@ class UserCommand(Engine):
         return self.packages if self.resources(spec).torchrun else ()
 
     def check(self, spec: RunSpec) -> None:
-        options = CommandOptions.of(spec)
+        options = ScriptOptions.of(spec)
         if not options.argv:
             raise Malformed("engine=command needs a command, such as engine.argv='{python} train.py --tp {tp}'.")
         if spec.arch == NO_MODEL and (options.runs_arch or any("arch." in name for name in options.placeholders)):
@@ -60,15 +59,15 @@ class UserCommand(Engine):
     def describe(self, spec: RunSpec) -> dict[str, Any]:
         return super().describe(spec) if self.predictable(spec) else {}
 
-    def unheard(self, spec: RunSpec) -> Collection[str]:
-        heard = {"dp", *CommandOptions.of(spec).placeholders}  # dp follows from the count of ranks
-        return set(LAYOUT_KEYS) - heard - ({"micro_batch"} if "accumulation" in heard else set())
+    def searchable(self, spec: RunSpec) -> Collection[str]:
+        heard = {"dp", *ScriptOptions.of(spec).placeholders}  # dp follows from the count of ranks
+        return heard | ({"micro_batch"} if "accumulation" in heard else set())
 
     def predictable(self, spec: RunSpec) -> bool:
-        return CommandOptions.of(spec).runs_arch
+        return ScriptOptions.of(spec).runs_arch
 
     def resources(self, spec: RunSpec) -> Resources:
-        return Resources(spec.gpus, torchrun=CommandOptions.of(spec).per == "rank")
+        return Resources(spec.gpus, torchrun=ScriptOptions.of(spec).per == "rank")
 
     def command(self, spec: RunSpec, folder: Path) -> Command:
         return Command(
@@ -77,7 +76,7 @@ class UserCommand(Engine):
         )
 
     def collect(self, spec: RunSpec, folder: Path) -> Measurement:
-        options, events = CommandOptions.of(spec), read_events(folder)
+        options, events = ScriptOptions.of(spec), read_events(folder)
         logs = {rank: path for rank in events if (path := log_path(folder, rank)).exists()}
         lost = any(event.get("lost_output") for own in events.values() for event in own)
         measured = read_output(spec, logs, lost=lost)

@@ -7,13 +7,13 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from runner.core.errors import either
+from runner.engines.argv import AbsolutePath, Words
 from runner.engines.base import EngineOptions
 from runner.engines.command.worker import PLACEHOLDER
 from runner.engines.logs.custom import METRIC_NAME, TIME_UNITS_S
-from runner.engines.words import AbsolutePath, Words
 
 
-class CommandOptions(EngineOptions):
+class ScriptOptions(EngineOptions):
     argv: Words = Field(default_factory=list)
     """The command, with placeholders such as {tp}."""
     per: Literal["rank", "node"] = "rank"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from runner.core.result import Measurement
 from runner.core.spec import RunSpec
-from runner.engines.command.options import CommandOptions
+from runner.engines.command.options import ScriptOptions
 from runner.engines.command.ranks import Length, steps_of_ranks
 from runner.engines.logs.custom import json_records, pattern_records
 from runner.engines.logs.megatron import read_megatron_log
@@ -23,7 +23,7 @@ def read_output(spec: RunSpec, logs: Mapping[int, Path], *, lost: bool = False) 
 
     `lost` says that some of the output could not be written.
     """
-    options, length = CommandOptions.of(spec), _length(spec)
+    options, length = ScriptOptions.of(spec), _length(spec)
     shared = options.per == "node" and spec.gpus > 1
     records = [
         list(pattern_records(log, options.patterns, shared=shared))
@@ -55,7 +55,7 @@ def read_output(spec: RunSpec, logs: Mapping[int, Path], *, lost: bool = False) 
 
 
 def _length(spec: RunSpec) -> Length:
-    placeholders = CommandOptions.of(spec).placeholders
+    placeholders = ScriptOptions.of(spec).placeholders
     if spec.iters is None or not placeholders & {"steps", "iters"}:
         return Length(spec.warmup, spec.iters)
     # Told {iters} alone, a script may count its warm-up among them.

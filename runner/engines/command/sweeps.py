@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from runner.core.errors import Malformed
 from runner.core.spec import DEGREES, RunSpec
-from runner.engines.command.options import CommandOptions
+from runner.engines.command.options import ScriptOptions
 from runner.engines.command.work import placeholder_values, step_sequences
 
 _ALWAYS_MATTER = (
@@ -39,7 +39,7 @@ def refuse_unheard(points: Sequence[Asked]) -> None:
                     f"Put {{{name}}} in engine.argv. To run one command several times, give repeats=N."
                 )
     for spec in (point.spec for point in points) if "micro_batch" in swept else ():
-        if "micro_batch" in CommandOptions.of(spec).placeholders and not step_sequences(spec):
+        if "micro_batch" in ScriptOptions.of(spec).placeholders and not step_sequences(spec):
             raise Malformed(
                 f"micro_batch is swept, and global_batch={spec.global_batch} does not reach the script, so the size of "
                 "a step is not known. Put {global_batch} or {accumulation} in engine.argv, or leave global_batch out."
@@ -48,7 +48,7 @@ def refuse_unheard(points: Sequence[Asked]) -> None:
 
 def _heard(point: Asked, key: str, swept: Sequence[str]) -> str:
     """What reaches the script or changes its run, as far as `key` can be in it."""
-    placeholders = CommandOptions.of(point.spec).placeholders
+    placeholders = ScriptOptions.of(point.spec).placeholders
     carriers = {name for name in placeholders if name in _CARRIERS.get(key, ()) or name.startswith(f"{key}.")}
     values = placeholder_values(point.spec) if carriers else {}
     direct = [point.given.get(name) for name in swept if name in _ALWAYS_MATTER or name in placeholders]

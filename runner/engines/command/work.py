@@ -4,7 +4,7 @@ import json
 
 from runner.core.spec import RunSpec
 from runner.engines.base import interpreter
-from runner.engines.command.options import CommandOptions
+from runner.engines.command.options import ScriptOptions
 
 
 def placeholder_values(spec: RunSpec, out: str = "") -> dict[str, str]:
@@ -17,12 +17,12 @@ def placeholder_values(spec: RunSpec, out: str = "") -> dict[str, str]:
     return {name: value if isinstance(value, str) else json.dumps(value) for name, value in plain.items()}
 
 
-def told_its_batch(options: CommandOptions) -> bool:
+def told_its_batch(options: ScriptOptions) -> bool:
     return "global_batch" in options.placeholders or options.placeholders >= {"micro_batch", "accumulation"}
 
 
 def step_sequences(spec: RunSpec) -> int | None:
     """The sequences in a step of the script, where that is known. Told only a micro-batch, it runs one on each rank."""
-    options = CommandOptions.of(spec)
+    options = ScriptOptions.of(spec)
     one_each = "micro_batch" in options.placeholders and spec.global_batch == spec.dp * (spec.micro_batch or 0)
     return spec.global_batch if options.runs_arch or told_its_batch(options) or one_each else None

@@ -4,12 +4,12 @@ from operator import attrgetter
 from typing import get_args
 
 from runner.core.errors import BadInput, suggest
-from runner.core.layout import Rule
-from runner.core.spec import Precision, RunSpec
+from runner.core.layout import RING_NEEDS_TRANSFORMER_ENGINE, Rule
+from runner.core.software import FUSIONS, Precision, Software
+from runner.core.spec import KNOBS, RunSpec
 from runner.engines.base import Engine, EngineOptions
-from runner.estimate.setting import WORKLOADS, Software
-from runner.estimate.stacks import frameworks, is_listed
-from runner.estimate.switches import FUSIONS, RING_NEEDS_TRANSFORMER_ENGINE
+from runner.estimate.frameworks import frameworks, is_listed
+from runner.estimate.setting import WORKLOADS
 
 _OF_TRAINING = ("transformer_engine", "overlap", *(f"fusions.{name}" for name in FUSIONS))
 _FOREIGN_OPTIONS = {
@@ -28,6 +28,7 @@ class Estimator(Engine):
     workloads = (*WORKLOADS, "rlhf")
     precisions = get_args(Precision)
     rules = (RING_NEEDS_TRANSFORMER_ENGINE,)
+    knobs = frozenset(KNOBS)
     measures = False
 
     def all_rules(self, spec: RunSpec) -> tuple[Rule, ...]:

@@ -9,10 +9,12 @@ import yaml
 
 from runner.core.errors import Malformed
 from runner.core.hf import read_model
+from runner.core.layout import fill_degrees
 from runner.core.paths import CONF
 from runner.core.result import Measurement
+from runner.core.software import KERNELS_OFF
 from runner.core.spec import RunSpec
-from runner.engines.base import Command, Engine, interpreter
+from runner.engines.base import Command, Engine, interpreter, untouched_default_arch
 from runner.engines.megatron import checks
 from runner.engines.megatron.deepspeed import deepspeed_config
 from runner.engines.megatron.flags import as_words, measuring_flags, optional_flags, training_flags
@@ -21,9 +23,7 @@ from runner.engines.megatron.libraries import installed
 from runner.engines.megatron.options import MegatronOptions
 from runner.engines.megatron.rules import RULES
 from runner.engines.megatron.worker_job import Data, Job
-from runner.engines.resolve import fill_degrees, untouched_default_arch
 from runner.engines.worker_timing import MOST_SKIPPED_IN_A_ROW
-from runner.estimate.switches import KERNELS_OFF
 
 MOST_TIMED_STEPS = 640
 """Where no `iters` is given. Megatron indexes every sample of the run before it starts."""
@@ -34,6 +34,8 @@ class Megatron(Engine):
     Options = MegatronOptions
     precisions = ("fp32", "fp16", "bf16", "fp8")
     rules = RULES
+    framework = "megatron"
+    supports_fake_collectives = True
     packages = ("torch", "megatron-core")
     optional_packages = ("transformer-engine",)
     install = "make engines"

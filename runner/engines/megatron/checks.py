@@ -8,7 +8,7 @@ from runner.engines.megatron.flags import recorded_flags
 from runner.engines.megatron.kernels import check_kernels, computes_in
 from runner.engines.megatron.libraries import possible
 from runner.engines.megatron.options import MegatronOptions
-from runner.estimate.routing import BALANCE_FLAG
+from runner.tables.routing import BALANCE_FLAG
 
 _DATA_FLAGS = ("--mock-data", "--data-path", "--train-data-path", "--data-args-path")
 _LENGTH_FLAGS = ("--train-iters", "--train-samples", "--skip-train")

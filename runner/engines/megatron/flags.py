@@ -12,7 +12,7 @@ from runner.engines.megatron.options import MegatronOptions
 from runner.engines.megatron.rules import pipeline_places
 from runner.engines.megatron.worker_job import DEEPSPEED_CONFIG
 from runner.engines.worker_protocol import PEER_PATIENCE_S
-from runner.estimate.routing import BALANCE_FLAG
+from runner.tables.routing import BALANCE_FLAG
 
 Flags = dict[str, str | int | float | bool | None]
 ADAM_BETAS = (0.9, 0.95)

@@ -8,10 +8,10 @@ from runner.core.errors import BadInput
 from runner.core.flops import step_flops
 from runner.core.hardware import Hardware
 from runner.core.hf import read_model
-from runner.core.layout import COMMON_RULES, enforce
+from runner.core.layout import COMMON_RULES, enforce, fill_degrees
 from runner.core.model import Model
 from runner.core.parameters import describe
-from runner.core.record import Choice
+from runner.core.record import PluginConfig
 from runner.core.result import Measurement, Result, Status
 from runner.core.secrets import scrub
 from runner.core.spec import LAYOUT_KEYS, RunSpec
@@ -20,7 +20,6 @@ from runner.engines.logs.megatron import MegatronLog, read_megatron_log
 from runner.engines.logs.megatron_steps import cut_short, measure_log, unreadable
 from runner.engines.megatron.logged_spec import logged_engine, logged_model, logged_routing, logged_run
 from runner.engines.megatron.options import MegatronOptions
-from runner.engines.resolve import fill_degrees
 from runner.engines.worker_protocol import RunFailed
 
 FOR_CALIBRATION = ("arch", "hardware", "gpus", "seq_len", "global_batch")
@@ -90,7 +89,7 @@ def _given(values: Mapping[str, Any]) -> dict[str, Any]:
     given = {key: value for key, value in values.items() if value not in (None, "auto", {}) and key not in _GROUPS}
     if given.get("workload") == "train":
         del given["workload"]
-    checked = RunSpec.parse(given | {"arch": _ANY_MODEL, "engine": Choice(name="megatron")})
+    checked = RunSpec.parse(given | {"arch": _ANY_MODEL, "engine": PluginConfig(name="megatron")})
     for key in given.keys() - _KEYS:
         raise BadInput(f"{key}={given[key]} means nothing to the log of a training run. Leave it out.")
     return {key: getattr(checked, key) for key in given}
@@ -124,7 +123,7 @@ def _groups(log: MegatronLog, values: Mapping[str, Any], typed: Collection[str])
         routing := logged_routing(log)
     ):
         _agreed({"balanced_routing": given}, {"balanced_routing": routing == "balanced"}, "engine.")
-    groups: dict[str, Any] = {"engine": Choice(**options)}
+    groups: dict[str, Any] = {"engine": PluginConfig(**options)}
     shape = logged_model(log)
     if "arch" in typed:
         groups["arch"] = read_model(values["arch"])

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from runner.core.errors import BadInput
+from runner.core.software import FUSIONS, KERNELS_OFF
 from runner.core.spec import RunSpec
 from runner.engines.base import interpreter
 from runner.engines.megatron.libraries import (
@@ -14,7 +15,6 @@ from runner.engines.megatron.libraries import (
     possible,
 )
 from runner.engines.megatron.options import MegatronOptions
-from runner.estimate.switches import FUSIONS, KERNELS_OFF
 
 _NEEDS_ENGINE = "needs Transformer Engine"
 _SWITCHES = ("transformer_engine", "flash_attention", "overlap")

@@ -7,10 +7,10 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from runner.core.record import CountOrZero, Positive, Seconds
+from runner.core.software import Fusions
+from runner.engines.argv import AbsolutePath, Words, absolute
 from runner.engines.base import EngineOptions
 from runner.engines.megatron.code_base import Kind, can_balance, kind_of
-from runner.engines.words import AbsolutePath, Words, absolute
-from runner.estimate.switches import Fusions
 
 NotNegative = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]
 

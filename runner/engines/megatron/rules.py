@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from runner.core.layout import WHOLE_ROUNDS, Rule, only
+from runner.core.layout import RING_NEEDS_TRANSFORMER_ENGINE, WHOLE_ROUNDS, Rule, only
 from runner.engines.megatron.code_base import kind_of
-from runner.estimate.switches import RING_NEEDS_TRANSFORMER_ENGINE
 
 
 def _deepspeed(s: Any) -> bool:

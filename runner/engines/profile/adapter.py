@@ -12,10 +12,10 @@ from runner.core.result import Measurement
 from runner.core.spec import RunSpec
 from runner.engines.base import Command, Engine, EngineOptions, Resources, interpreter, load_engine
 from runner.engines.collect import collect_steps, ran_on_its_hardware, reported
+from runner.engines.profile.one_rank import RANK_TIME, whole_spec
 from runner.engines.worker_protocol import RunFailed, read_events
-from runner.estimate.profile import location, store
-from runner.estimate.profile.layers import NARROW_HIDDEN
-from runner.estimate.profile.one_rank import RANK_TIME, whole_spec
+from runner.estimate.measured import location, store
+from runner.estimate.measured.layers import NARROW_HIDDEN
 
 FAKEABLE = ("megatron", "autosp")
 """Engines whose workers can run as one rank: they use torch's collectives, and our timer."""
@@ -39,7 +39,7 @@ class Profiler(Engine):
     Options = ProfileOptions
     packages = ("torch",)
     install = "pip install torch"
-    offered = False
+    hidden = True
 
     def needs(self, spec: RunSpec) -> tuple[str, ...]:
         if not ProfileOptions.of(spec).run:

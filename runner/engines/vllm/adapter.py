@@ -10,7 +10,8 @@ from runner.core.errors import BadInput, either
 from runner.core.layout import Rule
 from runner.core.parameters import describe
 from runner.core.result import Measurement
-from runner.core.spec import WORKLOAD_KEYS, Precision, RunSpec
+from runner.core.software import Precision
+from runner.core.spec import WORKLOAD_KEYS, RunSpec
 from runner.engines.base import Command, Engine, Resources, interpreter
 from runner.engines.vllm import arguments, checkpoint, installed, measurement
 from runner.engines.vllm.capacity import Demand, over_limits
@@ -39,6 +40,7 @@ class Vllm(Engine):
     workloads = ("generate", "serve")
     precisions = get_args(Precision)
     rules = RULES
+    framework = "vllm"
     packages = ("vllm", "torch")
     install = "make engines"
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 
 from runner.core.record import Count
-from runner.core.spec import Precision
+from runner.core.software import Precision
 from runner.engines.base import EngineOptions
 
 

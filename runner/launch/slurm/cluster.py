@@ -29,7 +29,7 @@ _NO_NODES_NOW = "Requested node configuration is not available"
 """--test-only says so both where no node would ever do and where those that would are out of service."""
 
 
-class Cluster:
+class SlurmCluster:
     @functools.cached_property
     def _answer(self) -> list[NodeKind] | SlurmError:
         try:

@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 
 from runner.core.result import Status
+from runner.launch.failures import last_lines, with_log
 from runner.launch.slurm.commands import Job
 from runner.launch.slurm.setup_lines import SETUP_FAILED
-from runner.launch.verdict import last_lines, with_log
 
 ENDINGS: dict[str, tuple[Status, str]] = {
     "OUT_OF_MEMORY": ("oom", "Slurm killed {job} for using more host memory than it had. Raise launcher.memory_gib."),

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from runner.core.errors import BadInput, Malformed
 from runner.core.hardware import Hardware
-from runner.core.record import Choice
+from runner.core.record import PluginConfig
 from runner.core.spec import RunSpec
 from runner.core.store import write_atomically
 from runner.core.sweep import Sweep
@@ -17,7 +17,7 @@ from runner.launch.base import Activity, Allocation, Launcher, LauncherOptions, 
 from runner.launch.slurm import commands
 from runner.launch.slurm.arrays import Array, Batch, batches, own_arrays
 from runner.launch.slurm.backlog import Feeder, read_backlog
-from runner.launch.slurm.cluster import QUEUE_IS_FULL, Cluster, refused
+from runner.launch.slurm.cluster import QUEUE_IS_FULL, SlurmCluster, refused
 from runner.launch.slurm.commands import Job, SlurmError
 from runner.launch.slurm.endings import ENDINGS, ending
 from runner.launch.slurm.nodes import troubles
@@ -37,7 +37,7 @@ class Slurm(Launcher):
     """How the names of its jobs begin."""
 
     def __init__(self) -> None:
-        self._cluster = Cluster()
+        self._cluster = SlurmCluster()
         self._refusals: dict[tuple[str, Allocation], str | None] = {}
         self._answer: tuple[float, dict[int, Activity]] | None = None
         self._changed_at = time.monotonic()
@@ -55,18 +55,18 @@ class Slurm(Launcher):
         partitions = ", ".join(dict.fromkeys(kind.partition for kind in kinds))
         return f"{commands.ask('sinfo', '--version').strip()}; partitions: {partitions}"
 
-    def hardware(self, options: Choice, device: str | None) -> Hardware | None:
+    def hardware(self, options: PluginConfig, device: str | None) -> Hardware | None:
         return self._cluster.hardware(_with_environment(options)) if device != "cpu" else None
 
-    def complete(self, options: Choice, hardware: Hardware | None, device: str | None) -> Choice:
+    def complete(self, options: PluginConfig, hardware: Hardware | None, device: str | None) -> PluginConfig:
         given = _with_environment(options)
         checked(tuple(given.setup))
         given = self._cluster.with_shares(given, device)
         per_node = given.gpus_per_node or (hardware.gpus_per_node if hardware else None)
         decided = {"gpus_per_node": per_node, "chdir": given.chdir or str(Path.cwd())}
-        return Choice(**SlurmOptions.parse(given.model_dump() | decided, "launcher.").model_dump(mode="json"))
+        return PluginConfig(**SlurmOptions.parse(given.model_dump() | decided, "launcher.").model_dump(mode="json"))
 
-    def nodes(self, options: Choice) -> list[Node]:
+    def nodes(self, options: PluginConfig) -> list[Node]:
         return self._cluster.nodes(_with_environment(options))
 
     def check(self, spec: RunSpec, *, dry_run: bool) -> None:
@@ -90,7 +90,7 @@ class Slurm(Launcher):
     def allocation(self, spec: RunSpec) -> Allocation:
         return allocation(spec)
 
-    def rehearse(self, sweep: Sweep, tasks: Sequence[Task]) -> None:
+    def dry_run(self, sweep: Sweep, tasks: Sequence[Task]) -> None:
         for batch in batches(sweep, tasks, commands.array_limit(), self.job_name):
             _write_script(sweep, batch, None)
             batch.array.write(sweep)
@@ -182,7 +182,7 @@ class Slurm(Launcher):
             commands.ask("scancel", *sorted(ids, key=int, reverse=True))
 
 
-def _with_environment(options: Choice) -> SlurmOptions:
+def _with_environment(options: PluginConfig) -> SlurmOptions:
     given = SlurmOptions.of(options)
     inherited = {key: os.environ.get(f"SBATCH_{key.upper()}") for key in ("partition", "constraint")}
     return given.model_copy(update={key: getattr(given, key) or value for key, value in inherited.items()})

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from runner.comparing.ranking import RankedRun, is_ranked, rank
 from runner.core.result import Result
 from runner.core.spec import LAYOUT_KEYS
 from runner.reporting.console import gibibytes, printable
-from runner.reporting.ranking import Standing, is_ranked, rank
 
 
 class Kind(NamedTuple):
@@ -166,7 +166,7 @@ def _together(repeats: Sequence[Result]) -> Mapping[str, float]:
     return {name: max(own) if name.endswith("_gib") else statistics.median(own) for name, own in values.items()}
 
 
-def _placed(entry: Entry, standing: Standing) -> Entry:
+def _placed(entry: Entry, standing: RankedRun) -> Entry:
     entry.interval_s, entry.unit = standing.interval_s, standing.unit
     if entry.workload == "serve":  # waits grow with speed, so speed alone gives no place
         entry.rate = entry.figures.get("tokens_per_s", standing.tokens_per_s)

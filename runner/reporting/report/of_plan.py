@@ -6,8 +6,7 @@ from typing import Any
 
 from runner.core.errors import BadInput
 from runner.core.sweep import TABLE_FILE
-from runner.estimate.table import read_table
-from runner.planning.plan import POINTS_FILE, Pick, Plan
+from runner.planning.plan import POINTS_FILE, Candidate, Plan
 from runner.reporting.console import command, printable
 from runner.reporting.heading import profile_words
 from runner.reporting.plan_table import layout_name, plan_heading
@@ -16,6 +15,7 @@ from runner.reporting.report.charts import marks
 from runner.reporting.report.document import Answer, Chart, Command, Document, Fact, Section
 from runner.reporting.report.entries import PREDICTED, Entry, predicted_entry, varying
 from runner.reporting.report.of_results import charts_of
+from runner.tables.csv_files import read_table
 
 UNIT = "tokens/s a GPU"
 _RATE = "predicted_tokens_per_s_per_gpu"
@@ -49,7 +49,7 @@ def of_plan(name: str, folder: Path, plan: Plan) -> Document:
     )
 
 
-def _entry(plan: Plan, layout: Mapping[str, Any], predicted: Mapping[str, Any], pick: Pick | None = None) -> Entry:
+def _entry(plan: Plan, layout: Mapping[str, Any], predicted: Mapping[str, Any], pick: Candidate | None = None) -> Entry:
     entry = predicted_entry(plan.spec | dict(layout), predicted, predicted["tokens_per_s"] / layout["gpus"])
     entry.keys = {key: str(value).lower() for key, value in layout.items()}
     entry.name, entry.unit = layout_name(layout), UNIT

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from runner.comparing.nodes import check_nodes
+from runner.comparing.ranking import of_unknown_sizes
 from runner.core.result import Result
 from runner.reporting.console import printable
 from runner.reporting.heading import device_words, heading, layout_words
 from runner.reporting.plan_table import layout_name
-from runner.reporting.ranking import of_unknown_sizes
 from runner.reporting.report.answer import answer, no_answer, totals
 from runner.reporting.report.charts import breakdowns, curves, maps, nodes, pipeline, placement, runs, speed
 from runner.reporting.report.document import Chart, Document, Fact, Section

@@ -2,7 +2,6 @@
 
 import shlex
 
-from runner.planning.rlhf.plan import BEST, ONE_LAYOUT, VERL, Placement, RlhfPlan
 from runner.reporting.console import command, printable, seconds
 from runner.reporting.report.answer import cost_facts, facts, of_predictions
 from runner.reporting.report.charts import placement, speed
@@ -10,6 +9,7 @@ from runner.reporting.report.document import Answer, Command, Document, Fact, Se
 from runner.reporting.report.entries import PREDICTED, Entry, predicted_entry
 from runner.reporting.report.of_results import present
 from runner.reporting.rlhf_table import call_layout, rlhf_heading, search_verdict
+from runner.rlhf.planning.plan import BEST, ONE_LAYOUT, VERL, Placement, RlhfPlan
 
 _NAMES = {BEST: "the best found", VERL: "the best that verl can take", ONE_LAYOUT: "one layout for everything"}
 

@@ -40,9 +40,9 @@ def report_results(
 
 
 def report_plan(folder: Path) -> None:
-    from runner.planning.rlhf.plan import RlhfPlan, read_any_plan
     from runner.reporting.report.of_plan import of_plan
     from runner.reporting.report.of_rlhf_plan import of_rlhf_plan
+    from runner.rlhf.planning.plan import RlhfPlan, read_any_plan
 
     plan, name = read_any_plan(folder), _name(folder)
     plan = plan.model_copy(update={"overrides": list(map(blanked_override, plan.overrides))})

@@ -2,7 +2,7 @@ import pytest
 import yaml
 
 from runner.core.paths import CONF
-from runner.engines.resolve import resolve
+from runner.resolve.spec import resolve
 
 
 @pytest.fixture

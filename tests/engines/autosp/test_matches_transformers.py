@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from runner.core.model import Model
-from runner.core.record import Choice
+from runner.core.record import PluginConfig
 from runner.core.spec import RunSpec
 from runner.engines.autosp import ulysses
 
@@ -58,7 +58,7 @@ def job(arch, shape=None, loss_tile=5, config=None, **keys):
     model = Model.parse({**ARCHS[arch], **(shape or {})})
     images = {"visual_tokens": 36, "images": 3} if model.vision else {}
     work = {"seq_len": 53, "micro_batch": 2, "precision": "fp32", **images, **keys}
-    engine = Choice(name="autosp", loss_tile=loss_tile, lr=1e-3)
+    engine = PluginConfig(name="autosp", loss_tile=loss_tile, lr=1e-3)
     spec = RunSpec(arch=model, engine=engine, gpus=work.get("sp", 1) * work.get("dp", 1), **work)
     ulysses.check(spec)
     described = asdict(ulysses.job(spec))

@@ -8,8 +8,8 @@ import pytest
 from megatron_logs import line
 
 from runner.engines.command.output import read_output
-from runner.engines.resolve import resolve
 from runner.engines.worker_protocol import RunFailed
+from runner.resolve.spec import resolve
 
 ARCH = {"name": "tiny", "family": "llama", "layers": 2, "hidden": 64, "heads": 8, "vocab": 100}
 TEXT = {"step_time_ms": r"took ([\d.]+) ms", "loss": r"loss (\d+\.\d\d)\b"}

@@ -3,7 +3,7 @@ import yaml
 
 from runner.core.paths import CONF
 from runner.engines.megatron import libraries
-from runner.engines.resolve import resolve
+from runner.resolve.spec import resolve
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from commands import Meshrunner
 
+from runner.calibration.observations import of_result
 from runner.core.errors import BadInput
 from runner.core.hardware import load_preset
 from runner.core.result import Result
@@ -16,7 +17,6 @@ from runner.engines.base import load_engine
 from runner.engines.megatron.flags import megatron_flags
 from runner.estimate.predict import predict
 from runner.reporting.heading import heading
-from runner.tuning.evidence import of_result
 
 ON_GPUS = {"device": "cuda", "hardware": load_preset("h100-80gb")}
 CONTAINERS = [{"srun_args": ["--container-image=a.sqsh"]}, {"python": "python3"}, {"sbatch": {"container": "a"}}]

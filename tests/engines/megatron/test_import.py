@@ -1,12 +1,12 @@
 import pytest
 from megatron_logs import arguments, line, memory, nemo_line
 
+from runner.calibration.observations import of_result
 from runner.cli.main import dispatch
 from runner.core.errors import BadInput
 from runner.core.store import read_result
-from runner.estimate.columns import result_row
-from runner.estimate.runs import run_of
-from runner.tuning.evidence import of_result
+from runner.tables.columns import result_row
+from runner.tables.runs import run_of
 
 STEPS = (line(1, 9000), memory(0, 10240), memory(4, 20480), line(2, 2000), line(3, 2000))
 LLAMA2_7B = {

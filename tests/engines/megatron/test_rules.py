@@ -11,7 +11,7 @@ import pytest
 
 from runner.core.layout import COMMON_RULES
 from runner.core.model import Model
-from runner.core.record import Choice
+from runner.core.record import PluginConfig
 from runner.core.spec import LAYOUT_KEYS, RunSpec
 from runner.engines.megatron.flags import megatron_flags
 from runner.engines.megatron.rules import RULES
@@ -51,7 +51,7 @@ def random_spec(draw):
     return RunSpec(
         **layout,
         arch=arch,
-        engine=Choice(name="megatron"),
+        engine=PluginConfig(name="megatron"),
         device="cpu",
         precision="fp32",
         gpus=int(np.prod(list(layout.values()))),
@@ -108,7 +108,9 @@ def test_megatron_takes_the_flags_of_gpu_runs(spec_of):
 def test_the_rules_judge_arrays_as_they_judge_single_layouts(deepspeed, under_deepspeed):
     draw = random.Random(1)
     for _ in range(10):
-        base = dict(random_spec(draw)) | {"engine": Choice(name="megatron", **deepspeed if under_deepspeed else {})}
+        base = dict(random_spec(draw)) | {
+            "engine": PluginConfig(name="megatron", **deepspeed if under_deepspeed else {})
+        }
         layouts = [
             {key: getattr(spec, key) for key in (*LAYOUT_KEYS, "gpus")} for spec in map(random_spec, [draw] * 30)
         ]

@@ -6,7 +6,7 @@ from vllm_specs import BLOCK_FP8, ask_vllm, preset, spec
 
 from runner.core.errors import BadInput
 from runner.core.hf import read_model, to_config
-from runner.engines.resolve import complete
+from runner.resolve.spec import complete
 
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128}
 OSS = {"window_layers": 1}

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from report_results import load, result
 
+from runner.estimate.schedules import schedule
 from runner.reporting.report.charts.marks import TEMPLATE
 from runner.reporting.report.markdown import markdown
 from runner.reporting.report.of_results import of_results
-from runner.reporting.report.schedule import schedule
 from runner.reporting.report.table import columns, details
 
 

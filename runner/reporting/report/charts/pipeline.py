@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from runner.estimate.schedules import Pass, schedule
 from runner.reporting.report.charts import marks
 from runner.reporting.report.charts.marks import Spec
 from runner.reporting.report.document import Chart
 from runner.reporting.report.entries import Entry
-from runner.reporting.report.schedule import Pass, schedule
 
 LEGIBLE_PASSES = 128
 """In one row."""

@@ -1,0 +1,1 @@
+"""Fits the estimator's constants to a user's measured runs."""

@@ -1,0 +1,134 @@
+"""A calibration from a user's runs, with how well it predicts runs that it has not seen."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from runner.calibration.posterior import OOM_LOAD, Fit, Observation, Posterior
+from runner.calibration.prior import Prior
+from runner.engines.profile.one_rank import RANK_TIME
+from runner.estimate.constants import Calibration, definitions
+from runner.estimate.fit import Floats
+from runner.estimate.setting import interval_scale
+from runner.tables.columns import MEASUREMENTS
+
+FOLDS, MANY_RUNS = 10, 300
+"""Many runs are cut into fewer folds, which tell the same sooner."""
+FEWEST_FOR_INTERVALS = 10
+OUTLIER_SCATTERS, LEAST_OUTLIER = 4.0, 1.2
+"""An outlier is off by so many times its scatter, and by this factor."""
+
+
+class Check(NamedTuple):
+    runs: int
+    before: float
+    after: float | None
+    """Median errors, the second of each run under a fit without it or its repeats. One layout alone has none."""
+    fitted: float
+
+
+class Outlier(NamedTuple):
+    evidence: Observation
+    name: str
+    ratio: float
+    """Predicted over measured. For `oom`, the share of its memory that the run is still predicted to need."""
+
+
+class Moved(NamedTuple):
+    name: str
+    before: float
+    after: float
+    doubt: float
+    """The posterior's standard deviation of its logarithm."""
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    evidence: Sequence[Observation]
+    fit: Fit
+    posterior: Posterior
+
+    @cached_property
+    def calibration(self) -> Calibration:
+        fitted = stamped(self.posterior.calibration, self.evidence)
+        return fitted.model_copy(update={"interval_scale": fitted.interval_scale | self._interval_scales()})
+
+    @cached_property
+    def checks(self) -> dict[str, Check]:
+        """For each kind of measurement."""
+        fit, unseen, found = self.fit, self._unseen_errors, {}
+        for name in (*MEASUREMENTS, RANK_TIME):
+            if (own := fit.names == name).any():
+                after = _median_error(unseen[own]) if len(set(fit.layouts[own])) > 1 else None
+                before, fitted = _median_error(fit.errors_before[own]), _median_error(self.posterior.errors[own])
+                found[name] = Check(int(own.sum()), before, after, fitted)
+        return found
+
+    @property
+    def ooms_foreseen(self) -> tuple[int, int, int]:
+        """Runs that were out of memory, and how many of them were predicted not to fit before and after."""
+        own, limit = self.fit.names == "oom", -math.log(OOM_LOAD)
+        before, after = (int((errors[own] > limit).sum()) for errors in (self.fit.errors_before, self.posterior.errors))
+        return int(own.sum()), before, after
+
+    @property
+    def outliers(self) -> list[Outlier]:
+        """The worst first."""
+        errors, names = self.posterior.errors, self.fit.names
+        far = abs(errors) > np.maximum(OUTLIER_SCATTERS * self.posterior.scatter, math.log(LEAST_OUTLIER))
+        ratios = np.exp(errors) * np.where(names == "oom", OOM_LOAD, 1)
+        order = [index for index in np.argsort(-abs(errors)) if far[index]]
+        return [Outlier(self.evidence[self.fit.runs[i]], str(names[i]), float(ratios[i])) for i in order]
+
+    @property
+    def moved(self) -> list[Moved]:
+        """The constants that moved by a third of their prior's spread or more, the furthest first."""
+        posterior, names = self.posterior, list(definitions())
+        sizes, doubts = abs(posterior.moves / posterior.prior.spreads), np.sqrt(np.diag(posterior.covariance))
+        before, after = posterior.prior.base.constants, self.calibration.constants
+        order = [index for index in np.argsort(-sizes) if sizes[index] > 1 / 3]
+        return [Moved(names[i], before[names[i]], after[names[i]], float(doubts[i])) for i in order]
+
+    def _interval_scales(self) -> dict[str, float]:
+        """So that 90% of unseen runs lie inside. They narrow only part way, since other work will be less alike."""
+        fit, scales = self.fit, {}
+        for workload, time in (("train", "step_time_s"), ("generate", "latency_s")):
+            own = fit.names == time
+            if len(set(fit.layouts[own])) >= FEWEST_FOR_INTERVALS:
+                shown = float(np.quantile(abs(self._unseen_errors[own]) / fit.reach[own], 0.9))
+                factor = max(shown, math.hypot(1, shown) / math.sqrt(2))
+                scales[workload] = round(min(interval_scale(fit.prior.base, workload) * factor, 100), 3)
+        return scales
+
+    @cached_property
+    def _unseen_errors(self) -> Floats:
+        count = FOLDS if len(self.evidence) <= MANY_RUNS else FOLDS // 3
+        folds, errors = self.fit.layouts % count, np.empty(len(self.fit.layouts))
+        for fold in np.unique(folds):
+            errors[folds == fold] = self.fit.posterior(folds != fold).errors[folds == fold]
+        return errors
+
+
+def calibrate(evidence: Sequence[Observation], base: Calibration) -> Calibrated:
+    """The runs are all of CPUs or all of GPUs."""
+    hardware = evidence[0].run.spec.hardware
+    fit = Fit(evidence, Prior.around(base, cpu=hardware is not None and hardware.vendor == "cpu", runs=len(evidence)))
+    return Calibrated(evidence, fit, fit.posterior())
+
+
+def stamped(calibration: Calibration, evidence: Sequence[Observation]) -> Calibration:
+    """For the hardware of these runs, and no other."""
+    names, profiled = hardware_of(evidence), any(one.run.spec.profile for one in evidence)
+    return Calibration(**calibration.model_dump() | {"hardware": names, "runs": len(evidence), "profiled": profiled})
+
+
+def hardware_of(evidence: Sequence[Observation]) -> list[str]:
+    return sorted({one.run.spec.hardware.name for one in evidence if one.run.spec.hardware})
+
+
+def _median_error(errors: Floats) -> float:
+    return float(np.median(abs(np.expm1(errors))))

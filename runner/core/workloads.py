@@ -1,0 +1,79 @@
+"""The kinds of work. A workload is a row here, and a module that costs it."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Trait = Literal["sequences", "passes", "backward", "decoding", "latency", "batch", "load", "graph"]
+"""What a knob may need of a workload.
+
+`sequences`: all examples have `seq_len` tokens. `passes`: whole sequences go through the model in micro-batches.
+`backward`: it trains. `decoding`: it generates tokens. `latency`: someone waits for them. `batch`: a fixed batch of
+requests. `load`: requests that arrive over time. `graph`: several calls on several models.
+"""
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    traits: frozenset[Trait]
+    time_metric: str
+    """The time by which its runs are ranked."""
+    tokens: Callable[[Any], Any]
+    """Those that count for throughput within that time, of a spec or of arrays of layouts."""
+    cost: str
+    """The module that costs it. This and the next two are loaded late, as engines are."""
+    planner: str = "runner.planning.make_plan"
+    defaults: str = "runner.resolve.work"
+    """The module that reads its keys and fills in those that were not given."""
+
+    def has(self, trait: Trait) -> bool:
+        return trait in self.traits
+
+    def load(self, part: Literal["cost", "planner", "defaults"]) -> Any:
+        return importlib.import_module(getattr(self, part))
+
+
+def _in_a_step(s: Any) -> Any:
+    return 1.0 * s.global_batch * s.seq_len
+
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload(
+            "train",
+            frozenset(("sequences", "passes", "backward")),
+            "step_time_s",
+            _in_a_step,
+            "runner.estimate.workloads.train",
+        ),
+        Workload(
+            "forward", frozenset(("sequences", "passes")), "step_time_s", _in_a_step, "runner.estimate.workloads.train"
+        ),
+        Workload(
+            "generate",
+            frozenset(("decoding", "latency", "batch")),
+            "latency_s",
+            lambda s: 1.0 * s.batch * s.output_len,
+            "runner.estimate.workloads.generate",
+        ),
+        Workload(
+            "serve",
+            frozenset(("decoding", "latency", "load")),
+            "latency_s",
+            lambda s: 1.0 * s.concurrency * s.output_len,
+            "runner.estimate.workloads.serve",
+        ),
+        Workload(
+            "rlhf",
+            frozenset(("passes", "backward", "decoding", "graph")),
+            "step_time_s",
+            lambda s: 1.0 * s.global_batch * s.samples * (s.input_len + s.output_len),
+            "runner.rlhf.cost.predict",
+            planner="runner.rlhf.planning.make_plan",
+            defaults="runner.rlhf.resolve",
+        ),
+    )
+}

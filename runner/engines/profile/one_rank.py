@@ -1,0 +1,11 @@
+"""One rank of a layout, run alone with its collectives faked."""
+
+from runner.core.spec import RunSpec
+
+ENGINE = "profile"
+RANK_TIME = "rank_compute_s"
+
+
+def whole_spec(spec: RunSpec) -> RunSpec:
+    """The layout, of which a spec of the profiling engine runs one rank."""
+    return RunSpec.model_validate(spec.model_dump() | dict(spec.engine)["run"])

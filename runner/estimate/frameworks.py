@@ -1,0 +1,142 @@
+"""What a training or serving framework fuses, overlaps and keeps. The frameworks are data, in data/frameworks.toml."""
+
+import math
+import re
+import tomllib
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Framework:
+    """The defaults are those of a competent framework of today, and stand for one that we have never seen."""
+
+    known: bool = True
+
+    flash_attention: bool = True
+    attention_kernel: str = "native"
+    """`first` (FlashAttention 1 and its Triton port), `portable` (FlashAttention 2), or `native` to the chip."""
+    expands_kv: bool = False
+    """Whether keys and values are copied for each query head before fused attention, and kept so."""
+    fused_softmax: bool = True
+    """Whether plain attention masks its scores inside the softmax's kernel, or in a pass of its own."""
+    fused_norm: bool = True
+    """Whether an RMS norm is one kernel. A layer norm always is."""
+    fused_activation: bool = True
+    fused_rotation: bool = True
+    fused_residual: bool = True
+    """Whether a bias, dropout and the residual sum are one kernel, as in Megatron's fused_bias_dropout.py."""
+    grouped_experts: bool = True
+    """Whether a rank's experts are one grouped product, or run one after another, as in Megatron's SequentialMLP."""
+    fused_permutation: bool = True
+    """Whether experts' outputs are summed as they are read, or by a scatter_add, as in Megatron's `unpermute`."""
+    fused_accumulation: bool = True
+    """Whether the product that gives a weight's gradient also adds it to the sum over micro-batches."""
+    fused_cast: bool = False
+    """Whether an input is made 8-bit by the kernel that produces it."""
+    dropout: bool = False
+    """Whether models of GPT's kind, which have a plain MLP and no rotation, train with dropout."""
+    dispatches: float = 1.0
+    """Work of the host for each operator, where 1 is that of PyTorch modules with custom autograd functions."""
+    selective: str = "attention"
+    """What selective recompute does again: `attention`, `pointwise` operators, or `alternate` products too."""
+    recompute_stops_early: bool = False
+    """Whether full recompute leaves out the last product, whose output nothing needs, as PyTorch's own does."""
+    loss_traffic_bytes: float = 52
+    """Read and written for each logit, forward and backward."""
+    loss_peak_bytes: float = 6
+    """Alive at once for each logit."""
+    loss_tile: float = 0
+    """Tokens whose logits exist at once; 0 for all of a micro-batch's."""
+
+    gradient_bytes: float = 4
+    """Kept for each parameter."""
+    reduce_bytes: float = 4
+    """Sent for each parameter's gradient."""
+    step_bytes: float = 0
+    """Made during the optimizer's step, for each parameter that the rank updates."""
+    optimizer_traffic_bytes: float = 50
+    """For each parameter updated: Adam's 28, and the passes for the norm, clipping, casting and zeroing."""
+    bucket_bytes: float = 0
+    """Buffers of fixed size for reducing gradients and gathering weights."""
+    fp8_weights: bool = False
+    """Whether fp8 training keeps no 16-bit copy of a block's weights."""
+    fsdp: bool = False
+    """Only the master weights last between uses, and ZeRO 2 gathers them for each micro-batch."""
+    optimizer_offload: bool = False
+    holds_gathered: bool = False
+    """Whether what a tensor-parallel group gathers stays reserved until the device catches up with the host."""
+
+    tp_overlap: float = 0
+    """Whether sequence-parallel collectives overlap their own product, in chunks; 0.5 where runs go either way."""
+    tp_backward_overlap: bool = True
+    """Whether an input's gradient is reduced while the weight's is computed."""
+    dp_overlap: bool = True
+    pp_overlap: bool = True
+    """Whether an interleaved pipeline sends while it computes."""
+    pipeline_syncs: bool = False
+    """Whether the host reads each tensor's shape from the device as it arrives from another stage."""
+    node_dispatch: bool = False
+    """Whether a token crosses the network once for each node that holds its experts, as with DeepEP."""
+    splits_experts_from: float = math.inf
+    """The width from which tensor parallelism splits each expert even where ep > 1."""
+
+    eager: bool = False
+    """Whether each kernel of a decoding step is launched from the host, with no captured graph."""
+    slow_replay: bool = False
+    """Whether the driver replays a graph by launching its nodes one at a time."""
+    scheduler: str = "overlapped"
+    """Between two steps the device waits for `python`; for `overlapped` Python, in part; or for `native` code."""
+    custom_all_reduce: bool = True
+    """Whether small all-reduces inside a node are one kernel over shared buffers."""
+    grouped_decode: bool = True
+    """Whether decoding reads a KV head once for all its query heads, and splits long contexts over the chip."""
+    only_group: float = 0
+    """If not 0, it does so only where a KV head has this many query heads."""
+    prefill_tokens: float = 8192
+    """The most tokens of different prompts in one forward pass."""
+    memory_share: float = 0.9
+    """The share of the device that a server lets itself use."""
+
+
+@cache
+def framework_for(
+    framework: str | None, year: int | None, precision: str, vendor: str, *, transformer_engine: bool = True
+) -> Framework:
+    """A framework as it was in a year (today's, unless given). One that is not listed gets the defaults."""
+    listed = _entry_name(framework)
+    where = {"precision": precision, "vendor": vendor, "transformer_engine": transformer_engine}
+    return Framework(known=listed is not None, **_facts(listed or "unknown", year or 9999, where))
+
+
+def frameworks() -> list[str]:
+    return [name for name in _entries() if name != "unknown"]
+
+
+def is_listed(framework: str | None) -> bool:
+    return _entry_name(framework) is not None
+
+
+@lru_cache(maxsize=256)
+def _entry_name(framework: str | None) -> str | None:
+    name = re.sub(r"[^a-z0-9]+", "-", (framework or "").lower())
+    return next((key for key, entry in _entries().items() if re.fullmatch(entry["names"], name)), None)
+
+
+def _facts(name: str, year: int, where: dict[str, Any]) -> dict[str, Any]:
+    entry = _entries()[name]
+    facts = _facts(entry["like"], year, where) if "like" in entry else {}
+    for case in (entry, *entry.get("when", ())):
+        if year < case.get("before", 10_000) and all(case.get(key, value) == value for key, value in where.items()):
+            facts |= {key: value for key, value in case.items() if key not in (*where, *_NOT_FACTS)}
+    return facts
+
+
+@cache
+def _entries() -> dict[str, dict[str, Any]]:
+    return tomllib.loads((Path(__file__).parent / "data" / "frameworks.toml").read_text(encoding="utf-8"))
+
+
+_NOT_FACTS = ("names", "like", "when", "before")

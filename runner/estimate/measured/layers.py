@@ -1,0 +1,179 @@
+"""What an engine's own layers cost beyond their operators, from runs of a few of them.
+
+Layers of next to no width show the host's time. In those of the model's width, what is then left over after the
+products is the engine's pointwise work. On a GPU one rank runs alone. On a CPU all the ranks run, and so also show what
+they cost one another.
+"""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from runner.core.hardware import Hardware
+from runner.core.spec import LAYOUT_KEYS, RunSpec
+from runner.estimate.collectives import Group, Network
+from runner.estimate.constants import shipped
+from runner.estimate.layouts import Layouts
+from runner.estimate.measured.kernels import STEP_LAYERS, Host, Measured, Traffic
+from runner.estimate.measured.network import MeasuredLinks
+from runner.estimate.measured.store import Timing
+from runner.estimate.setting import Setting, software
+from runner.estimate.shape import Shape
+from runner.estimate.step import shard_step
+from runner.estimate.step_time import StepTime
+from runner.estimate.values import Values
+
+LAYERS = "layers"
+NARROW_HIDDEN = 32
+"""The width of the layers that show the host's time."""
+PIECES = ("block", "embedding", "head", "optimizer")
+FACTOR_RANGE = (0.2, 50.0)
+HOST_BOUND_SHARE = 0.8
+"""Past this share of a GPU layer's time on the host, the layer says nothing of the device."""
+_ENGINES = {"megatron-core": "megatron"}
+"""Frameworks that an engine of another name runs."""
+_WORK = ("workload", "precision", "gpus", "seq_len", "global_batch", "visual_tokens", *LAYOUT_KEYS)
+
+
+class Silent(Network):
+    """Collectives that take no time."""
+
+    def all_gather(self, group: Group, *_: Values, **__: Values) -> Values:
+        return 0.0
+
+    all_reduce = all_to_all = send = all_gather
+
+
+class _Modelled(NamedTuple):
+    """One piece of a run, as the cost model has it."""
+
+    measured_s: float
+    dispatches: float
+    fixed_s: float
+    """What no factor applies to, such as collectives and the head's product."""
+    pointwise_s: float
+    products_s: float
+    calls: float
+    """Of collectives."""
+
+    @property
+    def device_s(self) -> float:
+        return self.fixed_s + self.products_s + self.pointwise_s
+
+
+Pieces = Mapping[str, _Modelled]
+
+
+def layers_variant(framework: str, precision: str, workload: str) -> str:
+    return f"{_ENGINES.get(framework, framework)} {precision} {workload}"
+
+
+def block_kind(shape: Shape) -> tuple[float, ...]:
+    """Blocks of one kind run the same code."""
+    return shape.gated_mlp, shape.rms_norm, 1.0 * (shape.moe_layers > 0)
+
+
+def layers_timing(spec: RunSpec, versions: Mapping[str, str]) -> Timing:
+    """What a run of a few layers is to be stored as."""
+    options = software(dict(spec.engine), spec.workload)
+    run = spec.model_dump(mode="json", include=set(_WORK)) | {"engine": {"name": "estimator"} | options}
+    run["arch"] = spec.arch.model_dump(mode="json", exclude={"name", "small", "typical", "source", "hf_config"})
+    variant = layers_variant(options["framework"], spec.precision, spec.workload)
+    shape = {"ranks": spec.gpus} if spec.device == "cpu" else {}
+    return Timing(kind=LAYERS, variant=variant, shape=shape, run=run, versions=dict(versions))
+
+
+def with_layers(
+    measured: Measured, links: MeasuredLinks, timings: Sequence[Timing], kind: tuple[float, ...], hardware: Hardware
+) -> tuple[Measured, MeasuredLinks]:
+    """Layers of the same kind count where there are any, and otherwise all of the engine's newest version."""
+    on_cpu = hardware.vendor == "cpu"
+    specs = [(_spec(timing.run, hardware), timing) for timing in timings if timing.versions == timings[-1].versions]
+    runs = [(Setting.of(spec, shipped()), spec, timing) for spec, timing in specs]
+    narrow, exchanging, wide = list[Pieces](), list[tuple[int, Pieces]](), dict[int, list[Pieces]]()
+    for setting, spec, timing in [run for run in runs if block_kind(run[0].shape) == kind] or runs:
+        pieces = _pieces(measured, links if on_cpu else None, setting, spec, timing)
+        if spec.arch.hidden <= NARROW_HIDDEN:
+            narrow.append(pieces)
+        elif on_cpu and spec.tp * spec.sp * spec.ep > 1:
+            exchanging.append((spec.gpus, pieces))
+        else:
+            wide.setdefault(spec.gpus if on_cpu else 1, []).append(pieces)
+    if not narrow:
+        return measured, links
+    for ranks, pieces in exchanging:  # with no plain layers to compare them with, they stand for those
+        wide.setdefault(ranks, [pieces])
+    # A GPU keeps up with narrow layers, so their time is all the host's. No wide layer can take less.
+    bounds = [_host(pieces, with_device=True) for own in wide.values() for pieces in own]
+    host = Host(*map(min, zip(_host(narrow[-1], with_device=not on_cpu), *bounds, strict=True)))
+    traffic = {ranks: _traffic(wide[ranks], host, on_cpu=on_cpu) for ranks in sorted(wide)}
+    calls_s = [
+        _call_s(pieces["block"], host, traffic[ranks]) for ranks, pieces in exchanging if pieces["block"].calls > 0.5
+    ]
+    links = replace(links, call_s=max(statistics.median(calls_s or [0.0]), 0.0))
+    return replace(measured, host=host, traffic=traffic or measured.traffic), links
+
+
+def _spec(run: Mapping[str, Any], hardware: Hardware) -> RunSpec:
+    return RunSpec.parse({**run, "hardware": hardware}, "A profile's run is damaged: ")
+
+
+def _pieces(measured: Measured, links: MeasuredLinks | None, setting: Setting, spec: RunSpec, timing: Timing) -> Pieces:
+    """`links` is None where the run's collectives were faked."""
+
+    def modelled(factor: float = 0.0, products: float = 0.0, call_s: float = 0.0) -> list[tuple[float, float]]:
+        """Each piece's seconds on the device, and its count of the host's units."""
+        traffic = Traffic(factor, factor, factor, factor, products)
+        kernels = replace(measured, host=Host(1.0, 1.0, 1.0), traffic={1: traffic})
+        network = replace(links, call_s=call_s) if links else Silent
+        times = StepTime(shard_step(replace(setting, kernels=kernels, network=network), Layouts.of(spec).as_floats()))
+        dense, mixed, front, head = times.timer.pieces()
+        pieces = [(piece.device_s, piece.dispatch) for piece in (mixed if spec.arch.experts else dense, front, head)]
+        once_s = times.timer.kernels.update(times.held.total) + times.dp_once_s
+        return [*pieces, (once_s, spec.arch.layers + STEP_LAYERS)]
+
+    # The model is linear in each of the three, so a unit of one shows its part.
+    columns = zip(PIECES, modelled(), modelled(factor=1.0), modelled(products=1.0), modelled(call_s=1.0), strict=True)
+    return {
+        name: _Modelled(
+            timing.seconds[name], dispatches, fixed_s, *(max(seconds - fixed_s, 0.0) for seconds, _ in grown)
+        )
+        for name, (fixed_s, dispatches), *grown in columns
+        if name in timing.seconds
+    }
+
+
+def _call_s(block: _Modelled, host: Host, traffic: Traffic) -> float:
+    compute_s: float = traffic.products * block.products_s + traffic.block * block.pointwise_s
+    return (block.measured_s - block.fixed_s - compute_s - host.dispatch_s * block.dispatches) / block.calls
+
+
+def _host(pieces: Pieces, *, with_device: bool) -> Host:
+    def each_s(*names: str) -> float:
+        own = [pieces[name] for name in names if name in pieces]
+        host_s = sum(max(one.measured_s - (not with_device) * one.device_s, 0.0) for one in own)
+        return host_s / sum(one.dispatches for one in own) if own else 0.0
+
+    return Host(each_s("block"), each_s("embedding", "head"), each_s("optimizer"))
+
+
+def _traffic(runs: Sequence[Pieces], host: Host, *, on_cpu: bool) -> Traffic:
+    factors: dict[str, list[float]] = {name: [] for name in Traffic._fields}
+    units_s = dict(zip(PIECES, (host.dispatch_s, host.ends_dispatch_s, host.ends_dispatch_s, host.step_s), strict=True))
+    for name, piece in (item for pieces in runs for item in pieces.items()):
+        host_s = units_s[name] * piece.dispatches
+        if on_cpu or name == "optimizer":
+            excess_s = piece.measured_s - host_s - piece.device_s
+        elif host_s < HOST_BOUND_SHARE * piece.measured_s:
+            excess_s = math.pow(piece.measured_s**8 - host_s**8, 1 / 8) - piece.device_s  # undoes Kernels.pace
+        else:
+            continue
+        # Time to spare comes off the products, since the pointwise work is too small a part to have saved it.
+        saved = excess_s < 0 < piece.products_s
+        factors[name].append(1.0 if saved else 1 + excess_s / piece.pointwise_s)
+        if piece.products_s:
+            factors["products"].append(1 + excess_s / piece.products_s if saved else 1.0)
+    least, most = FACTOR_RANGE
+    return Traffic(*(min(max(statistics.median(found or [1.0]), least), most) for found in factors.values()))

@@ -1,0 +1,112 @@
+"""A tuning run on the terminal: each round as it starts, and how it all ended."""
+
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from runner.core.overrides import format_overrides
+from runner.core.result import Result
+from runner.core.spec import PLAIN_LAYOUT
+from runner.core.sweep import Sweep
+from runner.reporting.console import command, console, figure, printable, seconds
+from runner.tuning.acquisition import LIMITS
+from runner.tuning.record import Outcome, Tuning
+from runner.tuning.tuner import CALIBRATION_FILE, Round
+
+
+def show_start(tuning: Tuning) -> None:
+    values, options = tuning.values, tuning.options
+    held = " ".join(
+        format_overrides({key: values[key] for key in ("gpus", "global_batch", *LIMITS.values()) if values.get(key)})
+    )
+    what = f"{values['arch']['name']} with {values['engine']['name']} on {values['hardware']['name']}"
+    budget = f" or {options.max_gpu_hours:g} GPU-hours" if options.max_gpu_hours else ""
+    console.print(printable(f"Tuning {what}{f', at {held}' * bool(held)}"), style="bold")
+    console.print(f"It looks for a gain of {_share(options.margin)}, in at most {options.max_runs} runs{budget}.")
+
+
+def show_round(round_: Round, done: int) -> None:
+    console.print()
+    for number, (point, layout) in enumerate(zip(round_.points, round_.layouts, strict=True), done):
+        time_s = point.predicted.get("step_time_s") or point.predicted.get("latency_s")
+        console.print(f"Next, #{number}: {_brief(layout)}{f', predicted {seconds(time_s)}' if time_s else ''}")
+
+
+def show_outcome(sweep: Sweep, tuning: Tuning) -> None:
+    if (outcome := tuning.outcome) is None:
+        resume = command(["resume", str(sweep.folder)])
+        console.print(f"The tuning is unfinished. Unless a command is at it now: {resume}")
+        return
+    console.print(f"\n{_why_stopped(outcome, tuning)}")
+    if outcome.over_limits:
+        console.print(f"Over the limits, however fast: {', '.join(f'#{number}' for number in outcome.over_limits)}.")
+    if outcome.winner is not None and (winner := sweep.result(outcome.winner)):
+        _show_winner(sweep, winner, outcome, tuning.flags)
+    else:
+        console.print("There is no winner.", style="yellow")
+    unit = "rank-hours on the CPU" if tuning.values["device"] == "cpu" else "GPU-hours"
+    spent = f"{outcome.runs} run{'s' * (outcome.runs != 1)} took {figure(outcome.gpu_hours)} {unit}."
+    if outcome.winner is not None and outcome.grid > outcome.runs and outcome.grid_gpu_hours > outcome.gpu_hours:
+        spent += (
+            f" A grid of {outcome.grid:,} layouts that fit is predicted to take {figure(outcome.grid_gpu_hours)}, "
+            f"so about {figure(outcome.grid_gpu_hours - outcome.gpu_hours)} were saved."
+        )
+    console.print(spent)
+    if (path := sweep.folder / CALIBRATION_FILE).exists():
+        console.print(printable(f"To plan with what it learnt: {shlex.quote(f'calibration={path}')}"))
+
+
+def _show_winner(sweep: Sweep, winner: Result, outcome: Outcome, flags: list[str]) -> None:
+    assert outcome.layout
+    metrics = winner.metrics
+    where = " on the CPU, not on GPUs" * (winner.spec["device"] == "cpu")
+    times = [f"{name} {seconds(metrics[name])}" for name in (winner.time_key, *LIMITS) if name in metrics]
+    rates = [f"{figure(metrics[name])} {name}" for name in ("tokens_per_s", "requests_per_s") if name in metrics]
+    console.print(f"Winner, #{outcome.winner}: {_brief(outcome.layout)}", style="bold green")
+    console.print(f"  Measured{where}: {', '.join([*times, *rates])}")
+    if outcome.runner_up is not None:
+        doubt = "; their intervals overlap, so either may be the faster" * outcome.tied
+        console.print(f"  Its measured lead is {outcome.lead:.1%} over #{outcome.runner_up}{doubt}.")
+    console.print(f"  To run it again: {command([*flags, *winner.overrides])}")
+    for path in (sweep.folder / name for name in outcome.exports):
+        _show_export(path)
+    if winner.time_key == "latency_s" and (precision := winner.spec["precision"]) in ("fp8", "int8", "int4"):
+        console.print(f"  They are for a checkpoint that is quantised to {precision}.")
+
+
+def _show_export(path: Path) -> None:
+    console.print(printable(f"  Its settings: {path}"))
+    if path.suffix == ".txt" and path.exists():
+        console.print(printable(f"    {path.read_text(encoding='utf-8').strip()}"))
+
+
+def _why_stopped(outcome: Outcome, tuning: Tuning) -> str:
+    options = tuning.options
+    aim = "to run within the limits" if outcome.winner is None else f"to beat the best by {_share(options.margin)}"
+    odds = "under 1%" if outcome.rival_chance < 0.01 else f"{outcome.rival_chance:.0%}"
+    rival = f" The likeliest {aim} is {_brief(outcome.rival)}, with a chance of {odds}." if outcome.rival else ""
+    more = "`resume` takes a larger one"
+    return {
+        "confident": f"Stopped: no layout that is left is likely to be better.{rival}",
+        "exhausted": "Stopped: every layout that is likely to fit has been tried.",
+        "infeasible": f"Stopped: no layout that is left is likely to fit and keep the limits.{rival}",
+        "runs": f"Stopped early: max_runs={options.max_runs} is spent, and {more}.{rival}",
+        "gpu_hours": f"Stopped early: another run would pass max_gpu_hours={options.max_gpu_hours}, and {more}.{rival}",
+        "failures": "Stopped early: run after run failed. Mend the cause, and `resume` goes on.",
+    }[outcome.stop]
+
+
+def _brief(layout: Mapping[str, Any]) -> str:
+    """Without the keys that are off."""
+    shown = {key: value for key, value in layout.items() if key not in ("gpus", "global_batch")}
+    on = {
+        key: value
+        for key, value in shown.items()
+        if key.endswith(("batch", "concurrency")) or value != PLAIN_LAYOUT.get(key, 1)
+    }
+    return " ".join(format_overrides(on))
+
+
+def _share(value: float) -> str:
+    return f"{100 * value:g}%"

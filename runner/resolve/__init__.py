@@ -1,0 +1,1 @@
+"""Turns a request into one validated RunSpec, and then into a frozen point."""

@@ -1,0 +1,181 @@
+"""Decides everything about a sweep's points before any of them starts."""
+
+import json
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from runner.core.errors import BadInput, Malformed
+from runner.core.hardware import Hardware
+from runner.core.paths import own_configs
+from runner.core.point import Point
+from runner.core.record import PluginConfig
+from runner.core.secrets import refuse_secrets
+from runner.core.spec import RunSpec
+from runner.engines.base import load_engine, why_unpredicted
+from runner.engines.command.sweeps import Asked, refuse_unheard
+from runner.launch.base import Launcher, launcher_choice, load_launcher
+from runner.launch.duration import time_limit_s
+from runner.resolve.provenance import provenance
+from runner.resolve.request import Request
+from runner.resolve.spec import resolve
+
+
+class Cluster:
+    """Where points are to run. Its launcher is asked about the hardware only once."""
+
+    def __init__(self, launcher: Launcher) -> None:
+        self.launcher = launcher
+        self.scripts: list[Asked] = []
+        """The points so far that run a user's script: a sweeper that optimises may bring one at a time."""
+        self._decided: dict[str, dict[str, Any]] = {}
+
+    @classmethod
+    def of(cls, requests: Sequence[Request]) -> "Cluster":
+        names = {str(request.values["launcher"].get("name")) for request in requests}
+        if len(names) > 1:
+            raise Malformed(f"launcher={','.join(sorted(names))} cannot be swept: a sweep has one. Run one for each.")
+        return cls(load_launcher(names.pop()))
+
+    def values(self, request: Request, device: str | None) -> dict[str, Any]:
+        """The request's values with the launcher, device and hardware decided, ready for `resolve`."""
+        key = json.dumps([request.values["launcher"], request.values["hardware"], device])
+        if key not in self._decided:
+            options = launcher_choice(json.dumps(request.values["launcher"]))
+            hardware = self._describe(request.values["hardware"], options, device)
+            options = self.launcher.complete(options, hardware, device)
+            if hardware and (per_node := getattr(options, "gpus_per_node", None)):  # the prediction is for these nodes
+                hardware = hardware.model_copy(update={"gpus_per_node": per_node})
+            self._decided[key] = {"launcher": options, "hardware": hardware, "device": device}
+        return {**request.values, **self._decided[key]}
+
+    def _describe(self, given: Mapping[str, Any], options: PluginConfig, device: str | None) -> Hardware | None:
+        if given.get("name") != "detect":
+            return Hardware.parse(given, "hardware.")
+        found, edits = self.launcher.hardware(options, device), {k: v for k, v in given.items() if k != "name"}
+        if edits and found is None:
+            raise Malformed(f"hardware.{min(edits)} has nothing to change: no known GPU was found. Name a preset.")
+        return Hardware.parse(found.model_dump() | edits, "hardware.") if found and edits else found
+
+
+def freeze(
+    requests: Sequence[Request],
+    site: Cluster,
+    *,
+    prune: bool = True,
+    dry_run: bool = False,
+    may_leave_gpus: bool = True,
+) -> list[Point]:
+    """A point for each request. Raises Malformed for what no point should be run with."""
+    for request in requests:
+        refuse_secrets(request.values)
+    asked = {str(request.values["device"]) for request in requests if request.values.get("device")}
+    if len(asked) > 1:
+        raise Malformed(
+            f"device={','.join(sorted(asked))} cannot be swept: times from both do not compare. Run one sweep for each."
+        )
+    device = asked.pop() if asked else "cuda"
+    specs = [_resolve(request, site, device) for request in requests]
+    site.scripts += [
+        Asked(request.values, spec)
+        for request, spec in zip(requests, specs, strict=True)
+        if isinstance(spec, RunSpec) and spec.engine.name == "command"
+    ]
+    refuse_unheard(site.scripts)
+    measured = {
+        index: spec
+        for index, spec in enumerate(specs)
+        if isinstance(spec, RunSpec) and load_engine(spec.engine.name).measures
+    }
+    for_elsewhere = dry_run and any("hardware" in request.explicit_keys for request in requests)
+    unasked = not any(request.values.get("device") for request in requests)
+    if unasked and not for_elsewhere and _falls_back(measured.values(), site.launcher, may_leave_gpus):
+        for index in (index for index, spec in measured.items() if spec.arch.small):
+            specs[index] = _resolve(requests[index], site, "cpu")
+    for index in measured:
+        if _meant_for_absent_gpus(specs[index]):
+            specs[index] = _resolve(requests[index], site, "cuda", hardware=None)
+    points = []
+    for request, spec in zip(requests, specs, strict=True):
+        try:
+            if isinstance(spec, BadInput):
+                raise spec
+            point = _point(request, spec, site.launcher, prune=prune, dry_run=dry_run)
+        except Malformed:
+            raise
+        except BadInput as error:
+            given = {key: value for key, value in request.values.items() if value is not None}
+            point = Point(overrides=list(request.overrides), spec=given, status="invalid", reason=str(error))
+        points.append(point)
+    return points
+
+
+def _resolve(request: Request, site: Cluster, device: str, **instead: Any) -> RunSpec | BadInput:
+    try:
+        engine = request.values.get("engine") or {}
+        measures = "name" not in engine or load_engine(engine["name"]).measures
+        values = site.values(request, device) | instead
+        return resolve(values if measures else values | {"device": request.values.get("device")}, request.explicit_keys)
+    except Malformed:
+        raise
+    except BadInput as error:
+        return error.with_traceback(None)
+
+
+def _meant_for_absent_gpus(spec: RunSpec | BadInput) -> bool:
+    """The CPU that was detected in their place must not decide its precision, prediction or time limit."""
+    return isinstance(spec, RunSpec) and spec.device == "cuda" and bool(spec.hardware and spec.hardware.vendor == "cpu")
+
+
+def _falls_back(specs: Collection[RunSpec], launcher: Launcher, may_leave_gpus: bool) -> bool:
+    """Small presets all move to the CPU when one lacks GPUs, unless a large model is there to use those that exist."""
+    found = [launcher.gpus(spec) for spec in specs]
+    short = any(gpus is not None and gpus < spec.gpus for spec, gpus in zip(specs, found, strict=True))
+    return short and (not any(found) or (may_leave_gpus and all(spec.arch.small for spec in specs)))
+
+
+def _point(request: Request, spec: RunSpec, launcher: Launcher, *, prune: bool, dry_run: bool) -> Point:
+    engine = load_engine(spec.engine.name)
+    measures = engine.measures
+    if measures and spec.hardware and getattr(spec.launcher, "gpus_per_node", None):
+        nodes = launcher.allocation(spec).nodes
+        if nodes > 1:  # an even spread may leave each node part empty, and then other links are crossed
+            filled = spec.hardware.model_copy(update={"gpus_per_node": spec.gpus // nodes})
+            spec = spec.model_copy(update={"hardware": filled})
+    predicted = _predict(spec, required=not measures) if not why_unpredicted(spec) else {}
+    ending: dict[str, Any] = {} if measures else {"status": "estimated"}
+    if measures and prune and predicted.get("would_prune") and spec.hardware and spec.hardware.vendor != "cpu":
+        ending = {"status": "pruned", "reason": _why_pruned(spec.hardware, predicted)}
+    elif measures:
+        launcher.check(spec, dry_run=dry_run)
+        if not dry_run:
+            engine.check_installed(spec)
+        if request.values.get("time_limit_s") is None:
+            spec = spec.model_copy(update={"time_limit_s": time_limit_s(spec, predicted)})
+    return Point(
+        overrides=list(request.overrides),
+        spec=spec.model_dump(mode="json"),
+        model=engine.describe(spec),
+        predicted=predicted,
+        environment=provenance() | ({"own_configs": own} if (own := own_configs()) else {}),
+        **ending,
+    )
+
+
+def _predict(spec: RunSpec, *, required: bool) -> dict[str, Any]:
+    """A measured run goes ahead without a prediction where the estimator has none for it."""
+    from runner.estimate.predict import predict  # late: a refusal should not wait for numpy
+
+    try:
+        return predict(spec)
+    except BadInput as error:
+        if required or isinstance(error, Malformed):
+            raise
+        return {}
+
+
+def _why_pruned(hardware: Hardware, predicted: Mapping[str, Any]) -> str:
+    return (
+        f"The estimator is sure that it cannot fit: it predicts {predicted['peak_memory_gib']:.1f} GiB of tensors "
+        f"on a GPU, and {hardware.name} has {hardware.memory_gib:.1f} GiB for everything. "
+        "`plan` finds layouts that fit; prune=false runs this one anyway."
+    )

@@ -1,0 +1,108 @@
+"""Turns the values that a user gave into one validated RunSpec."""
+
+import functools
+import json
+import re
+import shutil
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from runner.core.errors import BadInput, Malformed, either
+from runner.core.hf import read_model
+from runner.core.layout import enforce, fill_degrees
+from runner.core.model import Model
+from runner.core.record import PluginConfig
+from runner.core.spec import WORKLOAD_KEYS, RunSpec, foreign_keys
+from runner.core.workloads import WORKLOADS
+from runner.engines.base import Engine, EngineOptions, load_engine, refuse_unimplemented
+from runner.resolve.profile_snapshot import profile_snapshot
+
+CPU_BUDGET_S = 10.0
+
+
+def resolve(values: Mapping[str, Any], typed: Collection[str] = ()) -> RunSpec:
+    """`values` is a composed config, null where nothing was given; `typed` has the keys of the command line."""
+    spec = complete(values, typed)
+    engine = load_engine(spec.engine.name)
+    refuse_unimplemented(engine, spec)
+    enforce(engine.all_rules(spec), spec)
+    engine.check(spec)
+    return spec
+
+
+def complete(values: Mapping[str, Any], typed: Collection[str] = ()) -> RunSpec:
+    """Checks keys and types and fills in the defaults, but does not yet ask whether the layout can run."""
+    given = {key: value for key, value in values.items() if value is not None}
+    if str(given.get("precision")).lower() == "auto":
+        del given["precision"]
+    if isinstance(given.get("calibration"), str):  # results.csv names it, and is read from any folder
+        given["calibration"] = str(Path(given["calibration"]).expanduser().absolute())
+    for group in ("arch", "engine"):
+        if not isinstance(given.get(group), Mapping) or (group == "engine" and "name" not in given[group]):
+            raise Malformed(f"No {group} is chosen. Give {group}=NAME; --help lists the names.")
+    engine = load_engine(given["engine"]["name"])
+    options, choice = _engine_options(json.dumps(given["engine"]))
+    given |= {"arch": _model(json.dumps(given["arch"])), "engine": choice, "env": _variables(given.get("env", {}))}
+    given |= WORKLOADS.get(str(given.get("workload")), WORKLOADS[engine.workloads[0]]).load("defaults").described(given)
+    checked = RunSpec.parse(given)
+    given = {key: getattr(checked, key) for key in given}
+
+    defaults = dict(engine.defaults(given | {"engine": options}, typed))
+    settings = {"workload": engine.workloads[0]} | defaults | given | {"arch": defaults.get("arch", given["arch"])}
+    _check_workload(settings["workload"], given, engine, choice.name)
+    settings.setdefault("precision", _best_precision(checked))
+    if settings["precision"] not in engine.precisions:
+        offered = either(f"precision={name}" for name in engine.precisions)
+        raise BadInput(f"engine={choice.name} cannot run precision={settings['precision']}. Try {offered}.")
+    if checked.device == "cpu":
+        settings.setdefault("budget_s", CPU_BUDGET_S)
+    fill_degrees(settings)
+    WORKLOADS[settings["workload"]].load("defaults").fill_work(settings)
+    spec = engine.pinned(checked.model_copy(update=settings))
+    pin = profile_snapshot(spec)
+    return spec if pin == spec.profile else spec.model_copy(update={"profile": pin})
+
+
+@functools.lru_cache(maxsize=1024)
+def _model(arch_json: str) -> Model:
+    return read_model(json.loads(arch_json))
+
+
+@functools.lru_cache(maxsize=1024)
+def _engine_options(engine_json: str) -> tuple[EngineOptions, PluginConfig]:
+    values = {key: value for key, value in json.loads(engine_json).items() if value is not None}
+    if isinstance(python := values.get("python"), str):
+        # Not resolved: a virtual environment's interpreter is a link to one that lacks its packages.
+        values["python"] = str(Path(shutil.which(python) or python).expanduser().absolute())
+    options = load_engine(values["name"]).Options.parse(values, "engine.")
+    return options, PluginConfig(**options.model_dump(mode="json"))
+
+
+def _variables(env: Any) -> Any:
+    if not isinstance(env, Mapping):
+        raise Malformed(f"env={env} is not a set of variables. Give env.NAME=value.")
+    for name, value in env.items():
+        if (
+            not re.fullmatch(r"[A-Za-z_]\w*", str(name), re.ASCII)
+            or isinstance(value, Mapping | list)
+            or "\0" in str(value)
+        ):
+            raise Malformed(f"env.{name}={value} is not a variable with one value. Quote it: \"env.NAME='a,b'\".")
+    return {name: value for name, value in env.items() if value is not None}
+
+
+def _check_workload(workload: str, given: Mapping[str, Any], engine: Engine, name: str) -> None:
+    if workload not in engine.workloads:
+        offered = either(f"workload={option}" for option in engine.workloads)
+        raise BadInput(f"engine={name} cannot run workload={workload}. Try {offered}.")
+    for key in sorted(given.keys() & foreign_keys(workload)):
+        users = either(f"workload={other}" for other, keys in WORKLOAD_KEYS.items() if key in keys)
+        raise BadInput(f"{key}={given[key]} means nothing to workload={workload}. Leave it out, or use {users}.")
+
+
+def _best_precision(spec: RunSpec) -> str:
+    if spec.device == "cpu" or (spec.hardware and spec.hardware.vendor == "cpu"):
+        return "fp32"
+    peaks = spec.hardware.peak_tflops if spec.hardware else {"bf16": 1}
+    return next(precision for precision in ("bf16", "fp16", "fp32") if precision in peaks or precision == "fp32")

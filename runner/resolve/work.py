@@ -1,0 +1,42 @@
+"""The work of a run on one model: what the user gave, and for the rest what is typical of the preset."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from runner.core.errors import BadInput
+from runner.core.images import image_tokens
+from runner.core.spec import RLHF_KEYS, WORKLOAD_KEYS
+
+
+def described(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys that must be read before they can be validated. It has none."""
+    if foreign := given.keys() & RLHF_KEYS:
+        raise BadInput(f"{min(foreign)} is a key of workload=rlhf. Leave it out, or give that.")
+    return {}
+
+
+def fill_work(settings: dict[str, Any]) -> None:
+    model, keys = settings["arch"], WORKLOAD_KEYS[settings["workload"]]
+    typical = model.typical
+    for key in ("seq_len", "batch", "input_len", "output_len"):
+        if key in keys:
+            settings.setdefault(key, getattr(typical, key))
+    if "micro_batch" in keys:
+        total = settings.get("global_batch")
+        settings.setdefault("micro_batch", max(total // settings["dp"], 1) if total else typical.micro_batch)
+        settings.setdefault("global_batch", settings["micro_batch"] * settings["dp"])
+    if "visual_tokens" in keys:
+        # A short sequence keeps room for text: the preset's images shrink, by whole tiles, to at most half of it.
+        tile = (model.vision and model.vision.tile_tokens) or 1
+        room = (
+            typical.visual_tokens
+            if typical.visual_tokens < settings["seq_len"]
+            else settings["seq_len"] // 2 // tile * tile
+        )
+        visual = settings.setdefault("visual_tokens", room)
+        if visual >= settings["seq_len"]:
+            raise BadInput(
+                f"visual_tokens={visual} leaves no text in seq_len={settings['seq_len']}, which counts both. "
+                f"Try seq_len={2 * visual}."
+            )
+        image_tokens(model, visual, settings.get("images"))

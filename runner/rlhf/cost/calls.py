@@ -1,0 +1,102 @@
+"""The time and memory of one call by itself, for an array of layouts. Every figure comes from `cost.evaluate`."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from runner.core.record import PluginConfig
+from runner.core.rlhf import Call
+from runner.core.spec import RunSpec
+from runner.estimate.constants import Calibration
+from runner.estimate.cost import evaluate
+from runner.estimate.layouts import Layouts
+from runner.estimate.setting import Setting, capacity_gib
+from runner.estimate.values import Values, ceil, maximum, where
+from runner.rlhf.cost.lengths import Lengths, lengths
+
+_WORKLOADS = {"generate": "generate", "score": "forward", "train": "train"}
+
+
+class Cost(NamedTuple):
+    """Memory is that of the fullest rank."""
+
+    run_s: Values
+    low_s: Values
+    high_s: Values
+    total_gib: Values
+    """Tensors and context; for generation, the share of the GPU that the server takes."""
+    weights_gib: Values
+    gradients_gib: Values = 0.0
+    optimizer_gib: Values = 0.0
+    waves: Values = 1.0
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a call has to do."""
+
+    call: Call
+    spec: RunSpec
+    """As a run of its own, at the mean lengths: a batch of requests, a forward pass, or one step of training."""
+    setting: Setting
+    repeats: int
+    """How many such runs it makes."""
+    lengths: Lengths
+    longest_sequence: int
+    capacity_gib: float
+
+    @classmethod
+    def of(cls, spec: RunSpec, call: Call, calibration: Calibration | None = None) -> Self:
+        assert spec.algorithm and spec.global_batch and spec.input_len and spec.output_len and spec.max_output_len
+        sequences = spec.global_batch * (call.samples or spec.samples or 1)
+        steps = (spec.mini_batches or 1) if call.does == "train" else 1
+        engine = {key: value for key, value in spec.engine if key != "optimizer_offload"}
+        if call.does == "generate":
+            sizes = {"batch": sequences, "global_batch": None, "micro_batch": None}
+            engine |= dict.fromkeys(("framework", "flash_attention", "transformer_engine", "fusions"))
+        else:
+            sizes = {"seq_len": spec.input_len + spec.output_len, "global_batch": sequences // steps}
+            sizes |= {"input_len": None, "output_len": None}
+        model = (spec.roles or {}).get(call.role, spec.arch)
+        own = spec.model_copy(
+            update={"workload": _WORKLOADS[call.does], "arch": model, "engine": PluginConfig(**engine), **sizes}
+        )
+        setting = Setting.of(own, calibration)
+        if call.role in spec.algorithm.scalar_heads:
+            setting = replace(setting, shape=replace(setting.shape, vocab=1.0, tied_embeddings=0.0))
+        answers = lengths(spec.output_len, spec.max_output_len, spec.output_spread or 0.0, sequences)
+        repeats = steps * (spec.epochs or 1) if call.does == "train" else 1
+        has_gib = capacity_gib(setting, spec.gpus)
+        return cls(call, own, setting, repeats, answers, spec.input_len + answers.longest, has_gib)
+
+    def cost(self, layouts: Layouts, memory_share: Values = 1.0, optimizer_offload: Values = False) -> Cost:
+        framework = replace(self.setting.framework, memory_share=memory_share, optimizer_offload=optimizer_offload)
+        setting = replace(self.setting, framework=framework)
+        return self._generate(setting, layouts) if self.call.does == "generate" else self._passes(setting, layouts)
+
+    def _passes(self, setting: Setting, layouts: Layouts) -> Cost:
+        """Sequences are packed, so time goes by their mean length; but some micro-batch holds the longest."""
+        usual = evaluate(setting, layouts)
+        fullest_len = maximum(layouts.seq_len, ceil(self.longest_sequence / layouts.micro_batch))
+        fullest = evaluate(setting, layouts.replace(seq_len=fullest_len))
+        run_s, low_s, high_s = (self.repeats * seconds for seconds in (usual.time_s, usual.low_s, usual.high_s))
+        state_gib = (fullest.memory_gib[part] for part in ("weights", "gradients", "optimizer"))
+        return Cost(run_s, low_s, high_s, fullest.allocated_gib + fullest.memory_gib["context"], *state_gib)
+
+    def _generate(self, setting: Setting, layouts: Layouts) -> Cost:
+        """The replica with the longest answer: its prompts, then decoding as its batch thins and its caches grow."""
+        whole = evaluate(setting, layouts)
+        run_s, most_waves = evaluate(setting, layouts.replace(output_len=1)).time_s, 1.0
+        for start, steps, unfinished in self.lengths.stretches:
+            requests = maximum(ceil(ceil(layouts.batch / layouts.dp) * unfinished), 1.0) * layouts.dp
+            grown = layouts.replace(batch=requests, input_len=layouts.input_len + start, output_len=steps + 1)
+            stretch = evaluate(setting, grown)
+            waves = ceil(requests / where(stretch.largest_batch, stretch.largest_batch, requests))
+            run_s, most_waves = run_s + waves * steps * stretch.tpot_s, maximum(most_waves, waves)
+        alone = evaluate(setting, layouts.replace(batch=layouts.dp, output_len=self.lengths.longest))
+        share_gib = setting.framework.memory_share * self.capacity_gib
+        # Where even one answer has no room, it is told as more than the GPU has, so that it fits nowhere.
+        total_gib = np.where(alone.fits, share_gib, maximum(alone.device_gib, 1.001 * self.capacity_gib))
+        doubt = whole.high_s / whole.time_s
+        return Cost(run_s, run_s / doubt, run_s * doubt, total_gib, whole.memory_gib["weights"], waves=most_waves)

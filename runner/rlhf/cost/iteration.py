@@ -1,0 +1,131 @@
+"""What calls do to one another: the weights that they move, the memory that they share, and who waits for whom."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from runner.core.spec import RunSpec
+from runner.estimate.constants import Calibration
+from runner.estimate.layouts import Layouts
+from runner.estimate.step import shard_step
+from runner.estimate.values import GIB, Values, maximum
+from runner.rlhf.cost.calls import Cost, Work
+from runner.rlhf.cost.moves import Mesh, Shards, move_s
+
+USABLE_SHARE = 0.9
+"""Of a GPU, for tensors and context. The rest is for the allocator's reserve and the error of the estimate."""
+
+
+class Placed(NamedTuple):
+    """A call with all about it decided."""
+
+    mesh: Mesh
+    layout: Mapping[str, Any]
+    """The other keys of its placement, but for `offload`."""
+    shards: Shards
+    cost: Cost
+    offload: bool = False
+
+    @property
+    def resident_gib(self) -> float:
+        """What a role keeps on the GPUs of this, its last call, all through the iteration."""
+        cost = self.cost
+        return 0.0 if self.offload else float(cost.weights_gib + cost.gradients_gib + cost.optimizer_gib)
+
+
+class Charge(NamedTuple):
+    """What a call takes of its GPUs, in the order in which it does."""
+
+    load_s: float
+    move_s: float
+    run_s: float
+    offload_s: float
+    active_gib: float
+    """Beyond what is resident."""
+
+    @property
+    def time_s(self) -> float:
+        return self.load_s + self.move_s + self.run_s + self.offload_s
+
+
+class Iteration:
+    def __init__(self, spec: RunSpec, calibration: Calibration | None = None) -> None:
+        assert spec.algorithm
+        self.spec, calls = spec, spec.algorithm.calls
+        self.works = [Work.of(spec, call, calibration) for call in calls]
+        self.homes = [spec.algorithm.home(call.role) for call in calls]
+        """For each call, the one in whose layout its model is kept."""
+        positions = {call.name: position for position, call in enumerate(calls)}
+        self.inputs = [[positions[name] for name in call.after] for call in calls]
+        if spec.asynchronous:  # the samples were generated during the iteration before
+            self.inputs = [[other for other in own if calls[other].does != "generate"] for own in self.inputs]
+        self.capacity_gib = self.works[0].capacity_gib
+        self.usable_gib = USABLE_SHARE * self.capacity_gib + 1e-9
+        setting = self.works[0].setting
+        self._host_gib_s = setting.device.host_link_bytes_s * setting.constants.pcie_efficiency / GIB
+        self._moves_s: dict[Any, float] = {}
+        self.moved_ranks = 0
+        """Over the distinct moves worked out so far, by which a search can count its effort."""
+
+    def load_s(self, home: Placed) -> float:
+        """Before any other call of a model that waits on the host."""
+        return float(home.offload * home.cost.weights_gib / self._host_gib_s)
+
+    def charge(self, position: int, own: Placed, home: Placed) -> Charge:
+        cost, work = own.cost, self.works[position]
+        if position == self.homes[position]:
+            load_s = own.offload * (cost.weights_gib + cost.optimizer_gib) / self._host_gib_s
+            # The host's copy of a frozen model is never out of date.
+            return Charge(
+                load_s, 0.0, cost.run_s, load_s * (work.call.does == "train"), cost.total_gib - own.resident_gib
+            )
+        load_s = self.load_s(home)
+        if (own.mesh, own.shards) == (home.mesh, home.shards):
+            shared = work.call.does == "score" and not home.offload  # a server keeps its own copy
+            return Charge(load_s, 0.0, cost.run_s, 0.0, cost.total_gib - shared * cost.weights_gib)
+        return Charge(load_s, self._move_s(position, own, home), cost.run_s, 0.0, cost.total_gib)
+
+    def _move_s(self, position: int, own: Placed, home: Placed) -> float:
+        setting = self.works[position].setting
+        domain, sides = int(setting.device.domain), (home.mesh, own.mesh)
+        # Moves are alike wherever their meshes lie, if they lie alike in the domains.
+        starts = [mesh.first_gpu // domain * domain for mesh in sides]
+        if max(starts) >= min(mesh.end for mesh in sides):
+            shifts = [starts[0], starts[1] - (home.mesh.gpus // domain + 2) * domain]
+        else:
+            shifts = [min(starts)] * 2
+        source, target = (Mesh(mesh.first_gpu - shift, mesh.gpus) for mesh, shift in zip(sides, shifts, strict=True))
+        if (key := (position, source, home.shards, target, own.shards)) not in self._moves_s:
+            self.moved_ranks += source.gpus + target.gpus
+            self._moves_s[key] = move_s(setting, (source, home.shards), (target, own.shards))
+        return self._moves_s[key]
+
+    def waits(self, meshes: Sequence[Mesh]) -> list[list[int]]:
+        """For each call, the earlier ones that give its inputs or hold any of its GPUs."""
+        return [
+            [other for other in range(position) if other in inputs or meshes[other].overlaps(meshes[position])]
+            for position, inputs in enumerate(self.inputs)
+        ]
+
+
+def ends_s(waits: Sequence[Sequence[int]], times_s: Sequence[float]) -> list[float]:
+    """When each call ends, if it starts as soon as it can."""
+    ends: list[float] = []
+    for earlier, time_s in zip(waits, times_s, strict=True):
+        ends.append(max([ends[other] for other in earlier], default=0.0) + time_s)
+    return ends
+
+
+def resident_gib(mesh: Mesh, homes: Sequence[Placed]) -> float:
+    """On the fullest GPU of a mesh."""
+    held = [(home.mesh, home.resident_gib) for home in homes if home.mesh.overlaps(mesh)]
+    edges = {max(other.first_gpu, mesh.first_gpu) for other, _ in held}
+    return max((sum(gib for other, gib in held if other.first_gpu <= gpu < other.end) for gpu in edges), default=0.0)
+
+
+def expert_ranks(work: Work, layouts: Layouts) -> Values:
+    """Over how many ranks the experts of a layer are cut."""
+    if not work.setting.shape.moe_layers:
+        return 1
+    if work.call.does == "generate":
+        return maximum(layouts.ep, layouts.tp)
+    return layouts.ep * shard_step(work.setting, layouts.as_floats()).shard.expert_tp

@@ -1,0 +1,135 @@
+"""The keys of `workload=rlhf`, from what a user gave: the graph, each role's model, and the defaults."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from runner.core.errors import BadInput, Malformed, either, suggest
+from runner.core.hf import read_model
+from runner.core.kinds import kind_of_records
+from runner.core.model import Model
+from runner.core.paths import config_folders, group_options
+from runner.core.record import Record
+from runner.core.rlhf import PLACEMENT_KEYS, CallPlacement, Graph
+from runner.core.user_files import read_at_most
+from runner.core.yaml_files import read_yaml
+
+LARGEST_FILE_BYTES = 2**16
+USUAL_PROMPTS, USUAL_SMALL_PROMPTS = 512, 16
+USUAL_OUTPUT_SPREAD = 0.5
+USUAL_LONGEST = 2
+"""Times the mean answer."""
+MOST_SEQUENCES = 2**24
+ABSENT = "none"
+
+
+def described(given: Mapping[str, Any]) -> dict[str, Any]:
+    """`algorithm` as a Graph, `roles` as Models and `placement` as records. `given` has `arch` as a Model."""
+    graph, roles = _graph(given.get("algorithm", "ppo")), _by_name(given, "roles", "roles.critic=llama3-8b")
+    for role in roles.keys() - set(graph.roles):
+        raise Malformed(f"roles.{role} is no role of algorithm={graph.name}. {suggest(role, graph.roles)}")
+    if "actor" in roles:
+        raise BadInput("roles.actor is the model that arch= names. Give it there.")
+    graph = graph.without([role for role, model in roles.items() if str(model).lower() == ABSENT])
+    if not graph.calls:
+        raise BadInput(f"No call of algorithm={graph.name} is left. Keep one of its roles.")
+    models = {role: _model(role, roles[role], given["arch"]) for role in graph.roles if role in roles}
+    placement = _by_name(given, "placement", "placement.actor_train.tp=4")
+    places = {name: _place(graph, name, keys) for name, keys in placement.items()}
+    return {"algorithm": graph, "roles": models, "placement": places}
+
+
+def fill_work(settings: dict[str, Any]) -> None:
+    graph, model = settings["algorithm"], settings["arch"]
+    settings.setdefault("input_len", model.typical.input_len)
+    mean = settings.setdefault("output_len", model.typical.output_len)
+    prompts = settings.setdefault("global_batch", USUAL_SMALL_PROMPTS if model.small else USUAL_PROMPTS)
+    usual = {
+        "samples": graph.samples,
+        "epochs": graph.epochs,
+        "mini_batches": math.gcd(graph.mini_batches, prompts),
+        "output_spread": USUAL_OUTPUT_SPREAD,
+        "max_output_len": USUAL_LONGEST * mean,
+        "asynchronous": False,
+        "micro_batch": 1,
+        "zero": 1,
+        "sequence_parallel": True,
+    }
+    settings |= usual | settings
+    if settings["max_output_len"] < mean:
+        raise BadInput(f"max_output_len={settings['max_output_len']} is below the mean, output_len={mean}. Raise it.")
+    if prompts % settings["mini_batches"]:
+        raise BadInput(
+            f"mini_batches={settings['mini_batches']} does not divide the global_batch={prompts} prompts. "
+            f"Try mini_batches={math.gcd(settings['mini_batches'], prompts)}."
+        )
+    if (sequences := prompts * max(call.samples or settings["samples"] for call in graph.calls)) > MOST_SEQUENCES:
+        raise BadInput(f"An iteration takes at most {MOST_SEQUENCES:,} sequences, and this has {sequences:,}.")
+    if settings["asynchronous"] and all(call.does != "generate" for call in graph.calls):
+        raise BadInput(f"asynchronous=true overlaps generation, and algorithm={graph.name} has none. Leave it out.")
+
+
+def _by_name(given: Mapping[str, Any], key: str, example: str) -> dict[str, Any]:
+    if not isinstance(values := given.get(key, {}), Mapping):
+        raise Malformed(f"{key}={str(values)[:80]} needs a name, as in {example}.")
+    return {str(name): value for name, value in values.items() if value is not None}
+
+
+def _graph(algorithm: Any) -> Graph:
+    """By name, from a file, or as it was stored."""
+    if isinstance(algorithm, Mapping):
+        return Graph.parse(algorithm, "algorithm.")
+    name = str(algorithm)
+    path = _preset("algorithms", name) or Path(name).expanduser()
+    if not path.suffix:
+        raise Malformed(
+            f"algorithm={name[:80]} is not known. {suggest(name, group_options('algorithms'))} Or give a YAML file."
+        )
+    return Graph.parse({"name": path.stem} | _read(path, Graph), f"{path}: ")
+
+
+def _model(role: str, given: Any, actor: Model) -> Model:
+    """A preset's name; or keys, which read a `source`, or edit the preset that they `name`, or else the actor."""
+    keys = dict(given) if isinstance(given, Mapping) else {"name": str(given)}
+    if keys.get("source"):
+        return read_model({"name": "hf"} | keys)
+    if "name" not in keys:
+        return Model.parse(actor.model_dump(exclude={"hf_config", "source"}) | keys, f"roles.{role}.")
+    if path := _preset("arch", str(keys["name"])):
+        edits = {key: keys[key] for key in keys.keys() - {"name"}}
+        return Model.parse(keys | _read(path, Model) | edits, f"roles.{role}.")
+    if len(keys) == 1:
+        raise Malformed(
+            f"roles.{role}={keys['name'][:80]} is not a preset. {suggest(keys['name'], group_options('arch'))}"
+        )
+    return Model.parse(keys, f"roles.{role}.")
+
+
+def _place(graph: Graph, name: str, keys: Any) -> CallPlacement:
+    positions = {call.name: position for position, call in enumerate(graph.calls)}
+    if name not in positions:
+        raise Malformed(f"placement.{name} is no call of algorithm={graph.name}. {suggest(name, positions)}")
+    if not isinstance(keys, Mapping):
+        raise Malformed(f"placement.{name}={str(keys)[:80]} needs a key, as in placement.{name}.tp=2.")
+    place, call = CallPlacement.parse(keys, f"placement.{name}."), graph.calls[positions[name]]
+    home = graph.calls[graph.home(call.role)]
+    if place.offload is not None and call is not home:
+        raise BadInput(f"{call.role} is kept where its last call runs. Give placement.{home.name}.offload instead.")
+    for key in sorted(place.given().keys() - {"offload", *PLACEMENT_KEYS[call.does]}):
+        raise BadInput(f"placement.{name}.{key} means nothing there. It takes {either(PLACEMENT_KEYS[call.does])}.")
+    return place
+
+
+def _preset(group: str, name: str) -> Path | None:
+    known = next((option for option in group_options(group) if option.lower() == name.lower()), None)
+    paths = (folder / group / f"{known}.yaml" for folder in config_folders())
+    return next(path for path in paths if path.exists()) if known else None
+
+
+def _read(path: Path, record: type[Record]) -> dict[str, Any]:
+    content = read_at_most(path, LARGEST_FILE_BYTES, limit_of="a graph or a model")
+    values = read_yaml(content, path, kind_of_records(record).at)
+    if not isinstance(values, dict):
+        raise Malformed(f"{path} must hold keys and values; conf/algorithms/ppo.yaml is an example.")
+    return {key: value for key, value in values.items() if value is not None}

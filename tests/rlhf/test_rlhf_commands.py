@@ -1,0 +1,34 @@
+import csv
+
+import pytest
+
+from runner.cli.compose import one_request
+from runner.resolve.freeze import Cluster, freeze
+from runner.rlhf.planning.plan import read_any_plan
+
+WORK = "workload=rlhf arch=llama3-8b hardware=h100-80gb gpus=16 global_batch=128 input_len=1024 output_len=1024"
+
+
+def test_a_plan_is_shown_stored_and_given_back(meshrunner, tmp_path):
+    ran = meshrunner("plan", *WORK.split(), "roles.critic=llama3.2-1b", "launcher=local")
+    assert ran.code == 0, ran.text
+    for told in ("not a measurement", "actor_generate", "idle", "one layout for everything", "verl.trainer.main_ppo"):
+        assert told in ran.text
+    plan, times_s = read_any_plan(ran.out), [float(row["predicted_step_time_s"]) for row in ran.rows]
+    assert times_s == sorted(times_s) and plan.gain_over_one_layout == pytest.approx(times_s[-1] / times_s[0] - 1)
+
+    again = meshrunner(*plan.placements[0].overrides)
+    assert (again.code, again.result["status"], again.result["metrics"]) == (0, "estimated", {})
+    assert again.result["predicted"]["step_time_s"] == pytest.approx(times_s[0]) and "It fits" in again.text
+
+    assert meshrunner("predict", ran.out / "results.csv", "--out", tmp_path / "again.csv").code == 0
+    with (tmp_path / "again.csv").open(newline="") as file:
+        assert [float(row["predicted_step_time_s"]) for row in csv.DictReader(file)] == pytest.approx(times_s)
+
+    for check, call in zip(plan.measuring, plan.placements[0].predicted["calls"], strict=True):
+        request, _ = one_request(check.overrides)
+        (point,) = freeze([request], Cluster.of([request]), dry_run=True)
+        assert point.status is None, point.reason
+        assert point.spec["engine"]["name"] == ("megatron" if call["does"] == "train" else "vllm")
+        assert (point.spec["arch"]["name"], point.spec["tp"]) == (call["arch"], call["layout"]["tp"])
+        assert check.expected_s == pytest.approx(point.predicted.get("step_time_s") or point.predicted["latency_s"])

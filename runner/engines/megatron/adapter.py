@@ -1,5 +1,7 @@
 """The Megatron engine, as the launcher sees it."""
 
+import json
+import shlex
 from collections.abc import Collection, Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -11,18 +13,18 @@ from runner.core.errors import Malformed
 from runner.core.hf import read_model
 from runner.core.layout import fill_degrees
 from runner.core.paths import CONF
-from runner.core.result import Measurement
+from runner.core.result import Measurement, Result
 from runner.core.software import KERNELS_OFF
 from runner.core.spec import RunSpec
 from runner.engines.base import Command, Engine, interpreter, untouched_default_arch
 from runner.engines.megatron import checks
 from runner.engines.megatron.deepspeed import deepspeed_config
-from runner.engines.megatron.flags import as_words, measuring_flags, optional_flags, training_flags
+from runner.engines.megatron.flags import as_words, measuring_flags, megatron_flags, optional_flags, training_flags
 from runner.engines.megatron.kernels import check_kernels, choose_kernels, expected_kernels, with_kernels
 from runner.engines.megatron.libraries import installed
 from runner.engines.megatron.options import MegatronOptions
 from runner.engines.megatron.rules import RULES
-from runner.engines.megatron.worker_job import Data, Job
+from runner.engines.megatron.worker_job import DEEPSPEED_CONFIG, Data, Job
 from runner.engines.worker_timing import MOST_SKIPPED_IN_A_ROW
 
 MOST_TIMED_STEPS = 640
@@ -33,6 +35,13 @@ _CHANGES_WEIGHTS = ("init", "mup", "--spec", "fp8-param")
 class Megatron(Engine):
     Options = MegatronOptions
     precisions = ("fp32", "fp16", "bf16", "fp8")
+    knobs = frozenset(
+        (
+            *("tp", "pp", "vpp", "cp", "ep", "dp", "zero", "sequence_parallel", "recompute", "micro_batch"),
+            *("precision", "global_batch", "seq_len"),
+            "visual_tokens",  # resolved to 0 for a text model, and a tower is refused
+        )
+    )
     rules = RULES
     framework = "megatron"
     supports_fake_collectives = True
@@ -85,6 +94,11 @@ class Megatron(Engine):
             from runner.engines.megatron.data import check_source  # late: it needs numpy
 
             check_source(_data(spec, options))
+
+    def export(self, spec: RunSpec, result: Result | None) -> Mapping[str, str]:
+        files = {"megatron_flags.txt": shlex.join(megatron_flags(spec))}
+        config = deepspeed_config(spec)
+        return files | ({DEEPSPEED_CONFIG: json.dumps(config, indent=1)} if config else {})
 
     def command(self, spec: RunSpec, folder: Path) -> Command:
         # This runs in the job, whose packages may not be those that the submitting side expected.

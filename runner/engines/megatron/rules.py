@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from runner.core.layout import RING_NEEDS_TRANSFORMER_ENGINE, WHOLE_ROUNDS, Rule, only
+from runner.core.layout import RING_NEEDS_TRANSFORMER_ENGINE, WHOLE_ROUNDS, Rule
 from runner.engines.megatron.code_base import kind_of
 
 
@@ -28,7 +28,6 @@ def _of_deepspeed(key: str, summary: str, holds: Any, fault: str) -> Rule:
 
 
 RULES = (
-    only("sp", [1], "megatron"),
     Rule(
         "zero",
         "the distributed optimizer is ZeRO 1",

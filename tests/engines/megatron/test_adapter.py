@@ -1,3 +1,6 @@
+import json
+import shlex
+
 import pytest
 
 from runner.core.errors import BadInput
@@ -72,6 +75,14 @@ def test_deepspeed_gets_its_config_and_its_own_flags(spec_of, deepspeed):
     assert load_engine("megatron").needs(spec) == ("torch", "deepspeed")
 
 
+def test_the_export_has_the_flags_and_the_config_that_they_name(spec_of, deepspeed):
+    engine = load_engine("megatron")
+    assert list(engine.export(spec_of("gpt"), None)) == ["megatron_flags.txt"]
+    files = engine.export(spec_of("gpt", None, deepspeed, dp=2, zero=2), None)
+    flags = shlex.split(files["megatron_flags.txt"])
+    assert json.loads(files[flags[flags.index("--deepspeed_config") + 1]])["zero_optimization"]["stage"] == 2
+
+
 def test_a_checkout_whose_tokenizer_adds_a_token_is_given_one_fewer(spec_of, tmp_path):
     (tmp_path / "megatron/training/tokenizer").mkdir(parents=True)
     (tmp_path / "megatron/training/tokenizer/tokenizer.py").write_text("return self._vocab_size_without_eod + 1")
@@ -87,6 +98,7 @@ def test_a_checkout_whose_tokenizer_adds_a_token_is_given_one_fewer(spec_of, tmp
         ("gemma2-9b", {}, {}, "4 norms in a block"),
         ("gpt", {}, {"cp": 2}, "cp=2 needs Transformer Engine, which runs on GPUs only"),
         ("deepseek-v3", {}, {"tp": 2}, "Latent attention at tp=2 needs Transformer Engine"),
+        ("gpt", {}, {"sp": 2}, "does not implement sp"),
         ("gpt", {}, {"zero": 2}, "needs a Megatron-DeepSpeed checkout"),
         ("gpt", {}, {"pp": 3}, "Try pp=2 or pp=4"),
         ("gpt", {}, {"device": "cuda", "precision": "fp8", "hardware": load_preset("a100-80gb")}, "computes in it"),

@@ -8,10 +8,9 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from runner.core.errors import BadInput, suggest
-from runner.core.kinds import kind_of_records
-from runner.core.paths import config_folders
+from runner.core.paths import group_options
+from runner.core.presets import read_preset
 from runner.core.record import Count, Positive, Record
-from runner.core.yaml_files import read_yaml
 
 Fraction = Annotated[Positive, Field(ge=1e-3, le=1)]
 Figure = Annotated[Positive, Field(ge=1e-3, le=1e9)]
@@ -82,15 +81,14 @@ class Hardware(Record):
 
 
 def preset_names() -> list[str]:
-    files = (file for folder in config_folders() for file in (folder / "hardware").glob("*.yaml"))
-    return sorted({file.stem for file in files} - {*_NOT_PRESETS})
+    return [name for name in group_options("hardware") if name not in _NOT_PRESETS]
 
 
 def load_preset(name: str) -> Hardware:
     """By its file's name, from the user's config folders or ours."""
     if name not in (names := preset_names()):
         raise BadInput(f"hardware={name[:80]} is not a preset. {suggest(name[:80], names)}")
-    return Hardware.parse({"name": name} | _read(name, ()), prefix=f"{name}.yaml: hardware.")
+    return Hardware.parse({"name": name} | read_preset("hardware", name, Hardware), prefix=f"{name}.yaml: hardware.")
 
 
 def match_preset(device_name: str, memory_gib: float | None = None) -> Hardware | None:
@@ -154,22 +152,3 @@ def processor_pattern(processor: str) -> str:
 
 def _word(name: str) -> str:
     return re.sub(r"[^a-z0-9]+", "-", name.lower())
-
-
-def _read(name: str, chain: tuple[str, ...]) -> dict[str, object]:
-    """A preset's keys, over those of the presets that its `defaults` list names."""
-    paths = (folder / "hardware" / f"{name}.yaml" for folder in config_folders())
-    if name in chain or not (path := next((path for path in paths if path.is_file()), None)):
-        raise BadInput(f"{chain[-1]}.yaml builds on {name}, which is not a preset or builds on it in turn.")
-    try:
-        values = dict(read_yaml(path.read_bytes(), path, kind_of_records(Hardware).at))
-    except (OSError, TypeError, ValueError) as error:
-        raise BadInput(f"{path} cannot be read as keys and values: {error}") from None
-    merged: dict[str, object] = {}
-    for base in values.pop("defaults", ()):
-        if base != "_self_":
-            merged |= _read(str(base), (*chain, name))
-    for key, value in values.items():
-        inherited = merged.get(key)
-        merged[key] = inherited | value if isinstance(inherited, dict) and isinstance(value, dict) else value
-    return merged

@@ -7,15 +7,12 @@ from typing import Any
 
 from runner.core.errors import BadInput, Malformed, either, suggest
 from runner.core.hf import read_model
-from runner.core.kinds import kind_of_records
 from runner.core.model import Model
-from runner.core.paths import config_folders, group_options
-from runner.core.record import Record
+from runner.core.paths import group_options
+from runner.core.presets import merged, read_preset, read_preset_file
 from runner.core.rlhf import PLACEMENT_KEYS, CallPlacement, Graph
-from runner.core.user_files import read_at_most
-from runner.core.yaml_files import read_yaml
+from runner.core.spelling import one_of
 
-LARGEST_FILE_BYTES = 2**16
 USUAL_PROMPTS, USUAL_SMALL_PROMPTS = 512, 16
 USUAL_OUTPUT_SPREAD = 0.5
 USUAL_LONGEST = 2
@@ -80,13 +77,15 @@ def _graph(algorithm: Any) -> Graph:
     """By name, from a file, or as it was stored."""
     if isinstance(algorithm, Mapping):
         return Graph.parse(algorithm, "algorithm.")
-    name = str(algorithm)
-    path = _preset("algorithms", name) or Path(name).expanduser()
+    name, path = str(algorithm), Path(str(algorithm)).expanduser()
+    if preset := one_of(name, group_options("algorithms")):
+        values = {"name": preset} | _without_nulls(read_preset("algorithms", preset, Graph))
+        return Graph.parse(values, f"{preset}.yaml: ")
     if not path.suffix:
         raise Malformed(
             f"algorithm={name[:80]} is not known. {suggest(name, group_options('algorithms'))} Or give a YAML file."
         )
-    return Graph.parse({"name": path.stem} | _read(path, Graph), f"{path}: ")
+    return Graph.parse({"name": path.stem} | _without_nulls(read_preset_file(path, "algorithms", Graph)), f"{path}: ")
 
 
 def _model(role: str, given: Any, actor: Model) -> Model:
@@ -95,10 +94,11 @@ def _model(role: str, given: Any, actor: Model) -> Model:
     if keys.get("source"):
         return read_model({"name": "hf"} | keys)
     if "name" not in keys:
-        return Model.parse(actor.model_dump(exclude={"hf_config", "source"}) | keys, f"roles.{role}.")
-    if path := _preset("arch", str(keys["name"])):
-        edits = {key: keys[key] for key in keys.keys() - {"name"}}
-        return Model.parse(keys | _read(path, Model) | edits, f"roles.{role}.")
+        return Model.parse(merged(actor.model_dump(exclude={"hf_config", "source"}), keys), f"roles.{role}.")
+    if preset := one_of(str(keys["name"]), group_options("arch")):
+        edits = {key: value for key, value in keys.items() if key != "name"}
+        keys = merged(keys | _without_nulls(read_preset("arch", preset, Model)), edits)
+        return read_model(keys) if keys.get("source") else Model.parse(keys, f"roles.{role}.")
     if len(keys) == 1:
         raise Malformed(
             f"roles.{role}={keys['name'][:80]} is not a preset. {suggest(keys['name'], group_options('arch'))}"
@@ -121,15 +121,5 @@ def _place(graph: Graph, name: str, keys: Any) -> CallPlacement:
     return place
 
 
-def _preset(group: str, name: str) -> Path | None:
-    known = next((option for option in group_options(group) if option.lower() == name.lower()), None)
-    paths = (folder / group / f"{known}.yaml" for folder in config_folders())
-    return next(path for path in paths if path.exists()) if known else None
-
-
-def _read(path: Path, record: type[Record]) -> dict[str, Any]:
-    content = read_at_most(path, LARGEST_FILE_BYTES, limit_of="a graph or a model")
-    values = read_yaml(content, path, kind_of_records(record).at)
-    if not isinstance(values, dict):
-        raise Malformed(f"{path} must hold keys and values; conf/algorithms/ppo.yaml is an example.")
+def _without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}

@@ -28,6 +28,12 @@ NOTABLE_SHARE = 0.02
 """A difference in time below this is not worth a remark."""
 
 
+def write_plan(space: SearchSpace, folder: Path) -> Plan:
+    plan, found = make_plan(space)
+    write_files(folder, plan, found)
+    return plan
+
+
 def make_plan(asked: SearchSpace) -> tuple[Plan, Search]:
     space = sized(asked)
     found = search(space)
@@ -54,6 +60,7 @@ def make_plan(asked: SearchSpace) -> tuple[Plan, Search]:
         price_per_gpu_hour=space.options.price_per_gpu_hour,
         considered=found.considered,
         dropped=dict(found.dropped.most_common()),
+        limited=bool(len(found.slow)),
         best=best,
         risky=picker.pick(found.tight, 0) if faster and not space.rate else None,
         measurable=measurable,

@@ -37,25 +37,35 @@ class Candidate(Record):
     """Why no engine can, or what is predicted for the one that can."""
 
 
-class Plan(Record):
+class BasePlan(Record):
+    """What every kind of plan holds. A workload's planner makes one with `write_plan(space, folder)`."""
+
     format: int = FORMAT
-    kind: Literal["layouts"] = "layouts"
+    kind: str
     overrides: list[str]
     own_configs: str = Field(default_factory=own_configs)
     """The user's config folders, which its commands need."""
     spec: dict[str, Any]
-    """A dumped RunSpec of the work. With a pick's `layout` laid over it, it is that pick's spec."""
+    """A dumped RunSpec of the work. With a candidate's `layout` laid over it (`with_keys`), it is that one's spec."""
     model: dict[str, Any]
-    fixed: dict[str, Any]
-    load: dict[str, Any] | None = None
-    """For `workload=serve`, the keys of the load. `spec` then generates, with the requests in flight as its batch."""
     assumptions: list[str]
     """The defaults that stood in for what was not given, as sentences."""
     total_tokens: float
     price_per_gpu_hour: float | None = None
+    ways_out: list[str] = Field(default_factory=list)
+    """Where nothing is safe or the best is poor: how near it came, and what would do."""
+
+
+class Plan(BasePlan):
+    kind: Literal["layouts"] = "layouts"
+    fixed: dict[str, Any]
+    load: dict[str, Any] | None = None
+    """The keys of a served load that were given."""
     considered: int
     dropped: dict[str, int]
     """How many of those considered are not ranked, by reason."""
+    limited: bool = False
+    """Whether some that fit in memory were dropped for a limit on latency, or for falling short of the rate."""
     best: list[Candidate]
     """Best first, and no two alike."""
     risky: Candidate | None = None
@@ -64,14 +74,12 @@ class Plan(Record):
     """Where few of the best can be measured: the best of an engine that runs the model, costed as its software."""
     front: list[Candidate] = Field(default_factory=list)
     """For generation, from the lowest latency to the highest throughput for each GPU."""
-    ways_out: list[str] = Field(default_factory=list)
-    """Where nothing is safe or the best is poor: how near it came, and what would do."""
     sweep_overrides: list[str] = Field(default_factory=list)
     """With `-m points=FILE`, these measure the `points`."""
     points: list[dict[str, Any]] = Field(default_factory=list)
 
 
-def write_plan_file(folder: Path, plan: Record) -> None:
+def write_plan_file(folder: Path, plan: BasePlan) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         write_atomically(folder / PLAN_FILE, json.dumps(plan.model_dump(mode="json"), indent=1) + "\n", durable=False)

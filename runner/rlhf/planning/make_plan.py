@@ -30,6 +30,12 @@ _PLAIN = PLAIN_LAYOUT | {"first_gpu": 0, "micro_batch": 1}
 _PLAIN |= {"zero": 1, "sequence_parallel": True, "optimizer_offload": False, "offload": False}
 
 
+def write_plan(space: SearchSpace, folder: Path) -> RlhfPlan:
+    plan = make_plan(space)
+    write_files(folder, plan)
+    return plan
+
+
 def make_plan(question: SearchSpace) -> RlhfPlan:
     gpus = question.fixed.get("gpus")
     space = (

@@ -5,10 +5,9 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from runner.core.paths import own_configs
 from runner.core.record import Record
 from runner.core.store import read_versioned
-from runner.planning.plan import FORMAT, PLAN_FILE, Plan
+from runner.planning.plan import FORMAT, PLAN_FILE, BasePlan, Plan
 
 BEST, COLOCATED, VERL, ONE_LAYOUT = "best", "colocated", "verl", "one layout"
 
@@ -36,17 +35,8 @@ class Check(Record):
     remark: str
 
 
-class RlhfPlan(Record):
-    format: int = FORMAT
+class RlhfPlan(BasePlan):
     kind: Literal["rlhf"] = "rlhf"
-    overrides: list[str]
-    own_configs: str = Field(default_factory=own_configs)
-    """The user's config folders, which its commands need."""
-    spec: dict[str, Any]
-    model: dict[str, Any]
-    assumptions: list[str]
-    total_tokens: float
-    price_per_gpu_hour: float | None = None
     placements: list[Placement] = Field(default_factory=list)
     """Best first; none if nothing fits."""
     lower_bound_s: float | None = None
@@ -57,7 +47,6 @@ class RlhfPlan(Record):
     verl: list[str] = Field(default_factory=list)
     """What follows `python -m`, for the placement named `verl`."""
     verl_remark: str | None = None
-    ways_out: list[str] = Field(default_factory=list)
 
 
 def read_any_plan(folder: Path) -> Plan | RlhfPlan:

@@ -1,32 +1,62 @@
-"""The end of a run or sweep: its tables, and the exit code that its results deserve."""
+"""The end of any command: the folder's tables, its report, and the exit code that it deserves."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
-from runner.core.errors import BadInput
+from runner.comparing.entries import engine_of
 from runner.core.result import INFEASIBLE, SUCCESSES
 from runner.core.store import RESULT_FILE
-from runner.core.sweep import SWEEP_FILE, TABLE_FILE, Sweep, load_results
+from runner.core.sweep import TABLE_FILE
+from runner.planning.plan import Plan
 from runner.reporting.console import command, console, printable
 from runner.reporting.estimate_table import show_estimate
+from runner.reporting.folder import Folder, open_folder
 from runner.reporting.node_table import show_nodes
-from runner.reporting.report.write import as_an_extra, report_results
+from runner.reporting.report.write import as_an_extra, write_report
 from runner.reporting.results_table import write_results_table
 from runner.reporting.run_table import show_run
 from runner.reporting.sweep_table import show_sweep
 
 
-def summarize(folder: Path) -> int:
-    found, faults = load_results(folder)
-    expected = len(Sweep.open(folder).points) if (folder / SWEEP_FILE).exists() else len(found)
-    if not (expected or faults):
-        raise BadInput(f"{folder} holds no run or sweep. Give the folder that was `out=`.")
-    results = list(found.values())
-    if folder in found:
-        (show_estimate if results[0].status == "estimated" else show_run)(results[0])
-        console.print(f"Result: {folder / RESULT_FILE}")
-        return int(results[0].status not in SUCCESSES)
-    profiled = all(result.spec.get("engine", {}).get("name") == "profile" for result in results)
+def summarize(where: Path | Folder, flags: Sequence[str] = ()) -> int:
+    """Of a run, sweep, plan or tuning run. `flags`, such as `--config-dir`, go into the commands that a plan prints."""
+    folder = open_folder(where) if isinstance(where, Path) else where
+    if folder.kind == "plan":
+        return _of_plan(folder, flags)
+    if result := folder.results.get(folder.path):
+        (show_estimate if result.status == "estimated" else show_run)(result)
+        console.print(f"Result: {folder.path / RESULT_FILE}")
+        return int(result.status not in SUCCESSES)
+    code = _of_sweep(folder)
+    return _of_tuning(folder) if folder.kind == "tuning" else code
+
+
+def _of_plan(folder: Folder, flags: Sequence[str]) -> int:
+    from runner.reporting.plan_table import show_plan  # late: no run should wait for these
+    from runner.reporting.rlhf_table import show_rlhf_plan
+
+    if isinstance(folder.plan, Plan):
+        show_plan(folder.plan, folder.path, flags)
+    else:
+        show_rlhf_plan(folder.plan, folder.path, flags)
+    with as_an_extra():
+        write_report(folder)
+    return 0
+
+
+def _of_tuning(folder: Folder) -> int:
+    """0 where there is a winner, though some run may have failed."""
+    from runner.reporting.tune_table import show_outcome  # late: it needs numpy
+
+    show_outcome(folder.sweep, folder.tuning)
+    outcome = folder.tuning.outcome
+    return int(outcome is None or outcome.winner is None or outcome.stop == "failures")
+
+
+def _of_sweep(folder: Folder) -> int:
+    results, expected = list(folder.results.values()), folder.point_count
+    profiled = all(engine_of(result.spec).hidden for result in results)
     if results and profiled:
         from runner.reporting.profile_table import show_profiling  # late: it needs numpy
 
@@ -34,17 +64,17 @@ def summarize(folder: Path) -> int:
     elif results:
         show_sweep(results)
         show_nodes(results)
-    if results and os.access(folder, os.W_OK):
-        write_results_table(folder, found)
-        console.print(f"Results: {folder / TABLE_FILE}")
+    if results and os.access(folder.path, os.W_OK):
+        write_results_table(folder.path, folder.results)
+        console.print(f"Results: {folder.path / TABLE_FILE}")
         if not profiled:  # it times no layout
             with as_an_extra():
-                report_results(folder, found, faults, expected)
-    for fault in faults:
+                write_report(folder)
+    for fault in folder.faults:
         console.print(printable(fault), style="red")
     failed = sum(result.status not in (*SUCCESSES, *INFEASIBLE) for result in results)
     if unfinished := expected - len(results):
         console.print(f"{unfinished} of {expected} points have no result.", style="yellow")
-    if (unfinished or failed) and (folder / SWEEP_FILE).exists():
-        console.print(f"To run what is missing or had an accident: {command(['resume', str(folder)])}")
-    return int(bool(failed or unfinished or faults))
+    if (unfinished or failed) and folder.resumable:
+        console.print(f"To run what is missing or had an accident: {command(['resume', str(folder.path)])}")
+    return int(bool(failed or unfinished or folder.faults))

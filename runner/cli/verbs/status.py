@@ -3,29 +3,25 @@
 from pathlib import Path
 
 from runner.cli.verbs.parser import parser_for
-from runner.core.sweep import SWEEP_FILE, Sweep
+from runner.core.errors import BadInput
 from runner.launch import drive
 from runner.reporting.console import console
+from runner.reporting.folder import open_folder
 from runner.reporting.node_table import show_nodes
 from runner.reporting.progress import state_table
 from runner.reporting.summarize import summarize
-from runner.tuning.record import TUNE_FILE, read_tuning
 
 
-def main(words: list[str]) -> int:
+def main(argv: list[str]) -> int:
     """Exits 0 whenever it could look, however the runs have fared."""
     parser = parser_for("status")
     parser.add_argument("folder", type=Path)
-    folder = parser.parse_args(words).folder
-    if (folder / SWEEP_FILE).exists():
-        sweep = Sweep.open(folder)
-        if active := drive.look(sweep, drive.launcher_of(sweep)):
-            console.print(state_table(sweep, active, most_rows=200))
-            show_nodes(sweep.results().values())
-            return 0
-    summarize(folder)
-    if (folder / TUNE_FILE).exists():
-        from runner.reporting.tune_table import show_outcome  # late: it needs numpy
-
-        show_outcome(Sweep.open(folder), read_tuning(folder))
+    folder = open_folder(parser.parse_args(argv).folder)
+    if folder.kind == "plan":
+        raise BadInput(f"{folder.path} holds a plan, which runs nothing. `report {folder.path}` shows it.")
+    if folder.resumable and (active := drive.look(folder.sweep, drive.launcher_of(folder.sweep))):
+        console.print(state_table(folder.sweep, active, most_rows=200))
+        show_nodes(folder.sweep.results().values())
+    else:
+        summarize(folder)
     return 0

@@ -10,7 +10,9 @@ from runner.core.errors import BadInput
 from runner.core.result import Result
 from runner.core.secrets import blanked_override
 from runner.core.store import RESULT_FILE, write_atomically
+from runner.planning.plan import Plan
 from runner.reporting.console import console, printable
+from runner.reporting.folder import Folder, open_folder
 
 if TYPE_CHECKING:
     from runner.reporting.report.document import Document
@@ -18,6 +20,13 @@ if TYPE_CHECKING:
 PAGE_FILE = "report.html"
 SUMMARY_FILE = "report.md"
 _STAMP_WITHIN_BYTES = 256
+
+
+def write_report(folder: Folder, *, force: bool = False) -> None:
+    if folder.kind == "plan":
+        _report_plan(folder)
+    else:
+        report_results(folder.path, folder.results, folder.faults, folder.point_count, force=force)
 
 
 def report_results(
@@ -40,15 +49,18 @@ def report_results(
 
 
 def report_plan(folder: Path) -> None:
+    _report_plan(open_folder(folder))
+
+
+def _report_plan(folder: Folder) -> None:
     from runner.reporting.report.of_plan import of_plan
     from runner.reporting.report.of_rlhf_plan import of_rlhf_plan
-    from runner.rlhf.planning.plan import RlhfPlan, read_any_plan
 
-    plan, name = read_any_plan(folder), _name(folder)
-    plan = plan.model_copy(update={"overrides": list(map(blanked_override, plan.overrides))})
-    document = of_rlhf_plan(name, plan) if isinstance(plan, RlhfPlan) else of_plan(name, folder, plan)
-    _write(folder, document.using(plan.own_configs), "")
-    _announce(folder)
+    name = _name(folder.path)
+    plan = folder.plan.model_copy(update={"overrides": list(map(blanked_override, folder.plan.overrides))})
+    document = of_plan(name, folder.path, plan) if isinstance(plan, Plan) else of_rlhf_plan(name, plan)
+    _write(folder.path, document.using(plan.own_configs), "")
+    _announce(folder.path)
 
 
 @contextlib.contextmanager

@@ -78,7 +78,7 @@ def test_a_report_that_cannot_be_written_fails_only_the_verb(meshrunner, tmp_pat
 def test_a_folder_with_nothing_to_report_is_bad_input(meshrunner):
     ran = meshrunner("report", "nowhere")
     assert ran.code == 2
-    assert "nowhere holds no run, sweep or plan" in ran.text
+    assert "nowhere holds no run or sweep, and no plan" in ran.text
 
 
 def test_an_rlhf_plan_and_the_estimate_of_its_best_draw_each_call_where_and_when_it_runs(meshrunner):

@@ -95,21 +95,21 @@ def _is_secret(suspicion: _Suspicion | None, value: str) -> bool:
 
 def _spans(text: str, *, typed: bool) -> Iterator[_Span]:
     """Where the secrets are. What a program printed is prose and figures, so there a name alone is not enough."""
-    yield from (found.span() for found in _SHAPE.finditer(text))
+    yield from (match.span() for match in _SHAPE.finditer(text))
     if not _HINT.search(text.lower()):
         return
-    for found in _URL.finditer(text):
-        if found[3] and _is_secret("any", found[3]):
-            yield found.start(2), found.end(3)
-        elif found[1] and not re.fullmatch(r"[\w.-]{0,11}|[a-z.-]{0,19}|[${].*", found[2]):  # too long for a user
-            yield found.span(2)
-    for found in _BEARER.finditer(text):
-        if _is_secret("long", found[1]) and not re.fullmatch(r"[a-z]{1,14}\W?", found[1]):
-            yield found.span(1)
-    yield from (found.span(1) for found in _IN_A_COMMAND.finditer(text) if _is_secret("any", found[1]))
-    for found in _NAMED.finditer(text):
-        if (suspicion := _suspicion(found["name"])) and (value := _NAMED_VALUE.match(text, found.end())):
-            given = bool(found["dashes"] or found["sign"])
+    for match in _URL.finditer(text):
+        if match[3] and _is_secret("any", match[3]):
+            yield match.start(2), match.end(3)
+        elif match[1] and not re.fullmatch(r"[\w.-]{0,11}|[a-z.-]{0,19}|[${].*", match[2]):  # too long for a user
+            yield match.span(2)
+    for match in _BEARER.finditer(text):
+        if _is_secret("long", match[1]) and not re.fullmatch(r"[a-z]{1,14}\W?", match[1]):
+            yield match.span(1)
+    yield from (match.span(1) for match in _IN_A_COMMAND.finditer(text) if _is_secret("any", match[1]))
+    for match in _NAMED.finditer(text):
+        if (suspicion := _suspicion(match["name"])) and (value := _NAMED_VALUE.match(text, match.end())):
+            given = bool(match["dashes"] or match["sign"])
             if not (given or suspicion == "any"):
                 continue
             if _is_secret(suspicion if typed and given else "random", value[1]):
@@ -147,8 +147,8 @@ def _blanked(key: str, text: str) -> str:
 
 
 @functools.lru_cache(maxsize=65536)
-def blanked_override(word: str) -> str:
-    key, sign, value = word.partition("=")
+def blanked_override(override: str) -> str:
+    key, sign, value = override.partition("=")
     return key + sign + _blanked(key.lstrip("+~"), value)
 
 

@@ -89,8 +89,8 @@ def one_of(text: str, names: Collection[str]) -> str | None:
         return text
     word = _folded(text).removeprefix("torch.")
     for wanted in (word, _OTHER_NAMES.get(word)):
-        if len(found := [name for name in names if _folded(name) == wanted]) == 1:
-            return found[0]
+        if len(matches := [name for name in names if _folded(name) == wanted]) == 1:
+            return matches[0]
     return None
 
 
@@ -107,9 +107,9 @@ def _folded(name: str) -> str:
 
 
 def _scaled(text: str) -> tuple[Decimal, str]:
-    if not (found := _SCALED.fullmatch(text.strip().lower())) or found[2] not in _POWERS:
+    if not (match := _SCALED.fullmatch(text.strip().lower())) or match[2] not in _POWERS:
         raise ValueError("it should be a number")
-    return Decimal(found[1]), found[2]
+    return Decimal(match[1]), match[2]
 
 
 def _exact(value: Decimal) -> Number:

@@ -60,14 +60,14 @@ def _nvidia_smi(fields: str) -> list[list[str]]:
 
 
 def _amd() -> list[Card]:
-    found = []
+    cards = []
     for path in sorted(AMD_NODES.glob("*/properties")):
         with contextlib.suppress(OSError):  # a device outside this cgroup cannot be read
             # 90010 is gfx90a. A CPU has 0.
             if version := re.search(r"^gfx_target_version (\d+)(\d\d)(\d\d)$", path.read_text(), re.MULTILINE):
                 arch = f"gfx{version[1]}{int(version[2]):x}{int(version[3]):x}"
-                found.append(Card("AMD GPU", "amd", None if "HSA_OVERRIDE_GFX_VERSION" in os.environ else arch))
-    return found
+                cards.append(Card("AMD GPU", "amd", None if "HSA_OVERRIDE_GFX_VERSION" in os.environ else arch))
+    return cards
 
 
 def _cluster_cards() -> Cards:

@@ -50,7 +50,7 @@ def start(sweep: Sweep, launcher: Launcher, observe: Observer, *, again: bool = 
             if sweep.cancelled:
                 break
             active = launcher.poll(sweep)
-            if not any(one.ending or not launcher.detached for one in active.values()):
+            if not any(activity.ending or not launcher.detached for activity in active.values()):
                 due = [number for number in runnable if number not in active and _is_due(sweep, number, again)]
                 for number in due:
                     sweep.reopen(number)

@@ -10,6 +10,7 @@ from typing import Any
 from runner.core.result import INFEASIBLE
 from runner.core.secrets import scrub
 from runner.core.spec import RunSpec
+from runner.core.workloads import WORKLOADS
 from runner.engines.collect import Events
 from runner.engines.worker_protocol import RunFailed, log_path, read_events, status_of
 from runner.engines.worker_timing import FEWEST_WHEN_SLOW
@@ -64,7 +65,7 @@ def memory_advice(spec: RunSpec) -> str:
         return "Try a smaller batch, shorter requests or a larger tp."
     ways = [
         "a smaller micro_batch" * (spec.micro_batch > 1),
-        "recompute=full" * (spec.workload == "train" and spec.recompute != "full"),
+        "recompute=full" * (WORKLOADS[spec.workload].has("backward") and spec.recompute != "full"),
         "a higher zero stage" * (spec.zero < 3 and spec.gpus > 1),
     ]
     return f"Try {''.join(f'{way}, ' for way in ways if way)}a shorter seq_len or more GPUs."
@@ -72,10 +73,10 @@ def memory_advice(spec: RunSpec) -> str:
 
 def root_cause(spec: RunSpec, events: Events, logs: Path) -> RunFailed:
     """The failure of the rank that failed first. `logs` is the folder of the run that started the process."""
-    falls = [fall for rank, own in events.items() if (fall := _rank_failure(rank, own, logs))]
-    if not falls:
+    failures = [failure for rank, history in events.items() if (failure := _rank_failure(rank, history, logs))]
+    if not failures:
         return RunFailed("crashed", with_log("The ranks did not start.", logs / LAUNCH_LOG))
-    first = min(falls, key=lambda fall: (fall.priority, fall.at))
+    first = min(failures, key=lambda failure: (failure.priority, failure.at))
     advice = f" {memory_advice(spec)}" if first.status == "oom" and first.shows_log else ""
     text = f"Rank {first.rank} on {first.host} failed first: {first.what.rstrip('.')}.{advice}"
     if any(event.get("lost") for event in events[first.rank]):
@@ -139,10 +140,12 @@ def overdue(spec: RunSpec, events: Events, logs: Path) -> RunFailed:
     """The ending of a run that reached its time limit."""
     text = f"The run did not end within time_limit_s={spec.time_limit_s:g}."
     advice = "If it was only slow, raise time_limit_s."
-    alive = {rank: own for rank, own in events.items() if not any(event["event"] == "exit" for event in own)}
+    alive = {
+        rank: history for rank, history in events.items() if not any(event["event"] == "exit" for event in history)
+    }
     if not alive:
         return RunFailed("timeout", with_log(f"{text} No rank was running. {advice}", logs / LAUNCH_LOG))
-    steps = {rank: sum(event["event"] == "step" for event in own) for rank, own in alive.items()}
+    steps = {rank: sum(event["event"] == "step" for event in history) for rank, history in alive.items()}
     # The others wait for the one that hangs, so it is the one whose stack is not in a collective.
     waiting = {
         rank: "torch/distributed" in last_lines(log_path(logs, rank), 60).rpartition("most recent call first")[2][:400]

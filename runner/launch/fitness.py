@@ -17,29 +17,30 @@ _VENDORS = {"nvidia": "NVIDIA's GPUs", "amd": "AMD's GPUs", None: "CPUs only"}
 
 def gpu_refusal(spec: RunSpec) -> str | None:
     """Why this run's torch can use none of this machine's GPUs, if so. None where the machine shows no GPU."""
-    if not machine.visible_gpus() or "torch" not in (found := probe_for(spec)).packages:
+    interpreter = probe_for(spec)  # an interpreter that lacks the engine is refused with or without GPUs
+    if not machine.visible_gpus() or "torch" not in interpreter.packages:
         return None
     cards = local_cards()
     if not cards.kinds:  # NVML answers where nvidia-smi is missing
         cards = Cards((Card(machine.visible_gpus()[0].name, None, None),))
     if spec.env.keys() & {"LD_LIBRARY_PATH", "LD_PRELOAD", "VLLM_ENABLE_CUDA_COMPATIBILITY"}:
         cards = replace(cards, driver=None)  # the run may load a newer driver library than the probe did
-    usable = any(not _fault(probe_torch(found.path), cards, [card]) for card in cards.kinds)
-    return None if usable else torch_fault(found, cards)
+    usable = any(not _fault(probe_torch(interpreter.path), cards, [card]) for card in cards.kinds)
+    return None if usable else torch_fault(interpreter, cards)
 
 
-def torch_fault(found: Interpreter, cards: Cards) -> str | None:
+def torch_fault(interpreter: Interpreter, cards: Cards) -> str | None:
     """What keeps an interpreter's torch from some of these GPUs, and how to mend that."""
-    if not cards.kinds or "torch" not in found.packages:
+    if not cards.kinds or "torch" not in interpreter.packages:
         return None
-    torch = probe_torch(found.path)
+    torch = probe_torch(interpreter.path)
     # One torch serves one vendor, so on a cluster that has both, either will do.
-    own = [card for card in cards.kinds if torch.build.vendor and card.vendor in (torch.build.vendor, None)]
-    own = own or list(cards.kinds)
-    if not (fault := _fault(torch, cards, own)):
+    served = [card for card in cards.kinds if torch.build.vendor and card.vendor in (torch.build.vendor, None)]
+    served = served or list(cards.kinds)
+    if not (fault := _fault(torch, cards, served)):
         return None
-    lacking = replace(cards, kinds=tuple(card for card in own if _fault(torch, cards, [card])))
-    return f"The torch of {found.path} {fault}. {_remedy(found, cards, lacking)}"
+    lacking = replace(cards, kinds=tuple(card for card in served if _fault(torch, cards, [card])))
+    return f"The torch of {interpreter.path} {fault}. {_remedy(interpreter, cards, lacking)}"
 
 
 def _fault(torch: Torch, cards: Cards, kinds: Sequence[Card]) -> str | None:
@@ -54,31 +55,31 @@ def _fault(torch: Torch, cards: Cards, kinds: Sequence[Card]) -> str | None:
     return None
 
 
-def without_a_build(found: Interpreter, cards: Cards) -> str | None:
+def without_a_build(interpreter: Interpreter, cards: Cards) -> str | None:
     """Why nothing that could be installed would put this interpreter's engine on these GPUs, if so."""
-    return None if suitable(_package(found), cards.vendor, cards) else why_none(_package(found), cards)
+    return None if suitable(_package(interpreter), cards.vendor, cards) else why_none(_package(interpreter), cards)
 
 
-def _package(found: Interpreter) -> str:
-    """vLLM is built against one torch, and brings it."""
-    return "vllm" if "vllm" in found.packages else "torch"
+def _package(interpreter: Interpreter) -> str:
+    """An engine that is built against one torch brings it, and so is what has to be installed."""
+    return next((package for package in PIP_WORDS if package != "torch" and package in interpreter.packages), "torch")
 
 
-def _remedy(found: Interpreter, cards: Cards, lacking: Cards) -> str:
-    package, vendor = _package(found), lacking.vendor
+def _remedy(interpreter: Interpreter, cards: Cards, lacking: Cards) -> str:
+    package, vendor = _package(interpreter), lacking.vendor
     for build in suitable(package, vendor, cards):
         if gained := [card for card in lacking.kinds if build.has_kernels(card)]:
             serves_all = all(build.has_kernels(card) for card in cards.kinds if card.vendor == vendor)
             opening = "Run" if serves_all else f"No build serves all the GPUs. For {listed(gained)}, run"
-            return f"{opening} `{_command(found, package, build)}`."
+            return f"{opening} `{_command(interpreter, package, build)}`."
     return why_none(package, lacking)
 
 
-def _command(found: Interpreter, package: str, build: Build) -> str:
+def _command(interpreter: Interpreter, package: str, build: Build) -> str:
     """`make` for the environments that it built, and pip for any other."""
-    if Path(found.path).absolute().parent.parent not in (CHECKOUT / ".venv", CHECKOUT / ".venv-vllm"):
-        return shlex.join([found.path, "-m", "pip", "install", *PIP_WORDS[package][build]])
+    if Path(interpreter.path).absolute().parent.parent not in (CHECKOUT / ".venv", CHECKOUT / f".venv-{package}"):
+        return shlex.join([interpreter.path, "-m", "pip", "install", *PIP_WORDS[package][build]])
     if build == suitable(package, build.vendor, Cards())[0]:
         return f"make engines DEVICE={DEVICES[build.vendor]}"
     # The exact build, since the command may be run on a login node, which cannot see the driver.
-    return f"make engines {'VLLM_' * (package == 'vllm')}DEVICE={build.name}"
+    return f"make engines {'' if package == 'torch' else f'{package.upper()}_'}DEVICE={build.name}"

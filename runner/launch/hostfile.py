@@ -23,9 +23,9 @@ def read_hostfile(path: Path) -> dict[str, int]:
     slots: dict[str, int] = {}
     for number, line in enumerate(lines, 1):
         if text := " ".join(line.partition("#")[0].split()):
-            if not (found := _LINE.fullmatch(text)):
+            if not (match := _LINE.fullmatch(text)):
                 raise Malformed(f"Line {number} of {path}, {text[:60]!r}, is not a host. Write it as `node1 slots=8`.")
-            slots[found[1]] = slots.get(found[1], 0) + int(found[2] or 1)
+            slots[match[1]] = slots.get(match[1], 0) + int(match[2] or 1)
     if not (slots := {host: count for host, count in slots.items() if count}):
         raise Malformed(f"launcher.hostfile={path} names no host. Give a line such as `node1 slots=8` for each.")
     return slots

@@ -84,9 +84,9 @@ class Local(Launcher):
             return
         if spec.device == "cuda" and (refusal := gpu_refusal(spec)):
             raise BadInput(refusal)
-        found = self.gpus(spec) or 0
-        if spec.device == "cuda" and found < spec.gpus:
-            has = f"this machine has {found or 'none'}"
+        usable = self.gpus(spec) or 0
+        if spec.device == "cuda" and usable < spec.gpus:
+            has = f"this machine has {usable or 'none'}"
             raise BadInput(
                 f"arch={spec.arch.name} in this layout needs {spec.gpus} GPU{'s' * (spec.gpus > 1)}, and {has}. "
                 "Try launcher=slurm for a cluster, engine=estimator for a prediction, or device=cpu to run it here."

@@ -35,12 +35,12 @@ def usable_cores() -> list[int]:
 
 @functools.cache
 def visible_gpus() -> list[Gpu]:
-    if found := _nvidia():
-        return select(found, os.environ.get("CUDA_VISIBLE_DEVICES"))
+    if gpus := _nvidia():
+        return select(gpus, os.environ.get("CUDA_VISIBLE_DEVICES"))
     # HIP numbers the devices that the ROCm runtime has let through.
     through = select(_amd(), os.environ.get("ROCR_VISIBLE_DEVICES"))
-    found = [replace(gpu, handle=str(index)) for index, gpu in enumerate(through)]
-    return select(found, os.environ.get("HIP_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES")))
+    gpus = [replace(gpu, handle=str(index)) for index, gpu in enumerate(through)]
+    return select(gpus, os.environ.get("HIP_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES")))
 
 
 def select(gpus: Sequence[Gpu], visible: str | None) -> list[Gpu]:
@@ -67,7 +67,7 @@ def _nvidia() -> list[Gpu]:
         return []
     import pynvml
 
-    found = []
+    gpus = []
     with contextlib.suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
         for index in range(pynvml.nvmlDeviceGetCount()):
@@ -79,12 +79,12 @@ def _nvidia() -> list[Gpu]:
             with contextlib.suppress(pynvml.NVMLError):  # a mask, in words of 64 bits
                 mask = pynvml.nvmlDeviceGetCpuAffinity(device, (max(os.cpu_count() or 1, *usable_cores()) // 64) + 1)
                 near = frozenset(64 * at + bit for at, word in enumerate(mask) for bit in range(64) if word >> bit & 1)
-            found.append(Gpu(uuid, uuid, pynvml.nvmlDeviceGetName(device), memory_gib, near))
-    return found
+            gpus.append(Gpu(uuid, uuid, pynvml.nvmlDeviceGetName(device), memory_gib, near))
+    return gpus
 
 
 def _amd() -> list[Gpu]:
-    found: list[Gpu] = []
+    gpus: list[Gpu] = []
     for node in sorted(_AMD_NODES.glob("[0-9]*"), key=lambda node: int(node.name)):
         with contextlib.suppress(OSError, KeyError):  # a device outside this cgroup cannot be read
             facts = dict(line.split() for line in (node / "properties").read_text().splitlines())
@@ -94,8 +94,8 @@ def _amd() -> list[Gpu]:
                 memory_gib = int((card / "mem_info_vram_total").read_text()) / GIB
                 near = cpu_list((card / "local_cpulist").read_text() if (card / "local_cpulist").exists() else "")
                 key = f"GPU-{int(facts.get('unique_id', node.name)):016x}"
-                found.append(Gpu(key, str(len(found)), name, memory_gib, near))
-    return found
+                gpus.append(Gpu(key, str(len(gpus)), name, memory_gib, near))
+    return gpus
 
 
 def busy_gpus() -> set[str]:

@@ -43,10 +43,10 @@ def _interfaces() -> dict[str, str]:
     """The names of those that are up, by their addresses."""
     up = {name for name, state in psutil.net_if_stats().items() if state.isup}
     return {
-        one.address: name
+        entry.address: name
         for name, addresses in psutil.net_if_addrs().items()
-        for one in addresses
-        if name in up and one.family in (socket.AF_INET, socket.AF_INET6) and "%" not in one.address
+        for entry in addresses
+        if name in up and entry.family in (socket.AF_INET, socket.AF_INET6) and "%" not in entry.address
     }
 
 

@@ -18,12 +18,12 @@ def new_mark() -> str:
 
 
 def marked(mark: str) -> list[psutil.Process]:
-    found = []
+    marked = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
             if process.pid != os.getpid() and process.environ().get(MARK_VARIABLE, "").startswith(mark):
-                found.append(process)
-    return found
+                marked.append(process)
+    return marked
 
 
 def descendants(pid: int) -> list[psutil.Process]:

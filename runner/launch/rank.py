@@ -55,12 +55,12 @@ def _copy_lines(source: IO[bytes], path: Path, lost: threading.Event) -> None:
 
 
 def _children() -> list[int]:
-    found = []
+    children = []
     for path in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError, IndexError):
             if int((path / "stat").read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
-                found.append(int(path.name))
-    return found
+                children.append(int(path.name))
+    return children
 
 
 def _end_descendants() -> None:

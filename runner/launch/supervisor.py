@@ -49,9 +49,9 @@ def supervise(folders: Sequence[Path], placement: Placement, stop_reason: StopRe
             raise
         except Exception as error:
             traceback.print_exc()
-            told = str(error) if isinstance(error, BadInput) else f"The run could not be supervised: {error!r}"
+            reason = str(error) if isinstance(error, BadInput) else f"The run could not be supervised: {error!r}"
             if left := [folder for folder in batch if not (folder / RESULT_FILE).exists()]:
-                write_result(left[0], read_point(left[0]).ended("crashed", scrub(told)))
+                write_result(left[0], read_point(left[0]).ended("crashed", scrub(reason)))
     return all(read_result(folder).status == "ok" for folder in folders)
 
 
@@ -123,9 +123,9 @@ def had_accident(folder: Path) -> bool:
 
 def _meeting(folder: Path, placement: Placement) -> Meeting | None:
     with contextlib.suppress(FileNotFoundError):
-        told = json.loads((folder / RENDEZVOUS_FILE).read_bytes())
-        if told.pop("attempt") == placement.attempt:
-            return Meeting(**told)
+        announced = json.loads((folder / RENDEZVOUS_FILE).read_bytes())
+        if announced.pop("attempt") == placement.attempt:
+            return Meeting(**announced)
     return None
 
 

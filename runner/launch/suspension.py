@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 
 from runner.core.result import Result
+from runner.core.workloads import WORKLOADS
 
 LONGEST_GAP_S = 2.0
 """It is read several times a second, so a longer gap is time in which the run could do nothing."""
@@ -30,13 +31,13 @@ def after_suspensions(result: Result, suspensions_s: Sequence[float]) -> Result:
     """A median passes over a few long samples. Where it does not, or a rate is taken over the whole run, it is void."""
     if result.status != "ok" or not suspensions_s:
         return result
-    told = f"The run was suspended for {sum(suspensions_s):.0f} s."
+    note = f"The run was suspended for {sum(suspensions_s):.0f} s."
     samples = result.samples.get(result.time_key, [])
     held_up = min(sum(sample > min(suspensions_s) / 2 for sample in samples), len(suspensions_s))
-    if result.spec.get("workload") == "serve" or 2 * held_up >= len(samples):
+    if WORKLOADS[result.spec["workload"]].has("load") or 2 * held_up >= len(samples):
         figures = ("metrics", "intervals", "statistics", "samples", "prediction_error")
-        reason = f"{told} That would be in its figures, so they are dropped. `resume` runs it again."
+        reason = f"{note} That would be in its figures, so they are dropped. `resume` runs it again."
         return result.model_copy(update={"status": "cancelled", "reason": reason, **{name: {} for name in figures}})
     result.metrics.pop("energy_j_per_step", None)  # it is a mean
-    result.method["note"] = f"{told} {result.method.get('note', '')}".strip()
+    result.method["note"] = f"{note} {result.method.get('note', '')}".strip()
     return result

@@ -99,9 +99,9 @@ class Watch:
         events = read_events(self._lead)
         if folder == self._lead:
             return events
-        own = read_events(folder)
+        current = read_events(folder)
         return {
-            rank: own.get(rank, []) + [event for event in process if event["event"] in ("start", "exit")]
+            rank: current.get(rank, []) + [event for event in process if event["event"] in ("start", "exit")]
             for rank, process in events.items()
         }
 
@@ -114,7 +114,11 @@ class Watch:
         self._wait(TEARDOWN_S if self._process.returncode is None else 0)
         events = self._events(folder)
         if not self._all_here:  # ranks that are still running on other nodes have not fallen
-            events = {rank: own for rank, own in events.items() if any(e["event"] in ("exit", "failure") for e in own)}
+            events = {
+                rank: history
+                for rank, history in events.items()
+                if any(e["event"] in ("exit", "failure") for e in history)
+            }
         return root_cause(spec, events, self._lead)
 
     def _guard_memory(self, spec: RunSpec) -> None:

@@ -58,8 +58,8 @@ def read_array(path: Path) -> Array:
     stored = read_versioned(path, FORMAT)
     if stored["format"] == 1:  # its folder stands only in the command at the end of its script
         with contextlib.suppress(OSError, ValueError, IndexError):
-            words = shlex.split(path.with_suffix(".sbatch").read_text().rpartition("\n# command\n")[2])
-            stored["folder"] = str(Path(words[words.index("runner.launch.slurm.job") + 1]).parents[1])
+            argv = shlex.split(path.with_suffix(".sbatch").read_text().rpartition("\n# command\n")[2])
+            stored["folder"] = str(Path(argv[argv.index("runner.launch.slurm.job") + 1]).parents[1])
     return Array.parse(stored, f"{path} is damaged: ")
 
 
@@ -106,11 +106,11 @@ def batches(sweep: Sweep, tasks: Sequence[Task], array_limit: int, job_name: str
     made: list[Batch] = []
     first = len(_records(sweep))
     tag = hashlib.sha256(sweep.identity.encode() + os.fsencode(sweep.folder)).hexdigest()[:8]  # not a copy's too
-    for index, ((options, size), own) in enumerate(alike.items()):
-        share = len(own) if len(tasks) <= cap else 1 + (cap - lanes) * len(own) // len(tasks)
-        for start in range(0, len(own), array_limit):
+    for index, ((options, size), group) in enumerate(alike.items()):
+        share = len(group) if len(tasks) <= cap else 1 + (cap - lanes) * len(group) // len(tasks)
+        for start in range(0, len(group), array_limit):
             name = f"{job_name}-{tag}-{first + len(made)}"
-            array = Array(name=name, tasks=own[start : start + array_limit], folder=str(sweep.folder))
+            array = Array(name=name, tasks=group[start : start + array_limit], folder=str(sweep.folder))
             lane = len(made) if len(tasks) <= cap else index % lanes
             made.append(Batch(array, every[options], size, lane, min(share, len(array.tasks))))
     return made

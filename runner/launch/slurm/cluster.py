@@ -47,14 +47,14 @@ class SlurmCluster:
 
     def hardware(self, options: SlurmOptions) -> Hardware | None:
         """None unless all candidates have the same known GPU."""
-        found = [match_node(name, kind.features) for kind in self.candidates(options) for name in kind.gpus]
-        return found[0] if found and all(one == found[0] for one in found) else None
+        presets = [match_node(name, kind.features) for kind in self.candidates(options) for name in kind.gpus]
+        return presets[0] if presets and all(preset == presets[0] for preset in presets) else None
 
     def nodes(self, options: SlurmOptions) -> list[Node]:
         try:
             out = troubles(with_reservation="reservation" in options.sbatch)
-            typed, kinds = options.gpu_type or ":" in (options.gres or ""), self.candidates(options)
-            offered = host_names(",".join(kind.names for kind in kinds if kind.gpus or not typed))
+            by_type, kinds = options.gpu_type or ":" in (options.gres or ""), self.candidates(options)
+            offered = host_names(",".join(kind.names for kind in kinds if kind.gpus or not by_type))
             excluded = set(host_names(options.exclude or ""))
             names = [name for name in host_names(options.nodelist or "") or offered if name not in excluded]
         except SlurmError as error:

@@ -61,19 +61,17 @@ def complaint(command: str, standard_error: str) -> str:
     )
 
 
-def ask(*words: str, script: str = "") -> str:
+def ask(*argv: str, script: str = "") -> str:
     hidden = meddling_variables(script)
     env = {name: value for name, value in os.environ.items() if name not in hidden}
     try:
-        ran = subprocess.run(
-            words, input=script, env=env, capture_output=True, text=True, errors="replace", timeout=300
-        )
+        ran = subprocess.run(argv, input=script, env=env, capture_output=True, text=True, errors="replace", timeout=300)
     except FileNotFoundError:
-        raise SlurmError(f"{words[0]} is not on the PATH") from None
+        raise SlurmError(f"{argv[0]} is not on the PATH") from None
     except subprocess.TimeoutExpired:
-        raise SlurmError(f"Unable to contact Slurm: {words[0]} gave no answer in five minutes") from None
+        raise SlurmError(f"Unable to contact Slurm: {argv[0]} gave no answer in five minutes") from None
     if ran.returncode:
-        raise SlurmError(complaint(words[0], ran.stderr) or f"{words[0]} exited with code {ran.returncode}")
+        raise SlurmError(complaint(argv[0], ran.stderr) or f"{argv[0]} exited with code {ran.returncode}")
     return ran.stdout
 
 

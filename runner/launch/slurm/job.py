@@ -14,11 +14,11 @@ from runner.launch.supervisor import had_accident, on_signals, supervise
 from runner.launch.watch import Stopped
 
 
-def main(words: list[str]) -> int:
+def main(argv: list[str]) -> int:
     """Exits 1 unless every point is `ok`, so that Slurm shows a failed run as failed."""
-    stop_reason, job, record = on_signals(), submitit.JobEnvironment(), Path(words[0])
+    stop_reason, job, record = on_signals(), submitit.JobEnvironment(), Path(argv[0])
     task = read_array(record).tasks[int(job.array_task_id or 0)]
-    folders = [record.parents[1] / ("" if "--single" in words else str(number)) for number in task]
+    folders = [record.parents[1] / ("" if "--single" in argv else str(number)) for number in task]
     restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
     if job.node == 0:
         print(f"{BEGINNING} {restarts + 1} of job {job.job_id}, on {', '.join(job.hostnames)}", flush=True)

@@ -193,9 +193,13 @@ def _write_script(sweep: Sweep, batch: Batch, after: str | None) -> tuple[dict[s
     from runner.launch.slurm.executor import batch_script  # late: `status` needs no submitit
 
     array = batch.array
-    own = {"job_name": array.name, "array": f"0-{len(array.tasks) - 1}%{batch.at_once}", "output": array.logs(sweep)}
+    of_array = {
+        "job_name": array.name,
+        "array": f"0-{len(array.tasks) - 1}%{batch.at_once}",
+        "output": array.logs(sweep),
+    }
     arguments = ["-m", "runner.launch.slurm.job", *array.job_arguments(sweep)]
-    asked = parameters(batch.options, batch.size, own | ({"dependency": f"afterany:{after}"} if after else {}))
+    asked = parameters(batch.options, batch.size, of_array | ({"dependency": f"afterany:{after}"} if after else {}))
     command = on_each_node(batch.options, batch.size, arguments)
     array.path(sweep, "").parent.mkdir(exist_ok=True)
     write_atomically(array.path(sweep, ".sbatch"), batch_script(asked, command))

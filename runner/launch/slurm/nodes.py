@@ -28,11 +28,11 @@ def kept_back(hostlist: str) -> tuple[int, int]:
 
 def troubles(*, with_reservation: bool = False) -> dict[str, str]:
     """For each node on which a job would wait until an administrator acts, a sentence that says why."""
-    found = {}
+    reasons = {}
     for line in ask("sinfo", "--all", "--noheader", "--Node", "--format=%N|%T|%E").splitlines():
         name, state, reason = [*line.split("|", 2), "", ""][:3]
         reserved = state.startswith(("reserved", "maint")) or state.endswith("$")
         if not with_reservation if reserved else _OUT_OF_SERVICE.search(state):
-            told = state.rstrip("*$~#%!@^-") + " and does not answer" * state.endswith("*")
-            found[name] = f"The node is {told}{'' if reason in ('', 'none') else f': {reason}'}."
-    return found
+            label = state.rstrip("*$~#%!@^-") + " and does not answer" * state.endswith("*")
+            reasons[name] = f"The node is {label}{'' if reason in ('', 'none') else f': {reason}'}."
+    return reasons

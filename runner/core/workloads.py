@@ -1,5 +1,6 @@
 """The kinds of work. A workload is a row here, and a module that costs it."""
 
+import functools
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +14,11 @@ Trait = Literal["sequences", "passes", "backward", "decoding", "latency", "batch
 requests. `load`: requests that arrive over time. `graph`: several calls on several models.
 """
 
+USUAL_CONCURRENCY = 8
+"""The clients of a served load that has neither `rate` nor `concurrency`."""
+LOAD_S = 60
+"""How long requests go on arriving at a rate, unless their count is given."""
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -23,7 +29,11 @@ class Workload:
     tokens: Callable[[Any], Any]
     """Those that count for throughput within that time, of a spec or of arrays of layouts."""
     cost: str
-    """The module that costs it. This and the next two are loaded late, as engines are."""
+    """The module that costs it. Like `planner` and `defaults`, it is loaded late, as engines are."""
+    framework: str = "megatron-core"
+    """What it is costed as where neither the user nor the engine names one."""
+    calibrated_as: str = "train"
+    """Its key in a calibration's `interval_scale`."""
     planner: str = "runner.planning.make_plan"
     defaults: str = "runner.resolve.work"
     """The module that reads its keys and fills in those that were not given."""
@@ -32,7 +42,10 @@ class Workload:
         return trait in self.traits
 
     def load(self, part: Literal["cost", "planner", "defaults"]) -> Any:
-        return importlib.import_module(getattr(self, part))
+        return _import(getattr(self, part))
+
+
+_import = functools.cache(importlib.import_module)
 
 
 def _in_a_step(s: Any) -> Any:
@@ -58,6 +71,8 @@ WORKLOADS = {
             "latency_s",
             lambda s: 1.0 * s.batch * s.output_len,
             "runner.estimate.workloads.generate",
+            framework="vllm",
+            calibrated_as="generate",
         ),
         Workload(
             "serve",
@@ -65,6 +80,8 @@ WORKLOADS = {
             "latency_s",
             lambda s: 1.0 * s.concurrency * s.output_len,
             "runner.estimate.workloads.serve",
+            framework="vllm",
+            calibrated_as="generate",
         ),
         Workload(
             "rlhf",

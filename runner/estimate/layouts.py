@@ -1,15 +1,27 @@
 """Many layouts of one piece of work, as a struct of arrays."""
 
+import math
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from runner.core.knobs import Knob
 from runner.core.spec import KNOBS, LAYOUT_KNOBS, RunSpec
 from runner.estimate.values import Values
 
-_WORK = ("global_batch", "seq_len", "batch", "input_len", "output_len")
-_FIELDS = {knob.name: knob for knob in (*LAYOUT_KNOBS, *map(KNOBS.__getitem__, _WORK))}
-_DEFAULTS = {name: 1 if knob.off is None and knob.role != "software" else knob.off for name, knob in _FIELDS.items()}
+_NOT_SIZES = ("precision", "visual_tokens", "images", "length_spread")
+"""The Setting holds the first three, and no estimate depends on the last."""
+_SIZES = [knob for knob in KNOBS.values() if knob.role == "work" and knob.needs != "graph"]
+_FIELDS = {knob.name: knob for knob in (*LAYOUT_KNOBS, *_SIZES) if knob.key not in _NOT_SIZES}
+
+
+def _default(knob: Knob) -> Values:
+    if knob.off is not None or knob.role == "software":
+        return knob.off
+    return math.inf if knob.needs == "load" else 1
+
+
+_DEFAULTS = {name: _default(knob) for name, knob in _FIELDS.items()}
 KEYS = tuple(_FIELDS)
 
 
@@ -17,7 +29,8 @@ class Layouts:
     """It has a field for each knob that a search may choose, and for the size of the work. Layouts must be valid.
 
     Each means what it does in RunSpec, and is one value or a 1-D array. `batch` is shared among the `dp` replicas. A
-    switch of the software, such as `optimizer_offload`, is None where the setting decides.
+    switch of the software, such as `optimizer_offload`, is None where the setting decides. A bound of a served load
+    that was not given (`rate`, `concurrency`, `requests`) is infinite.
     """
 
     def __init__(self, **values: Values) -> None:

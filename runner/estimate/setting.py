@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self, cast
 
-from runner.core.errors import BadInput
+from runner.core.errors import BadInput, either
 from runner.core.software import FUSIONS, KERNELS_OFF, Software
 from runner.core.spec import LAYOUT_KNOBS, RunSpec
+from runner.core.workloads import WORKLOADS
 from runner.estimate.collectives import Network
 from runner.estimate.constants import Calibration, Constants, load_calibration
 from runner.estimate.device import Device, describe
@@ -16,7 +17,6 @@ from runner.estimate.layouts import Layouts
 from runner.estimate.shape import Shape, Tower, decoder_shape, tower
 from runner.estimate.values import GIB, Values, stack_records, where
 
-WORKLOADS = ("train", "forward", "generate")
 FUSED_LOSS_TRAFFIC_BYTES = 28
 """Megatron's fused_cross_entropy.py is compiled, but still works over fp32 logits."""
 
@@ -40,8 +40,10 @@ class Setting:
     @classmethod
     def of(cls, spec: RunSpec, calibration: Calibration | None = None) -> Self:
         """With the spec's own calibration, unless one is given."""
-        if spec.workload not in WORKLOADS:
-            raise BadInput(f"workload={spec.workload} has no single estimate. Try train, forward or generate.")
+        workload = WORKLOADS[spec.workload]
+        if workload.has("graph"):
+            single = either(name for name, other in WORKLOADS.items() if not other.has("graph"))
+            raise BadInput(f"workload={spec.workload} has no single estimate. Try {single}.")
         if spec.hardware is None:
             raise BadInput("An estimate needs hardware, and none was found here. Give one, such as hardware=h100-80gb.")
         calibration = calibration or load_calibration(spec.calibration)
@@ -57,13 +59,13 @@ class Setting:
                 "the experts, and cannot know where a router sends them. Leave it out."
             )
         setting = cls(
-            spec.workload,
-            decoder_shape(spec.arch),
-            tower(spec.arch, spec.visual_tokens, spec.images),
-            describe(spec.hardware, spec.precision, options.kv_precision, training=spec.workload == "train"),
-            _framework(options, spec.precision, spec.hardware.vendor),
-            calibration.values,
-            interval_scale(calibration, spec.workload),
+            workload=spec.workload,
+            shape=decoder_shape(spec.arch),
+            tower=tower(spec.arch, spec.visual_tokens, spec.images),
+            device=describe(spec.hardware, spec.precision, options.kv_precision, training=workload.has("backward")),
+            framework=_framework(options, spec.precision, spec.hardware.vendor),
+            constants=calibration.values,
+            interval_scale=interval_scale(calibration, spec.workload),
         )
         if spec.profile is None:
             return setting
@@ -93,7 +95,7 @@ def software(engine: Mapping[str, Any], workload: str) -> dict[str, Any]:
         return {key: value for key in keys if (value := False if key in off else values.get(key)) is not None}
 
     given = decided({**engine, "fusions": decided(engine.get("fusions") or {}, FUSIONS) or None}, SOFTWARE_KEYS)
-    usual = "vllm" if workload == "generate" else "megatron-core"
+    usual = WORKLOADS[workload].framework
     return {"framework": usual if engine["name"] == "estimator" else engine["name"]} | given
 
 
@@ -125,7 +127,7 @@ def capacity_gib(setting: Setting, gpus: Values) -> Values:
 
 
 def interval_scale(calibration: Calibration, workload: str) -> float:
-    return calibration.interval_scale.get("generate" if workload == "generate" else "train", 1.0)
+    return calibration.interval_scale.get(WORKLOADS[workload].calibrated_as, 1.0)
 
 
 _SEARCHED = [knob.name for knob in LAYOUT_KNOBS if knob.role == "software"]

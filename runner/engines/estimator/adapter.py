@@ -1,15 +1,16 @@
 """The engine that runs nothing: its result is the prediction alone."""
 
+from collections.abc import Collection, Mapping
 from operator import attrgetter
-from typing import get_args
+from typing import Any, get_args
 
 from runner.core.errors import BadInput, suggest
 from runner.core.layout import RING_NEEDS_TRANSFORMER_ENGINE, Rule
 from runner.core.software import FUSIONS, Precision, Software
 from runner.core.spec import KNOBS, RunSpec
+from runner.core.workloads import USUAL_CONCURRENCY, WORKLOADS
 from runner.engines.base import Engine, EngineOptions
 from runner.estimate.frameworks import frameworks, is_listed
-from runner.estimate.setting import WORKLOADS
 
 _OF_TRAINING = ("transformer_engine", "overlap", *(f"fusions.{name}" for name in FUSIONS))
 _FOREIGN_OPTIONS = {
@@ -25,15 +26,19 @@ class EstimatorOptions(Software, EngineOptions):
 
 class Estimator(Engine):
     Options = EstimatorOptions
-    workloads = (*WORKLOADS, "rlhf")
+    workloads = tuple(WORKLOADS)
     precisions = get_args(Precision)
     rules = (RING_NEEDS_TRANSFORMER_ENGINE,)
     knobs = frozenset(KNOBS)
     measures = False
 
+    def defaults(self, given: Mapping[str, Any], typed: Collection[str]) -> Mapping[str, Any]:
+        is_load = WORKLOADS[given.get("workload", self.workloads[0])].has("load")
+        return {"concurrency": USUAL_CONCURRENCY} if is_load and "rate" not in given else {}
+
     def all_rules(self, spec: RunSpec) -> tuple[Rule, ...]:
         """An RLHF iteration has no layout of its own. Each call's is checked as it is costed."""
-        return () if spec.workload == "rlhf" else super().all_rules(spec)
+        return () if WORKLOADS[spec.workload].has("graph") else super().all_rules(spec)
 
     def check(self, spec: RunSpec) -> None:
         # In a table an unlisted framework is a fact about someone's run; typed here, it is more likely a slip.

@@ -13,6 +13,11 @@ from runner.rlhf.cost.iteration import Iteration, Placed, ends_s, resident_gib
 from runner.rlhf.cost.placement import call_spec, given_placement
 
 
+def predict(spec: RunSpec) -> dict[str, Any]:
+    """What `Workload.cost` has for a graph of calls, which has no single estimate."""
+    return predict_iteration(spec)
+
+
 def predict_iteration(spec: RunSpec, calibration: Calibration | None = None) -> dict[str, Any]:
     iteration = Iteration(spec, calibration)
     return predicted(iteration, given_placement(iteration))

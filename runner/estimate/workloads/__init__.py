@@ -1,0 +1,1 @@
+"""How each workload is costed. `Workload.cost` names a module here, whose `cost(setting, layouts)` gives its Costs."""

@@ -9,6 +9,7 @@ from runner.core.knobs import Knob
 from runner.core.record import LengthOrZero, Record
 
 Precision = Literal["fp32", "fp16", "bf16", "fp8", "int8", "int4"]
+Share = Annotated[float, Field(strict=True, gt=0, le=1)]
 
 
 class Fusions(Record):
@@ -51,9 +52,7 @@ class Software(Record):
     """That of the activations unless given."""
     eager: Annotated[bool | None, Knob("software", "decoding", columns=("enforce_eager",))] = None
     """Whether decoding runs with no captured graphs."""
-    memory_share: Annotated[
-        float | None, Field(gt=0, le=1), Knob("software", "decoding", columns=("gpu_memory_utilization",))
-    ] = None
+    memory_share: Annotated[Share | None, Knob("software", "decoding", columns=("gpu_memory_utilization",))] = None
     """The share of a GPU that a server takes for its weights, activations and KV cache."""
     balanced_routing: Annotated[bool | None, Knob("software")] = None
     """Tokens go about evenly to the experts. False is refused for a model that has any."""
@@ -62,12 +61,20 @@ class Software(Record):
 FUSIONS = tuple(Fusions.model_fields)
 KERNELS_OFF = "kernels_off"
 """The key under `engine.` in which an engine names the switches and fusions that its run goes without."""
+STANDS_FOR = "run"
+"""The key under `engine.` in which a stand-in, such as one rank alone, has the keys in which the real run differs."""
+
+
+def stands_for(spec: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The run that a dumped spec stands in for, if any. Its engine need not be installed."""
+    differences = spec["engine"].get(STANDS_FOR)
+    return {**spec, **differences} if isinstance(differences, Mapping) and "engine" in differences else None
 
 
 def own_engine(spec: Mapping[str, Any]) -> dict[str, Any]:
-    """The `engine` group of a dumped spec; for a run of `profile`, that of the run which it stands in for."""
-    engine: dict[str, Any] = spec["engine"]
-    return (engine.get("run") or spec)["engine"] if engine["name"] == "profile" else engine
+    """The `engine` group of a dumped spec, or of the run that it stands in for."""
+    engine: dict[str, Any] = (stands_for(spec) or spec)["engine"]
+    return engine
 
 
 def lacks_transformer_engine(engine: Mapping[str, Any]) -> bool:

@@ -1,20 +1,22 @@
 """What an engine adapter provides. Adapters run beside the launcher, so they never import their engine."""
 
+import contextlib
 import sys
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
-from runner.core.errors import BadInput
+from runner.core.errors import BadInput, Malformed
 from runner.core.layout import COMMON_RULES, Rule
 from runner.core.model import Model
 from runner.core.overrides import format_value
 from runner.core.parameters import describe
 from runner.core.paths import CHECKOUT
-from runner.core.plugins import load_plugin
+from runner.core.plugins import load_plugin, registered
 from runner.core.record import Record
 from runner.core.result import Measurement, Result
+from runner.core.software import Software
 from runner.core.spec import KNOBS, RunSpec
 from runner.engines.collect import collect_steps
 
@@ -39,6 +41,24 @@ class EngineOptions(Record):
     @classmethod
     def of(cls, spec: RunSpec) -> Self:
         return cls.parse(spec.engine.model_dump(), "engine.")
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], prefix: str = "") -> Self:
+        for name in (name for name in values if name not in cls.model_fields):
+            refuse_switch(str(values.get("name")), name)
+        return super().parse(values, prefix)
+
+
+def refuse_switch(engine: str, name: str) -> None:
+    """For a key under `engine.` that this engine lacks. Only one that no engine could have is left to be a slip."""
+    if name in Software.model_fields:
+        raise Malformed(f"engine.{name} is not implemented by engine={engine}. Leave it out, or choose another engine.")
+
+
+class SweepPoint(NamedTuple):
+    given: Mapping[str, Any]
+    """The composed config, null where nothing was given."""
+    spec: RunSpec
 
 
 @dataclass(frozen=True)
@@ -88,6 +108,8 @@ class Engine:
     """True for one that only a verb starts."""
     supports_fake_collectives: ClassVar[bool] = False
     """Whether `profile` can run one rank of it alone."""
+    preference: ClassVar[int] = 0
+    """Of the engines that can run a layout, a plan offers the one with the highest."""
 
     def defaults(self, given: Mapping[str, Any], typed: Collection[str]) -> Mapping[str, Any]:
         """Top-level values to use over the common defaults.
@@ -121,17 +143,27 @@ class Engine:
     def check_installed(self, spec: RunSpec) -> None:
         """Raises BadInput where its installation cannot serve a run that is about to start. A plan does not ask."""
 
+    def check_sweep(self, points: Sequence[SweepPoint]) -> None:
+        """Raises Malformed where its points of one sweep, each valid alone, could not be ranked against each other."""
+
+    def check_tunable(self, spec: RunSpec, given: Mapping[str, Any]) -> None:
+        """Raises BadInput where `tune` could not compare its layouts. `given` is the composed config."""
+
     def searchable(self, spec: RunSpec) -> Collection[str]:
         """The knobs that reach what it runs. A search leaves the others off, or it would rank noise."""
         return implemented(self)
 
     def predictable(self, spec: RunSpec) -> bool:
         """False where the engine runs something other than the model that the spec describes."""
-        return True
+        return not self.unmodelled(spec)
 
     def unmodelled(self, spec: RunSpec) -> Sequence[str]:
         """The settings, as they were typed, that change the job in a way that the spec does not describe."""
         return ()
+
+    def counts_own_flops(self, spec: RunSpec) -> bool:
+        """Whether its TFLOP/s hold beside an unmodelled setting, because they do not follow from `arch`."""
+        return False
 
     def export(self, spec: RunSpec, result: Result | None) -> Mapping[str, str]:
         """What a real job needs to run this layout: the text of each file, by its name."""
@@ -161,6 +193,15 @@ def load_engine(name: str) -> Engine:
     return engine
 
 
+def engines_by_preference() -> dict[str, Engine]:
+    """The installed engines, the most preferred first. One that cannot be loaded is left for `doctor` to report."""
+    engines = {}
+    for name in sorted(registered("engine")):
+        with contextlib.suppress(BadInput):
+            engines[name] = load_engine(name)
+    return dict(sorted(engines.items(), key=lambda named: -named[1].preference))
+
+
 def implemented(engine: Engine) -> frozenset[str]:
     """The keys of all its knobs, with the switches under `engine.`."""
     switches = {f"engine.{name}" for name in engine.Options.model_fields}
@@ -177,10 +218,15 @@ def refuse_unimplemented(engine: Engine, spec: RunSpec) -> None:
             )
 
 
+def unmodelled_settings(spec: RunSpec) -> list[str]:
+    """All that changes this job in a way that the spec does not describe. A result has it as `method.unmodelled`."""
+    return list(load_engine(spec.engine.name).unmodelled(spec))
+
+
 def why_unpredicted(spec: RunSpec) -> str | None:
     """Why this run gets no prediction, no MFU and no place in a calibration, if so."""
     engine = load_engine(spec.engine.name)
-    if settings := engine.unmodelled(spec):
+    if settings := unmodelled_settings(spec):
         return f"the estimator does not know what {', '.join(settings)} {'does' if len(settings) == 1 else 'do'}"
     return None if engine.predictable(spec) else f"engine={spec.engine.name} does not run the model of `arch` here"
 

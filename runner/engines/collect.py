@@ -12,6 +12,7 @@ from runner.engines.worker_protocol import RunFailed, read_events
 
 Events = Mapping[int, Sequence[Mapping[str, Any]]]
 SHORTEST_ENERGY_WINDOW_S = 2.0  # NVML's counter moves about ten times a second
+_FROM_FLOPS = ("tflops_per_gpu", "mfu", "flop_convention")
 
 
 def reported(events: Events) -> Measurement:
@@ -61,6 +62,18 @@ def with_throughput(measured: Measurement, spec: RunSpec, flops: float | None) -
     return measured.model_copy(update={"metrics": measured.metrics | rates, "intervals": intervals, "method": method})
 
 
+def with_unmodelled(measured: Measurement, settings: Sequence[str], *, own_flops: bool = False) -> Measurement:
+    """Names the settings that the spec does not describe. With any, the FLOPs that follow from it are not the job's."""
+    if not settings:
+        return measured
+    untrue = () if own_flops else _FROM_FLOPS
+    kept = {
+        section: {name: value for name, value in getattr(measured, section).items() if name not in untrue}
+        for section in ("metrics", "intervals", "method")
+    }
+    return measured.model_copy(update=kept | {"method": kept["method"] | {"unmodelled": list(settings)}})
+
+
 def ran_on_its_hardware(spec: RunSpec, measured: Measurement) -> bool:
     """Whether the device that the workers saw is the one that the spec describes."""
     if spec.hardware is None or spec.device != "cuda":
@@ -91,9 +104,9 @@ def with_rank_totals(measured: Measurement, steps: Sequence[float]) -> Measureme
 def collect_steps(spec: RunSpec, folder: Path, flops: float | Literal["model"] | None = "model") -> Measurement:
     """The measurement of a run whose workers used StepTimer. `flops` are those of one whole step."""
     events = read_events(folder)
-    steps = {rank: [event for event in own if event["event"] == "step"] for rank, own in events.items()}
-    timed = {rank: [step for step in own if step["kind"] == "timed"] for rank, own in steps.items()}
-    counts = {len(own) for own in timed.values()}
+    steps = {rank: [event for event in written if event["event"] == "step"] for rank, written in events.items()}
+    timed = {rank: [step for step in taken if step["kind"] == "timed"] for rank, taken in steps.items()}
+    counts = {len(taken) for taken in timed.values()}
     if counts <= {0}:
         raise RunFailed("crashed", "The run ended with no timed step.")
     if len(counts) > 1:
@@ -101,19 +114,19 @@ def collect_steps(spec: RunSpec, folder: Path, flops: float | Literal["model"] |
     if spec.iters and min(counts) < spec.iters:
         raise RunFailed("crashed", f"The run ended after {min(counts)} timed steps, and {spec.iters} were expected.")
 
-    own_times = {rank: [step["seconds"] for step in own] for rank, own in timed.items()}
-    times = [max(step) for step in zip(*own_times.values(), strict=True)]
+    rank_times = {rank: [step["seconds"] for step in taken] for rank, taken in timed.items()}
+    times = [max(step) for step in zip(*rank_times.values(), strict=True)]
     measured = reported(events)
     for rank in measured.ranks:
-        rank["step_time_s"] = summary(own_times[rank["rank"]])["median"]
+        rank["step_time_s"] = summary(rank_times[rank["rank"]])["median"]
     # Under a pipeline only the last stage knows the loss.
-    teller = next((rank for rank in reversed(timed) if timed[rank][-1]["values"]), min(timed))
-    first = next(step["values"] for step in steps[teller] if step["kind"] != "skipped")
-    last = timed[teller][-1]["values"]
-    kinds = [step["kind"] for step in steps[teller]]
+    loss_rank = next((rank for rank in reversed(timed) if timed[rank][-1]["values"]), min(timed))
+    first = next(step["values"] for step in steps[loss_rank] if step["kind"] != "skipped")
+    last = timed[loss_rank][-1]["values"]
+    kinds = [step["kind"] for step in steps[loss_rank]]
     measured.metrics.update(last | {f"first_{name}": value for name, value in first.items()})
     measured.samples.update(
-        {name: [step["values"][name] for step in timed[teller] if name in step["values"]] for name in last}
+        {name: [step["values"][name] for step in timed[loss_rank] if name in step["values"]] for name in last}
     )
     measured.method.update({f"{kind}_steps": kinds.count(kind) for kind in ("warmup", "timed", "skipped")})
     measured = with_rank_totals(with_times(measured, {"step_time_s": times}), times)

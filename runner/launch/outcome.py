@@ -11,8 +11,8 @@ from runner.core.point import Point, read_point
 from runner.core.processor import processor_name
 from runner.core.result import Measurement, Result, Status
 from runner.core.software import KERNELS_OFF, own_engine
-from runner.engines.base import load_engine
-from runner.engines.collect import ran_on_its_hardware, reported
+from runner.engines.base import load_engine, unmodelled_settings, why_unpredicted
+from runner.engines.collect import ran_on_its_hardware, reported, with_unmodelled
 from runner.engines.worker_protocol import RunFailed, log_path, read_events
 from runner.launch.failures import root_cause, with_log
 
@@ -21,17 +21,19 @@ def result_of(folder: Path, lead: Path, failure: RunFailed | None) -> Result:
     """`lead` is the folder of the run that started the process."""
     point, events = read_point(folder), read_events(folder)
     spec = point.run_spec()
+    engine, unmodelled = load_engine(spec.engine.name), unmodelled_settings(spec)
     # The process's own failure is written in its first case's folder, perhaps long after that case was done.
-    during = {rank: takewhile(lambda event: event["event"] != "done", own) for rank, own in events.items()}
-    failed = {rank: [event for event in own if event["event"] == "failure"] for rank, own in during.items()}
+    during = {rank: takewhile(lambda event: event["event"] != "done", written) for rank, written in events.items()}
+    failed = {rank: [event for event in written if event["event"] == "failure"] for rank, written in during.items()}
     if failure is None and any(failed.values()):
         failure = root_cause(spec, failed, lead)
     if failure is None:
         try:
-            measured = load_engine(spec.engine.name).collect(spec, folder)
+            measured = engine.collect(spec, folder)
         except RunFailed as error:
             failure = RunFailed(error.status, with_log(str(error), log_path(lead, max(events, default=0))))
         else:
+            measured = with_unmodelled(measured, unmodelled, own_flops=engine.counts_own_flops(spec))
             measured.environment.setdefault("device", spec.device)
             measured.environment["processor"] = processor_name()
             if job := os.environ.get("SLURM_JOB_ID"):
@@ -42,13 +44,13 @@ def result_of(folder: Path, lead: Path, failure: RunFailed | None) -> Result:
             ):
                 result.prediction_error.update(result.errors_of_prediction())
             return result
-    seen = reported(events).model_copy(update={"metrics": {}})
+    seen = with_unmodelled(reported(events).model_copy(update={"metrics": {}}), unmodelled)
     return _as_it_ran(point, seen).ended(cast(Status, failure.status), str(failure), seen)
 
 
 def _as_it_ran(point: Point, seen: Measurement) -> Point:
     """Where the job chose other kernels than were expected, its spec and its prediction are for those."""
-    if point.predicted and not load_engine(point.spec["engine"]["name"]).predictable(point.run_spec()):
+    if point.predicted and why_unpredicted(point.run_spec()):
         point = point.model_copy(update={"predicted": {}})  # Meshrunner 0.1 queued it, and predicted more kinds of run
     off = seen.method.get(KERNELS_OFF)
     if off is None or off == own_engine(point.spec).get(KERNELS_OFF):

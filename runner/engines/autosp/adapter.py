@@ -1,15 +1,17 @@
 """The AutoSP engine, as the launcher sees it."""
 
-from collections.abc import Collection, Mapping
+import json
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from runner.core.layout import Rule, only
-from runner.core.result import Measurement
+from runner.core.result import Measurement, Result
 from runner.core.spec import RunSpec
 from runner.engines.autosp import stock, ulysses
 from runner.engines.autosp.options import AutoSPOptions
+from runner.engines.autosp.worker_config import deepspeed_config
 from runner.engines.base import Command, Engine, interpreter
 from runner.engines.collect import collect_steps
 
@@ -17,9 +19,21 @@ from runner.engines.collect import collect_steps
 class AutoSP(Engine):
     Options = AutoSPOptions
     workloads = ("train", "forward")
+    knobs = frozenset(
+        (
+            "sp",
+            "dp",
+            "zero",
+            "recompute",
+            "micro_batch",
+            "precision",
+            "global_batch",
+            "seq_len",
+            "visual_tokens",
+            "images",
+        )
+    )
     rules = (
-        *(only(degree, [1], "autosp") for degree in ("tp", "pp", "cp", "ep")),
-        only("sequence_parallel", [False], "autosp"),
         # `selective` recomputes attention's scores, which the fused kernels never store.
         only("recompute", ["none", "full"], "autosp"),
         Rule(
@@ -31,6 +45,7 @@ class AutoSP(Engine):
     )
     framework = "autosp"
     supports_fake_collectives = True
+    preference = -1  # it has no tensor or pipeline parallelism, so a larger job would outgrow it
     packages = ("torch", "deepspeed", "transformers")
     install = "pip install 'meshrunner[autosp]'"
 
@@ -40,8 +55,18 @@ class AutoSP(Engine):
     def check(self, spec: RunSpec) -> None:
         (stock.check if _is_stock(spec) else ulysses.check)(spec)
 
-    def predictable(self, spec: RunSpec) -> bool:
-        return not _is_stock(spec)
+    def unmodelled(self, spec: RunSpec) -> Sequence[str]:
+        return ["engine.strategy=stock"] if _is_stock(spec) else []
+
+    def counts_own_flops(self, spec: RunSpec) -> bool:
+        return _is_stock(spec)
+
+    def export(self, spec: RunSpec, result: Result | None) -> Mapping[str, str]:
+        if _is_stock(spec):  # it runs no DeepSpeed engine
+            return {}
+        parameters = (result.model if result else self.describe(spec))["parameters"]
+        config = deepspeed_config(ulysses.job(spec), parameters, spec.arch.hidden, spec.device or "cuda")
+        return {"ds_config.json": json.dumps(config, indent=1)}
 
     def describe(self, spec: RunSpec) -> dict[str, Any]:
         return stock.describe(spec.arch) if _is_stock(spec) else super().describe(spec)

@@ -1,19 +1,20 @@
 """The engine that runs a user's own script, as the launcher sees it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from runner.core.errors import Malformed, suggest
+from runner.core.errors import BadInput, Malformed, suggest
 from runner.core.flops import step_flops
 from runner.core.layout import COMMON_RULES, Rule
 from runner.core.model import Model
 from runner.core.result import Measurement
-from runner.core.spec import RunSpec
-from runner.engines.base import Command, Engine, Resources, interpreter, untouched_default_arch
+from runner.core.spec import KNOBS, RunSpec
+from runner.engines.base import Command, Engine, Resources, SweepPoint, interpreter, untouched_default_arch
 from runner.engines.collect import with_throughput
 from runner.engines.command.options import ScriptOptions
 from runner.engines.command.output import DEFAULT_ITERS, read_output
+from runner.engines.command.sweeps import refuse_unheard
 from runner.engines.command.work import placeholder_values, step_sequences, told_its_batch
 from runner.engines.command.worker import OF_THE_NODE, OF_THE_PROCESS
 from runner.engines.worker_protocol import log_path, read_events
@@ -26,6 +27,7 @@ class UserCommand(Engine):
     Options = ScriptOptions
     workloads = ("train", "forward")
     precisions = ("fp32", "fp16", "bf16", "fp8")
+    knobs = frozenset(KNOBS)  # each has a placeholder
     packages = ("torch",)
     install = "pip install torch"
 
@@ -55,6 +57,16 @@ class UserCommand(Engine):
             )
         if not Path(options.cwd).is_dir():
             raise Malformed(f"engine.cwd={options.cwd} is not a folder.")
+
+    def check_sweep(self, points: Sequence[SweepPoint]) -> None:
+        refuse_unheard(points)
+
+    def check_tunable(self, spec: RunSpec, given: Mapping[str, Any]) -> None:
+        if not (given.get("global_batch") or told_its_batch(ScriptOptions.of(spec))):
+            raise BadInput(
+                "`tune` compares layouts at one global batch, and none reaches the script. Put {global_batch} in "
+                "engine.argv, or give the global_batch that the script always runs."
+            )
 
     def describe(self, spec: RunSpec) -> dict[str, Any]:
         return super().describe(spec) if self.predictable(spec) else {}

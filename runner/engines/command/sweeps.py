@@ -1,11 +1,12 @@
 """Refuses a sweep whose points would run one command, or steps of sizes that are not known."""
 
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 from runner.core.errors import Malformed
-from runner.core.spec import DEGREES, RunSpec
+from runner.core.spec import DEGREES
+from runner.engines.base import SweepPoint
 from runner.engines.command.options import ScriptOptions
 from runner.engines.command.work import placeholder_values, step_sequences
 
@@ -18,13 +19,10 @@ _CARRIERS = dict.fromkeys(DEGREES, ("dp", "gpus")) | dict.fromkeys(_BATCHES, _BA
 """The placeholders from which a script can work out a key that it is not told."""
 
 
-class Asked(NamedTuple):
-    given: Mapping[str, Any]
-    """The composed config, null where nothing was given."""
-    spec: RunSpec
+Asked = SweepPoint
 
 
-def refuse_unheard(points: Sequence[Asked]) -> None:
+def refuse_unheard(points: Sequence[SweepPoint]) -> None:
     """`points` are those of a sweep that run a user's script."""
     keys = dict.fromkeys(key for point in points for key in point.given)
     swept = [key for key in keys if any(point.given.get(key) != points[0].given.get(key) for point in points)]
@@ -46,7 +44,7 @@ def refuse_unheard(points: Sequence[Asked]) -> None:
             )
 
 
-def _heard(point: Asked, key: str, swept: Sequence[str]) -> str:
+def _heard(point: SweepPoint, key: str, swept: Sequence[str]) -> str:
     """What reaches the script or changes its run, as far as `key` can be in it."""
     placeholders = ScriptOptions.of(point.spec).placeholders
     carriers = {name for name in placeholders if name in _CARRIERS.get(key, ()) or name.startswith(f"{key}.")}

@@ -1,6 +1,7 @@
 """Profiling runs, as the launcher sees them. Each writes its own timings to the store, so none needs the command."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -9,7 +10,7 @@ from pydantic import Field
 
 from runner.core.hardware import Hardware, processor_pattern
 from runner.core.result import Measurement
-from runner.core.spec import RunSpec
+from runner.core.spec import KNOBS, RunSpec
 from runner.engines.base import Command, Engine, EngineOptions, Resources, interpreter, load_engine
 from runner.engines.collect import collect_steps, ran_on_its_hardware, reported
 from runner.engines.profile.one_rank import RANK_TIME, whole_spec
@@ -37,6 +38,7 @@ class ProfileOptions(EngineOptions):
 
 class Profiler(Engine):
     Options = ProfileOptions
+    knobs = frozenset(KNOBS)  # those of the run that it stands in for, which that run's engine has checked
     packages = ("torch",)
     install = "pip install torch"
     hidden = True
@@ -46,25 +48,34 @@ class Profiler(Engine):
             return self.packages
         return load_engine((whole := whole_spec(spec)).engine.name).needs(whole)
 
+    def unmodelled(self, spec: RunSpec) -> Sequence[str]:
+        if not ProfileOptions.of(spec).run:
+            return ()
+        return load_engine((whole := whole_spec(spec)).engine.name).unmodelled(whole)
+
     def resources(self, spec: RunSpec) -> Resources:
         return Resources(spec.gpus, torchrun=spec.gpus > 1)
 
     def command(self, spec: RunSpec, folder: Path) -> Command:
         options, argv = ProfileOptions.of(spec), [interpreter(spec), "-m", "runner.engines.profile.worker"]
         if not options.run:
-            return Command(argv, job={"part": options.part, "wanted": [one.model_dump() for one in options.wanted]})
+            return Command(
+                argv, job={"part": options.part, "wanted": [timing.model_dump() for timing in options.wanted]}
+            )
         whole = whole_spec(spec)
-        own = load_engine(whole.engine.name).command(whole, folder)
-        job = {"part": options.part, "module": own.argv[-1], "spec": whole.model_dump(mode="json"), "job": own.job}
-        return replace(own, argv=argv, env={**own.env, **_threads(whole, options.part)}, job=job)
+        real = load_engine(whole.engine.name).command(whole, folder)
+        job = {"part": options.part, "module": real.argv[-1], "spec": whole.model_dump(mode="json"), "job": real.job}
+        return replace(real, argv=argv, env={**real.env, **_threads(whole, options.part)}, job=job)
 
     def collect(self, spec: RunSpec, folder: Path) -> Measurement:
         options, events = ProfileOptions.of(spec), read_events(folder)
         if options.part == "rank":
             return _one_rank(collect_steps(spec, folder, flops=None))
         quantile = CPU_QUANTILE if spec.device == "cpu" and options.part != "layers" else 0.5
-        measured, found = reported(events), _seconds(events.get(0, []), quantile)
-        timings = [options.wanted[index].asking(()).model_copy(update={"seconds": own}) for index, own in found.items()]
+        measured, timed = reported(events), _seconds(events.get(0, []), quantile)
+        timings = [
+            options.wanted[index].asking(()).model_copy(update={"seconds": times}) for index, times in timed.items()
+        ]
         if timings:
             place = location.device_folder(location.store_folder(options.root), hardware := _hardware(spec, measured))
             store.append(place / options.software, hardware, measured.environment | {"env": spec.env}, timings)
@@ -92,8 +103,8 @@ def _seconds(events: list[dict[str, Any]], quantile: float) -> dict[int, dict[st
         for name, times in event["samples"].items():
             samples.setdefault(event["index"], {}).setdefault(name, []).extend(times)
     return {
-        index: {name: max(sorted(times)[int(quantile * (len(times) - 1))], 1e-9) for name, times in own.items()}
-        for index, own in samples.items()
+        index: {name: max(sorted(times)[int(quantile * (len(times) - 1))], 1e-9) for name, times in by_name.items()}
+        for index, by_name in samples.items()
     }
 
 

@@ -2,18 +2,19 @@
 
 import json
 import math
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
 from runner.core.errors import BadInput, either
 from runner.core.layout import Rule
+from runner.core.overrides import format_overrides
 from runner.core.parameters import describe
-from runner.core.result import Measurement
+from runner.core.result import Measurement, Result
 from runner.core.software import Precision
 from runner.core.spec import WORKLOAD_KEYS, RunSpec
 from runner.engines.base import Command, Engine, Resources, interpreter
-from runner.engines.vllm import arguments, checkpoint, installed, measurement
+from runner.engines.vllm import arguments, checkpoint, export, installed, measurement
 from runner.engines.vllm.capacity import Demand, over_limits
 from runner.engines.vllm.options import VllmOptions
 from runner.engines.vllm.rules import RULES, width_rules
@@ -39,6 +40,12 @@ class Vllm(Engine):
     Options = VllmOptions
     workloads = ("generate", "serve")
     precisions = get_args(Precision)
+    knobs = frozenset(
+        (
+            *("tp", "pp", "ep", "dp", "precision", "batch", "input_len", "output_len", "max_ttft_s", "max_tpot_s"),
+            *("rate", "concurrency", "requests", "length_spread"),
+        )
+    )
     rules = RULES
     framework = "vllm"
     packages = ("vllm", "torch")
@@ -82,10 +89,16 @@ class Vllm(Engine):
         else:
             checkpoint.dummy_config(spec, options, demand.length)
 
-    def predictable(self, spec: RunSpec) -> bool:
+    def unmodelled(self, spec: RunSpec) -> Sequence[str]:
         options = VllmOptions.of(spec)
-        unmodelled = options.beam_search or options.args.keys() & _UNMODELLED or arguments.is_collapsed(spec, options)
-        return options.n == 1 and not unmodelled
+        settings: dict[str, Any] = {"engine.n": options.n} if options.n > 1 else {}
+        settings |= {"engine.beam_search": True} if options.beam_search else {}
+        settings |= {"engine.balanced_routing": False} if arguments.is_collapsed(spec, options) else {}
+        settings |= {f"engine.args.{name}": value for name, value in options.args.items() if name in _UNMODELLED}
+        return format_overrides(settings)
+
+    def export(self, spec: RunSpec, result: Result | None) -> Mapping[str, str]:
+        return export.files(spec)
 
     def describe(self, spec: RunSpec) -> dict[str, Any]:
         return describe(spec.arch.model_copy(update={"vision": None}))

@@ -19,7 +19,7 @@ STOCK = {"strategy": "stock"}
         ("llama", {"shape": {"family": "mistral", "window": 64}}, "sliding window.*Try seq_len=64"),
         ("llama", {"shape": {"head_dim": 7}}, "head_dim=7 is odd"),
         ("qwen2vl", {"shape": {"vision": {"layers": 1, "hidden": 48, "heads": 8, "frames": 2}}}, "multiple of 4"),
-        ("qwen2vl", {"tp": 2}, "cannot run tp=2. Try tp=1"),
+        ("qwen2vl", {"tp": 2}, "does not implement tp, so it cannot run tp=2"),
         ("qwen2vl", {"cp": 2}, "cannot run cp=2"),
         ("qwen2vl", {"recompute": "selective"}, "Try recompute=none or recompute=full"),
         ("qwen2vl", {"workload": "forward", "zero": 2}, "Try zero=0 or zero=3"),

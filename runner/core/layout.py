@@ -1,28 +1,18 @@
-"""The rules of a valid layout, written once for one RunSpec and for arrays of candidates."""
+"""The rules that every layout must keep, and how a broken one is told."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+from runner.core.block import kinds
 from runner.core.errors import BadInput, either
 from runner.core.overrides import format_value
+from runner.core.rule import Rule as Rule
 from runner.core.software import lacks_transformer_engine
 from runner.core.spec import DEGREES, RunSpec
-
-
-@dataclass(frozen=True)
-class Rule:
-    """`holds` gets a RunSpec, or a stand-in whose layout keys are arrays, so uses `&` and `|`, not `and` and `or`."""
-
-    key: str
-    """The key to change when it fails."""
-    summary: str
-    """The rule in a few words, for a count of dropped layouts."""
-    holds: Callable[[Any], Any]
-    fault: str
-    """What is wrong, as a format string over the spec `s`."""
 
 
 def only(key: str, allowed: Sequence[object], engine: str) -> Rule:
@@ -36,30 +26,19 @@ def only(key: str, allowed: Sequence[object], engine: str) -> Rule:
     )
 
 
-def _kv_heads_split(s: Any) -> Any:
-    # Past one KV head a rank, each head is copied to several ranks.
-    return (s.arch.kv_heads % s.tp == 0) | (s.tp % s.arch.kv_heads == 0)
+def _rules_of_blocks() -> Iterator[Rule]:
+    """Each binds only the models that have a kind which declares it."""
+    for rule in dict.fromkeys(rule for kind in kinds().values() for rule in kind.rules):
+        names = frozenset(name for name, kind in kinds().items() if rule in kind.rules)
+        yield replace(rule, holds=partial(_holds_where_present, rule, names))
+
+
+def _holds_where_present(rule: Rule, names: frozenset[str], s: Any) -> Any:
+    return names.isdisjoint(s.arch.architecture.kinds) or rule.holds(s)
 
 
 COMMON_RULES = (
-    Rule(
-        "tp",
-        "tp must divide the heads",
-        lambda s: s.arch.heads % s.tp == 0,
-        "tp={s.tp} does not divide heads={s.arch.heads}.",
-    ),
-    Rule(
-        "tp",
-        "tp and the KV heads must divide one another",
-        _kv_heads_split,
-        "tp={s.tp} neither divides kv_heads={s.arch.kv_heads} nor is a multiple of it.",
-    ),
-    Rule(
-        "sp",
-        "each sp rank needs a head",
-        lambda s: s.sp * s.tp <= s.arch.heads,
-        "sp={s.sp} with tp={s.tp} leaves a rank with none of the {s.arch.heads} heads.",
-    ),
+    *_rules_of_blocks(),
     Rule(
         "pp",
         "each stage needs a layer",
@@ -75,15 +54,9 @@ COMMON_RULES = (
     ),
     Rule(
         "ep",
-        "ep must divide the experts",
-        lambda s: max(s.arch.experts, 1) % s.ep == 0,
+        "ep needs experts",
+        lambda s: s.arch.experts > 0 or s.ep == 1,
         "ep={s.ep} does not divide experts={s.arch.experts}.",
-    ),
-    Rule(
-        "ep",
-        "ep must divide the GPUs of a stage",
-        lambda s: (s.gpus // s.pp) % s.ep == 0,
-        "ep={s.ep} does not divide the GPUs of a stage (gpus={s.gpus}, pp={s.pp}).",
     ),
     Rule(
         "global_batch",

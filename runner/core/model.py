@@ -2,10 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from runner.core.architecture import Architecture, assemble
+from runner.core.block import Block
 from runner.core.record import Count, CountOrZero, Length, LengthOrZero, Record
 
 # Each limit is far above any model that has been trained, and keeps products of sizes within a float.
@@ -253,15 +256,28 @@ class Model(_Shape):
     """That source's config, so that the run can be repeated without it."""
 
     @property
+    def blocks(self) -> tuple[tuple[Block, int], ...]:
+        """(block, count) runs: slot by slot as a forward pass meets them, and within a slot from the first layer on."""
+        return self.architecture.blocks
+
+    @property
+    def architecture(self) -> Architecture:
+        # Not kept on the model, whose copies with other values would inherit it.
+        key = _describing_values(self)
+        if (architecture := _ARCHITECTURES.get(key)) is None:
+            if len(_ARCHITECTURES) >= _MOST_ARCHITECTURES:
+                _ARCHITECTURES.clear()
+            architecture = _ARCHITECTURES[key] = assemble(self)
+        return architecture
+
+    @property
     def moe_layers(self) -> int:
         return self.layers - self.dense_layers if self.experts else 0
 
     @property
     def kv_cache_width(self) -> int:
         """Numbers that one layer caches for one token."""
-        if self.kv_lora_rank:
-            return self.kv_lora_rank + self.rope_head_dim
-        return self.kv_heads * (self.head_dim + self.v_head_dim)
+        return max(int(block.cache_bytes(tokens=1, tp=1, value_bytes=1)) for block, _ in self.blocks)
 
     @classmethod
     def _derive(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -324,3 +340,10 @@ class Model(_Shape):
             f"Try arch.dense_layers={self.layers - 1}.",
         )
         return self
+
+
+LABELS = frozenset(("name", "small", "typical", "source", "hf_config"))
+"""The fields that say nothing of a model's blocks."""
+_describing_values = attrgetter(*(key for key in Model.model_fields if key not in LABELS))
+_ARCHITECTURES: dict[tuple[Any, ...], Architecture] = {}
+_MOST_ARCHITECTURES = 1024

@@ -1,0 +1,63 @@
+"""A model as a sequence of blocks, put together from what each kind makes of the model's keys."""
+
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, NamedTuple, get_args
+
+from runner.core.block import LAYER_SLOTS, REST, Block, Mask, Masks, Slot, kinds
+from runner.core.errors import BadInput
+
+
+class Stretch(NamedTuple):
+    """Equal layers that follow one another, or one end of the model."""
+
+    blocks: tuple[Block, ...]
+    repeats: int
+    backward: bool
+    """Whether a backward pass gets this far: it, or something before it, has a weight that trains."""
+
+
+@dataclass(frozen=True, eq=False)
+class Architecture:
+    blocks: tuple[tuple[Block, int], ...]
+    """See `Model.blocks`."""
+    stretches: tuple[Stretch, ...]
+    """The same blocks, but for the masks, as a forward pass meets them."""
+    masks: Masks
+    """The keys say how many layers have a mask and not which, so each counts as spread evenly."""
+    kinds: frozenset[str]
+
+
+def assemble(model: Any) -> Architecture:
+    slots = {slot: _fill(slot, model) for slot in get_args(Slot)}
+    blocks = tuple((block, len(list(run))) for filled in slots.values() for block, run in groupby(filled) if block)
+    attending = sum(count for block, count in blocks if block.attends)
+    masks = tuple(
+        (block, min(count / attending, 1.0)) for block, count in blocks if isinstance(block, Mask) and attending
+    )
+
+    layers = zip(*(slots[slot] for slot in LAYER_SLOTS if slot != "mask"), strict=True)
+    decoder = [(tuple(filter(None, layer)), len(list(run))) for layer, run in groupby(layers)]
+    ends = [((block,), count) for block, count in blocks if block.slot not in LAYER_SLOTS]
+    inputs, heads = ([end for end in ends if (end[0][0].slot == "head") == last] for last in (False, True))
+    stretches, backward = [], False
+    for together, repeats in (*inputs, *decoder, *heads):
+        backward = backward or any(weight.trainable for block in together for weight in block.weights)
+        stretches.append(Stretch(together, repeats, backward))
+    return Architecture(blocks, tuple(stretches), masks, frozenset(block.kind for block, _ in blocks))
+
+
+def _fill(slot: Slot, model: Any) -> list[Block | None]:
+    """The ends in a slot, or each layer's block there."""
+    placed = [pair for kind in kinds().values() if kind.slot == slot for pair in kind.of(model)]
+    if slot not in LAYER_SLOTS:
+        return [block for block, place in placed for _ in place or ()]
+    taken: dict[int | None, Block] = {}
+    for block, place in placed:
+        for layer in (REST,) if place is None else place:
+            if (other := taken.setdefault(layer, block)) is not block:
+                raise BadInput(
+                    f"arch={model.name} puts both {other.kind} and {block.kind} in the same layers, which have room "
+                    "for one of them. Leave out the keys of the other."
+                )
+    return [taken.get(layer, taken.get(REST)) for layer in range(model.layers)]

@@ -1,0 +1,31 @@
+"""A plain MLP, or a gated one such as SwiGLU (Shazeer 2020)."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+from runner.core.block import REST, Block, Place, Weight, linear
+from runner.core.model import Model
+
+
+@dataclass(frozen=True, kw_only=True)
+class MlpBlock(Block):
+    slot = "feed_forward"
+
+    width: int
+    gated: bool
+    bias: bool
+    quick_gelu: bool = False
+    """Whether the activation is x * sigmoid(1.702 x), for which PyTorch has no kernel."""
+
+    @classmethod
+    def of(cls, model: Model) -> Iterator[tuple[Self, Place]]:
+        yield cls(hidden=model.hidden, width=model.ffn_hidden, gated=model.gated_mlp, bias=model.mlp_bias), REST
+
+    def declare_weights(self) -> Iterator[Weight]:
+        return self.matrices("mlp", self.width)
+
+    def matrices(self, name: str, width: int, **facts: Any) -> Iterator[Weight]:
+        """The gate and the up projection as one, and then the down projection."""
+        yield from linear(f"{name}_up", self.hidden, width * (1 + self.gated), bias=self.bias, **facts)
+        yield from linear(f"{name}_down", width, self.hidden, bias=self.bias, **facts)

@@ -1,0 +1,26 @@
+"""What a layer does to the residual stream around its other blocks: the norms before them, and the sums after."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+from runner.core.block import REST, Block, Place, Weight, norm
+from runner.core.model import Model
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResidualBlock(Block):
+    slot = "residual"
+
+    norms: int
+    rms_norm: bool
+    bias: bool = False
+    """Whether a bias is added with each sum."""
+    sums: int = 2
+
+    @classmethod
+    def of(cls, model: Model) -> Iterator[tuple[Self, Place]]:
+        yield cls(hidden=model.hidden, norms=model.norms, rms_norm=model.norm == "rms", bias=model.mlp_bias), REST
+
+    def declare_weights(self) -> Iterator[Weight]:
+        yield norm("norm", self.norms * self.hidden, rms=self.rms_norm)

@@ -28,7 +28,7 @@ def result(time_s=None, *, spread=0.01, status="ok", metrics=(), repeat=0, devic
         "overrides": [f"arch={arch}", *(f"{key}={value}" for key, value in keys.items())],
         "spec": spec.model_dump(mode="json"),
         "repeat": repeat,
-        "predicted": {} if workload == "serve" else predict(spec),
+        "predicted": {} if workload == "serve" and status == "ok" else predict(spec),
     }
     if status != "ok":
         return Result(**made)

@@ -7,20 +7,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from runner.comparing.matching import Repeats, failure_of, flattened, kind_of, match, settings_of, why_unmatched
+from runner.comparing.entries import PREDICTED, Entry, FigureKind, compared_as, failure_of
+from runner.comparing.matching import flattened, knobs_off, match, settings_of, why_unmatched
 from runner.comparing.noise import ASSUMED_NOISE, THRESHOLD, Level, Noise, Ratio, Verdict
 from runner.core.errors import BadInput, suggest
+from runner.core.metrics import metric_of
 from runner.core.result import Result
 
-Pair = tuple[Repeats, Repeats]
-_RATES = ("_per_s", "tflops", "mfu", "within_limits_share")
+Pair = tuple[Entry, Entry]
 _ALWAYS_DIFFERENT = ("created", "slurm_job", "stopped_by", "launcher.chdir", "time_limit_s")
 
 
 @dataclass(frozen=True)
-class Row:
-    base: Repeats
-    new: Repeats
+class Change:
+    base: Entry
+    new: Entry
     old_value: float
     new_value: float
     ratio: Ratio
@@ -37,8 +38,8 @@ class Series:
     """One metric, over the points of one kind that have it on both sides."""
 
     metric: str
-    kind: str
-    rows: list[Row]
+    kind: FigureKind
+    rows: list[Change]
     noise: Noise | None
     """None for predictions, which have none."""
     overall: Ratio | None
@@ -55,8 +56,8 @@ class Comparison:
     still_failing: list[Pair]
     uncompared: list[Pair]
     """They ran on both sides, and one lacks the metric."""
-    vanished: list[Repeats]
-    appeared: list[Repeats]
+    vanished: list[Entry]
+    appeared: list[Entry]
     changes: dict[str, tuple[list[str], list[str]]]
     """For each key of the environment or the settings that differs within a pair, its old and its new values."""
 
@@ -72,10 +73,6 @@ class Comparison:
         return bool(self.began_to_fail or self.count("worse") or self.worse_overall)
 
 
-def more_is_better(metric: str) -> bool:
-    return any(mark in metric for mark in _RATES) and not metric.endswith("_per_step")
-
-
 def compare(
     base: Sequence[Result],
     new: Sequence[Result],
@@ -87,32 +84,32 @@ def compare(
 ) -> Comparison:
     """Without `metrics`, each point is judged by the time of its workload."""
     _refuse_unknown(ignored, [*base, *new])
-    found = match(base, new, ignored)
-    if not found.pairs:
+    matches = match(base, new, ignored)
+    if not matches.pairs:
         raise BadInput(why_unmatched(base, new))
-    alive = [(old, now) for old, now in found.pairs if old.good and now.good]
-    groups: dict[tuple[str, str], list[Pair]] = defaultdict(list)
+    alive = [(old, now) for old, now in matches.pairs if old.good and now.good]
+    groups: dict[tuple[str, FigureKind], list[Pair]] = defaultdict(list)
     for pair in alive:
         first = pair[0].good[0]
         for metric in dict.fromkeys(metrics or [first.time_key]):
             if _comparable(pair, metric):
-                groups[metric, kind_of(first)].append(pair)
+                groups[metric, compared_as(first)].append(pair)
     for metric in sorted(set(metrics) - {metric for metric, _ in groups}) if alive else ():
         first = alive[0][1].good[0]
         shared = [name for name in first.metrics or first.predicted if _comparable(alive[0], name)]
         raise BadInput(f"--metric {metric} is not one that a point has on both sides. {suggest(metric, shared)}")
-    tests = sum(len(pairs) + (len(pairs) > 1) for (_, kind), pairs in groups.items() if kind != "predictions")
+    tests = sum(len(pairs) + (len(pairs) > 1) for (_, kind), pairs in groups.items() if kind is not PREDICTED)
     compared = {id(now) for pairs in groups.values() for _, now in pairs}
     return Comparison(
         threshold=threshold,
         series=[_series(*key, pairs, threshold, noise, tests) for key, pairs in groups.items()],
-        began_to_fail=[pair for pair in found.pairs if _began_to_fail(*pair)],
-        recovered=[(old, now) for old, now in found.pairs if now.good and not old.good],
-        still_failing=[(old, now) for old, now in found.pairs if not old.good and not now.good],
+        began_to_fail=[pair for pair in matches.pairs if _began_to_fail(*pair)],
+        recovered=[(old, now) for old, now in matches.pairs if now.good and not old.good],
+        still_failing=[(old, now) for old, now in matches.pairs if not old.good and not now.good],
         uncompared=[pair for pair in alive if id(pair[1]) not in compared],
-        vanished=found.vanished,
-        appeared=found.appeared,
-        changes=_changes(found.pairs),
+        vanished=matches.vanished,
+        appeared=matches.appeared,
+        changes=_changes(matches.pairs),
     )
 
 
@@ -129,7 +126,7 @@ def _refuse_unknown(ignored: Sequence[str], results: Sequence[Result]) -> None:
             raise BadInput(f"--ignore {key} is not a key of these runs. {suggest(key, known)}")
 
 
-def _began_to_fail(old: Repeats, new: Repeats) -> bool:
+def _began_to_fail(old: Entry, new: Entry) -> bool:
     """Also where only some repeats fail, and none did before."""
     return bool(old.good) and (not new.good or (len(new.good) < len(new.results) and old.good == list(old.results)))
 
@@ -145,25 +142,25 @@ def _comparable(pair: Pair, metric: str) -> bool:
     return same_measure and all(_figure(result, metric) for result in results)
 
 
-def _series(metric: str, kind: str, pairs: list[Pair], threshold: float, assumed: float, tests: int) -> Series:
-    def level(point: Repeats) -> Level:
-        if kind == "predictions":
+def _series(metric: str, kind: FigureKind, pairs: list[Pair], threshold: float, assumed: float, tests: int) -> Series:
+    def level(point: Entry) -> Level:
+        if kind is PREDICTED:
             return Level(math.log(point.good[0].predicted[metric]))
         return Level.of(point.good, metric, assumed)
 
     levels = [(level(old), level(now)) for old, now in pairs]
     logs = [now.log_value - old.log_value for old, now in levels]
     noise = None
-    if kind != "predictions":
+    if kind is not PREDICTED:
         noise = Noise.of([one for both in levels for one in both], [log / math.sqrt(2) for log in logs], assumed)
     variances = [noise.variance(*both) if noise else 0.0 for both in levels]
 
     def judged(log_ratio: float, variance: float) -> tuple[Ratio, Verdict]:
         ratio = noise.ratio(log_ratio, variance, tests) if noise else Ratio(*[math.exp(log_ratio)] * 3)
-        return ratio, ratio.verdict(threshold, more_is_better=more_is_better(metric))
+        return ratio, ratio.verdict(threshold, higher_is_better=metric_of(metric).higher_is_better)
 
     rows = [
-        Row(*pair, old.value, now.value, *judged(log, variance))
+        Change(*pair, old.value, now.value, *judged(log, variance))
         for pair, (old, now), log, variance in zip(pairs, levels, logs, variances, strict=True)
     ]
     if len(rows) == 1:
@@ -171,7 +168,7 @@ def _series(metric: str, kind: str, pairs: list[Pair], threshold: float, assumed
     return Series(metric, kind, rows, noise, *judged(statistics.fmean(logs), sum(variances) / len(rows) ** 2))
 
 
-def failures(point: Repeats) -> str:
+def failures(point: Entry) -> str:
     """Such as `oom`, or `crashed in 1 of 3 runs`."""
     counts = Counter(filter(None, map(failure_of, point.results)))
     return ", ".join(counts) + f" in {counts.total()} of {len(point.results)} runs" * (len(point.results) > 1)
@@ -197,8 +194,8 @@ def _changes(pairs: Sequence[Pair]) -> dict[str, tuple[list[str], list[str]]]:
 
 def _circumstances(result: Result) -> dict[str, Any]:
     kernels = {key: value for key, value in result.method.items() if isinstance(value, str)}
-    found = flattened(result.environment) | kernels | flattened(result.spec)
-    return {key: value for key, value in found.items() if key not in _ALWAYS_DIFFERENT}
+    facts = flattened(result.environment) | kernels | flattened(result.spec) | knobs_off(result)
+    return {key: value for key, value in facts.items() if key not in _ALWAYS_DIFFERENT}
 
 
 def _text(value: Any) -> str:

@@ -1,18 +1,19 @@
 """Pairs the points of two folders by what they do."""
 
 import json
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from runner.comparing.entries import UNFINISHED, Entry, compared_as, entries_by, grouped
 from runner.core.errors import BadInput
+from runner.core.overrides import key_of
 from runner.core.result import Result
+from runner.core.spec import KNOBS
 from runner.core.sweep import SWEEP_FILE, Sweep, load_results
+from runner.engines.base import FIRST_KNOBS
 
-UNFINISHED = "It has no result that can be read."
 _METHOD = ("iters", "warmup", "budget_s", "time_limit_s", "seed", "profile", "launcher.chdir", "launcher.max_running")
 """Runs that differ only in these are repeats of one point."""
 _CIRCUMSTANCES = (
@@ -30,48 +31,23 @@ Settings = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Repeats:
-    """The runs of one point."""
-
-    results: Sequence[Result]
-
-    @cached_property
-    def settings(self) -> Settings:
-        return settings_of(self.results[0])
-
-    @cached_property
-    def good(self) -> list[Result]:
-        return [result for result in self.results if failure_of(result) is None]
-
-    @property
-    def overrides(self) -> list[str]:
-        return self.results[0].overrides
-
-
-@dataclass(frozen=True)
 class Matches:
-    pairs: list[tuple[Repeats, Repeats]]
-    vanished: list[Repeats]
-    appeared: list[Repeats]
-
-
-def failure_of(result: Result) -> str | None:
-    if result.status == "estimated":
-        return None if result.predicted.get("fits", True) else "predicted not to fit"
-    return None if result.status == "ok" else "unfinished" if result.reason == UNFINISHED else result.status
+    pairs: list[tuple[Entry, Entry]]
+    vanished: list[Entry]
+    appeared: list[Entry]
 
 
 def read_runs(folder: Path) -> list[Result]:
     """With a stand-in for each point that has no result, so that a sweep which broke off cannot pass for whole."""
     folder = folder.parent if folder.is_file() and folder.name == "result.json" else folder
-    found, faults = load_results(folder.absolute())
+    results, faults = load_results(folder.absolute())
     if (folder / SWEEP_FILE).exists():
         sweep = Sweep.open(folder)
-        missing = (point for number, point in enumerate(sweep.points) if sweep.point_folder(number) not in found)
-        runs = [*found.values(), *(point.ended("cancelled", UNFINISHED) for point in missing)]
+        missing = (point for number, point in enumerate(sweep.points) if sweep.point_folder(number) not in results)
+        runs = [*results.values(), *(point.ended("cancelled", UNFINISHED) for point in missing)]
     else:
-        runs = [] if faults else list(found.values())
-    if not (found and runs):
+        runs = [] if faults else list(results.values())
+    if not (results and runs):
         raise BadInput(faults[0] if faults else f"{folder} holds no results. Give the folder that was `out=`.")
     return runs
 
@@ -87,8 +63,23 @@ def flattened(values: Mapping[str, Any]) -> Settings:
     return flat
 
 
+def knobs_off(result: Result) -> Settings:
+    """A knob that the result was stored without is off, and so is a searched switch that is false.
+
+    What an imported log could have said, and did not, stays unknown.
+    """
+    unknown = FIRST_KNOBS if "imported_from" in result.environment else ()
+    return {
+        key: knob.off
+        for key, knob in KNOBS.items()
+        if (knob.tries and not knob.of(result.spec) if "." in key else key not in result.spec and key not in unknown)
+    }
+
+
 def settings_of(result: Result) -> Settings:
-    settings = {key: value for key, value in flattened(result.spec).items() if key not in _METHOD}
+    settings = {key: value for key, value in flattened(result.spec).items() if key not in _METHOD} | knobs_off(result)
+    # Those of a run are among its engine's options already.
+    settings["unmodelled"] = sorted(result.unmodelled) if "imported_from" in result.environment else []
     if result.status != "estimated":
         settings[_ROUTING] = bool(settings.get("arch.experts")) and _was_balanced(result, settings)
     return settings
@@ -101,52 +92,59 @@ def _was_balanced(result: Result, settings: Settings) -> bool:
     return settings.get(_ROUTING, False) is not False  # it failed too early to say, and null is the default
 
 
-def kind_of(result: Result) -> str:
-    """Runs of different kinds are never compared."""
-    engine = result.spec.get("engine")
-    if isinstance(engine, dict) and engine.get("name") == "estimator":
-        return "predictions"
-    return "CPU runs" if result.spec.get("device") == "cpu" else "GPU runs"
-
-
 def is_under(key: str, names: Sequence[str]) -> bool:
     return key in names or key.partition(".")[0] in names
 
 
 def match(base: Sequence[Result], new: Sequence[Result], ignored: Sequence[str] = ()) -> Matches:
-    sides = [[(result, settings_of(result)) for result in side if result.status != "invalid"] for side in (base, new)]
-    known = [{key for _, settings in side for key in settings} for side in sides]
+    sides = [[result for result in side if result.status != "invalid"] for side in (base, new)]
+    settings = {id(result): settings_of(result) for side in sides for result in side}
+    known = [{key for result in side for key in settings[id(result)]} for side in sides]
     every = sorted(key for key in known[0] | known[1] if not is_under(key, ignored))
-    # A key that one side lacks altogether is one that its version of Meshrunner, or its engine, did not have.
-    work = [key for key in every if key in known[0] & known[1] and not is_under(key, _CIRCUMSTANCES)]
+    shared = (known[0] & known[1]) | _asked_for([*sides[0], *sides[1]], every)
+    work = [key for key in every if key in shared and not is_under(key, _CIRCUMSTANCES)]
     circumstances = [key for key in every if key not in work]
-    alike: dict[str, tuple[list[tuple[Result, Settings]], ...]] = defaultdict(lambda: ([], []))
-    for index, side in enumerate(sides):
-        for result, settings in side:
-            # A prediction is about its hardware, where a measurement only happened to be made on it.
-            about = ["hardware.name"] * (result.status == "estimated" and "hardware.name" in every)
-            alike[kind_of(result) + _key(settings, [*work, *about])][index].append((result, settings))
-    found = Matches([], [], [])
-    for both in alike.values():
-        telling = [key for key in circumstances if any(_varies(side, key) for side in both)]
-        old, now = (_by_key((_key(settings, telling), result) for result, settings in side) for side in both)
-        found.pairs.extend((old[key], now[key]) for key in old if key in now)
-        found.vanished.extend(old[key] for key in old if key not in now)
-        found.appeared.extend(now[key] for key in now if key not in old)
-    return _with_invalid(found, base, new)
+
+    def work_of(result: Result) -> str:
+        # A prediction is about its hardware, where a measurement only happened to be made on it.
+        about = ["hardware.name"] * (result.status == "estimated" and "hardware.name" in every)
+        return compared_as(result).key + _key(settings[id(result)], [*work, *about])
+
+    def points(results: Sequence[Result], keys: Sequence[str]) -> dict[str, Entry]:
+        return entries_by(results, lambda result: _key(settings[id(result)], keys))
+
+    by_work, matches = [grouped(side, work_of) for side in sides], Matches([], [], [])
+    for job in by_work[0] | by_work[1]:
+        both = [side.get(job, []) for side in by_work]
+        repeated = [[settings[id(result)] for result in side] for side in both if len(side) > 1]
+        telling = [key for key in circumstances if any(_varies(side, key) for side in repeated)]
+        old, now = (points(side, telling) for side in both)
+        matches.pairs.extend((old[key], now[key]) for key in old if key in now)
+        matches.vanished.extend(old[key] for key in old if key not in now)
+        matches.appeared.extend(now[key] for key in now if key not in old)
+    return _with_invalid(matches, base, new)
 
 
-def _with_invalid(found: Matches, base: Sequence[Result], new: Sequence[Result]) -> Matches:
-    """An invalid point has no resolved spec, so it is known by the words that asked for it."""
-    old, now = (_by_key((_words(one), one) for one in side if one.status == "invalid") for side in (base, new))
-    pairs, vanished, appeared = list(found.pairs), [], []
-    for point in found.vanished:
-        if other := now.pop(_words(point.results[0]), None):
+def _asked_for(results: Iterable[Result], keys: Iterable[str]) -> set[str]:
+    """The keys that count even where one side lacks them: the parts of a knob, and the switches that were typed.
+
+    Any other such key is an option that one side's version of Meshrunner, or its engine, did not have.
+    """
+    typed = {key_of(override) for result in results for override in result.overrides} & KNOBS.keys()
+    return {key for key in keys if key in typed or ("." in key and key.split(".")[0] in KNOBS)}
+
+
+def _with_invalid(matches: Matches, base: Sequence[Result], new: Sequence[Result]) -> Matches:
+    """An invalid point has no resolved spec, so it is known by its overrides."""
+    old, now = (entries_by((run for run in side if run.status == "invalid"), _overrides) for side in (base, new))
+    pairs, vanished, appeared = list(matches.pairs), [], []
+    for point in matches.vanished:
+        if other := now.pop(_overrides(point.first), None):
             pairs.append((point, other))
         else:
             vanished.append(point)
-    for point in found.appeared:
-        if other := old.pop(_words(point.results[0]), None):
+    for point in matches.appeared:
+        if other := old.pop(_overrides(point.first), None):
             pairs.append((other, point))
         else:
             appeared.append(point)
@@ -154,7 +152,7 @@ def _with_invalid(found: Matches, base: Sequence[Result], new: Sequence[Result])
     return Matches(pairs, [*vanished, *old.values()], [*appeared, *now.values()])
 
 
-def _words(result: Result) -> str:
+def _overrides(result: Result) -> str:
     return json.dumps(sorted(result.overrides))
 
 
@@ -169,34 +167,27 @@ def _without_nulls(value: Any) -> Any:
     return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
 
 
-def _varies(side: Sequence[tuple[Result, Settings]], key: str) -> bool:
-    return len(side) > 1 and any(settings.get(key) != side[0][1].get(key) for _, settings in side)
-
-
-def _by_key(keyed: Iterable[tuple[str, Result]]) -> dict[str, Repeats]:
-    groups = defaultdict(list)
-    for key, result in keyed:
-        groups[key].append(result)
-    return {key: Repeats(results) for key, results in groups.items()}
+def _varies(side: Sequence[Settings], key: str) -> bool:
+    return any(settings.get(key) != side[0].get(key) for settings in side)
 
 
 def why_unmatched(base: Sequence[Result], new: Sequence[Result]) -> str:
     """For two folders with no point in common."""
-    kinds = [sorted({kind_of(one) for one in side if one.status != "invalid"}) for side in (base, new)]
-    if not set(kinds[0]) & set(kinds[1]):
-        old, now = (" and ".join(side) or "only invalid points" for side in kinds)
-        return f"BASE holds {old} and NEW holds {now}, which are never compared. Run both in the same way."
-    first = next(one for one in new if one.status != "invalid" and kind_of(one) in kinds[0])
-    own = settings_of(first)
+    old, now = (grouped((run for run in side if run.status != "invalid"), compared_as) for side in (base, new))
+    if not (kind := next((kind for kind in now if kind in old), None)):
+        held = [" and ".join(sorted(kind.plural for kind in side)) or "only invalid points" for side in (old, now)]
+        return f"BASE holds {held[0]} and NEW holds {held[1]}, which are never compared. Run both in the same way."
+    first = now[kind][0]
+    ours = settings_of(first)
 
     def differences(result: Result) -> dict[str, str]:
-        other = settings_of(result)
-        keys = [key for key in own if key in other and _key(own, [key]) != _key(other, [key])]
+        theirs = settings_of(result)
+        counted = (ours.keys() & theirs.keys()) | _asked_for([first, result], ours | theirs)
+        keys = [key for key in ours | theirs if key in counted and _key(ours, [key]) != _key(theirs, [key])]
         keys = [key for key in keys if not is_under(key, _CIRCUMSTANCES)] or keys
-        return {key: f"{key} ({other[key]!s:.40} and {own[key]!s:.40})" for key in keys}
+        return {key: f"{key} ({theirs.get(key)!s:.40} and {ours.get(key)!s:.40})" for key in keys}
 
-    candidates = (one for one in base if one.status != "invalid" and kind_of(one) == kind_of(first))
-    nearest = min(map(differences, candidates), key=len)
+    nearest = min(map(differences, old[kind]), key=len)
     groups = [key.partition(".")[0] for key in nearest]
     names = dict.fromkeys(group if groups.count(group) > 2 else key for key, group in zip(nearest, groups, strict=True))
     return (

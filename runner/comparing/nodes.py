@@ -7,14 +7,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from runner.comparing.matching import Repeats, is_under, settings_of
+from runner.comparing.entries import Entry, entries_by
+from runner.comparing.matching import is_under, settings_of
 from runner.comparing.noise import ASSUMED_NOISE, THRESHOLD, Level, Noise, Ratio, Verdict
 from runner.core.result import Result
 from runner.core.statistics import percentile
 
 
 @dataclass(frozen=True)
-class Node:
+class NodeTime:
     name: str
     time_s: float
     ratio: Ratio
@@ -27,7 +28,7 @@ class Peers:
     """Nodes with the same kind of device, which did the same work."""
 
     example: Result
-    nodes: list[Node]
+    nodes: list[NodeTime]
     """The slowest first."""
     noise: Noise
 
@@ -35,7 +36,7 @@ class Peers:
 @dataclass(frozen=True)
 class NodeCheck:
     peers: list[Peers]
-    failed: dict[str, Repeats]
+    failed: dict[str, Entry]
     """Nodes on which a run failed or could not be started, with that point's runs."""
     alone: list[str]
     """Nodes that have no peer to be compared with."""
@@ -49,18 +50,13 @@ def node_of(result: Result) -> str | None:
 
 def check_nodes(results: Iterable[Result]) -> NodeCheck | None:
     """None unless the runs were sent to different nodes."""
-    placed = [(node, result) for result in results if result.status != "estimated" and (node := node_of(result))]
-    if len({node for node, _ in placed}) < 2:
+    placed = [result for result in results if result.status != "estimated" and node_of(result)]
+    if len(set(map(node_of, placed))) < 2:
         return None
-    runs: dict[tuple[str, str], list[Result]] = defaultdict(list)
-    for node, result in placed:
-        work = {key: value for key, value in settings_of(result).items() if not is_under(key, ("launcher", "hardware"))}
-        runs[json.dumps(work, sort_keys=True), node].append(result)
     groups: dict[tuple[str, str], dict[str, list[Result]]] = defaultdict(dict)
     failed = {}
-    for (work_key, node), own in runs.items():
-        point = Repeats(own)
-        if len(point.good) < len(own):
+    for (work_key, node), point in entries_by(placed, _work_and_node).items():
+        if len(point.good) < len(point.results):
             failed[node] = point
         if timed := [result for result in point.good if result.metrics.get(result.time_key, 0) > 0]:
             groups[work_key, _device(timed[0])][node] = timed
@@ -70,13 +66,18 @@ def check_nodes(results: Iterable[Result]) -> NodeCheck | None:
     return NodeCheck(peers, failed, sorted({node for group in groups.values() for node in group} - compared))
 
 
+def _work_and_node(result: Result) -> tuple[str, str]:
+    work = {key: value for key, value in settings_of(result).items() if not is_under(key, ("launcher", "hardware"))}
+    return json.dumps(work, sort_keys=True), str(node_of(result))
+
+
 def _device(result: Result) -> str:
     return str(result.environment.get("processor" if result.spec.get("device") == "cpu" else "device_name"))
 
 
 def _peers(runs: Mapping[str, list[Result]], tests: int) -> Peers:
     example = next(iter(runs.values()))[0]
-    levels = {node: Level.of(own, example.time_key, ASSUMED_NOISE) for node, own in runs.items()}
+    levels = {node: Level.of(repeats, example.time_key, ASSUMED_NOISE) for node, repeats in runs.items()}
     noise = Noise.of(list(levels.values()), [level.log_value for level in levels.values()], ASSUMED_NOISE)
     ordered = sorted(levels, key=lambda node: levels[node].log_value)
     logs = [levels[node].log_value for node in ordered]
@@ -88,5 +89,5 @@ def _peers(runs: Mapping[str, list[Result]], tests: int) -> Peers:
     for place, node in enumerate(ordered):
         usual = Level(percentile(logs[:place] + logs[place + 1 :], 50), runs_behind, step_variance=usual_step_variance)
         ratio = noise.ratio(levels[node].log_value - usual.log_value, noise.variance(usual, levels[node]), tests)
-        nodes.append(Node(node, levels[node].value, ratio, ratio.verdict(THRESHOLD)))
+        nodes.append(NodeTime(node, levels[node].value, ratio, ratio.verdict(THRESHOLD)))
     return Peers(example, nodes[::-1], noise)

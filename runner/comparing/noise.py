@@ -35,7 +35,7 @@ _FEWEST_STEPS = 6
 _LEFT_BY_CLIPPING = 0.68  # of a normal variance, at its 10th and 90th percentiles
 _WILD = 4**2
 
-Verdict = Literal["worse", "better", "unclear", "same"]
+Verdict = Literal["worse", "better", "unclear", "changed", "same"]
 
 
 @dataclass(frozen=True)
@@ -142,9 +142,14 @@ class Ratio:
     low: float
     high: float
 
-    def verdict(self, threshold: float, *, more_is_better: bool = False) -> Verdict:
-        """`unclear` is worse by more than the threshold, but not by more than the noise."""
-        cost = Ratio(1 / self.value, 1 / self.high, 1 / self.low) if more_is_better else self
+    def verdict(self, threshold: float, *, higher_is_better: bool | None = False) -> Verdict:
+        """`unclear` is worse by more than the threshold, but not by more than the noise.
+
+        A figure that has no better direction is only ever `changed` or the `same`.
+        """
+        if higher_is_better is None:
+            return "changed" if self.verdict(threshold) in ("worse", "better") else "same"
+        cost = Ratio(1 / self.value, 1 / self.high, 1 / self.low) if higher_is_better else self
         if cost.value > 1 + threshold:
             return "worse" if cost.low > 1 else "unclear"
         return "better" if cost.value < 1 / (1 + threshold) and cost.high < 1 else "same"

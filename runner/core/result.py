@@ -6,7 +6,7 @@ from pydantic import Field
 
 from runner.core.record import Record
 from runner.core.secrets import blanked_override, scrub, without_secrets
-from runner.core.workloads import WORKLOADS
+from runner.core.workloads import WORKLOADS, Workload
 
 FORMAT = 1
 Status = Literal["ok", "estimated", "invalid", "pruned", "oom", "timeout", "diverged", "cancelled", "crashed"]
@@ -39,7 +39,7 @@ class Result(Measurement):
     status: Status
     reason: str | None = None
     overrides: list[str] = Field(default_factory=list)
-    """The words that ask for this run alone."""
+    """They ask for this run alone."""
     spec: dict[str, Any] = Field(default_factory=dict)
     """A dumped RunSpec; for an invalid point, what was asked for."""
     repeat: int = 0
@@ -49,16 +49,26 @@ class Result(Measurement):
     """Predicted / measured - 1, where the run was on the hardware that the prediction is for."""
 
     @property
+    def workload(self) -> Workload:
+        """Training, for an invalid point that names none."""
+        return WORKLOADS.get(str(self.spec.get("workload")), WORKLOADS["train"])
+
+    @property
     def time_key(self) -> str:
         """The name of the time by which runs of this workload are ranked."""
-        return WORKLOADS.get(str(self.spec.get("workload")), WORKLOADS["train"]).time_metric
+        return self.workload.time_metric
+
+    @property
+    def unmodelled(self) -> list[str]:
+        """The settings that changed the job in a way that the spec does not describe. It then has no prediction."""
+        return [scrub(str(setting)) for setting in self.method.get("unmodelled") or ()]
 
     def shown(self) -> "Result":
         """For a page, a table or W&B. An earlier release may have stored a secret that would now be refused."""
-        words = list(map(blanked_override, self.overrides))
-        own = {key: without_secrets(self.spec[key]) for key in ("engine", "env", "launcher") if key in self.spec}
-        told = {"overrides": words, "spec": self.spec | own, "reason": self.reason and scrub(self.reason)}
-        return self if all(getattr(self, key) == value for key, value in told.items()) else self.model_copy(update=told)
+        groups = {key: without_secrets(self.spec[key]) for key in ("engine", "env", "launcher") if key in self.spec}
+        safe = {"spec": self.spec | groups, "reason": self.reason and scrub(self.reason)}
+        changed: dict[str, Any] = safe | {"overrides": list(map(blanked_override, self.overrides))}
+        return self if all(getattr(self, key) == changed[key] for key in changed) else self.model_copy(update=changed)
 
     def errors_of_prediction(self) -> dict[str, float]:
         """What goes in `prediction_error`. Memory counts only where both sides have the same kind."""

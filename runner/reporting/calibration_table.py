@@ -3,9 +3,10 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from runner.calibration.calibrate import Calibrated, Outlier
+from runner.calibration.calibrate import Calibrated, Moved, Outlier
 from runner.estimate.constants import definitions
-from runner.reporting.console import console, printable, quantity, table
+from runner.reporting.console import console, printable, quantity
+from runner.reporting.table import Column, Table
 
 MOST_LINES = 8
 STRAY = 1.2
@@ -20,60 +21,75 @@ def skipped_lines(skipped: Mapping[str, Sequence[str]]) -> list[str]:
     return lines[:MOST_LINES] + [f"  There are {len(lines) - MOST_LINES} more reasons."] * (len(lines) > MOST_LINES)
 
 
-def show_calibration(found: Calibrated, skipped: Mapping[str, Sequence[str]]) -> None:
-    count, hardware = len(found.evidence), ", ".join(found.calibration.hardware)
+def show_calibration(fitted: Calibrated, skipped: Mapping[str, Sequence[str]]) -> None:
+    count, hardware = len(fitted.evidence), ", ".join(fitted.calibration.hardware)
     console.print(printable(f"Fitted to {count} run{'s' * (count != 1)} on {hardware}"), style="bold")
     if skipped:
         console.print("\n".join(["Left out:", *skipped_lines(skipped)]))
-    _show_errors(found)
-    _show_constants(found)
-    if outliers := found.outliers:
+    _show_errors(fitted)
+    _show_constants(fitted)
+    if outliers := fitted.outliers:
         console.print("\nOutliers, which the fit all but ignores. Check their rows, or run them again:", style="yellow")
-        for one in outliers[:MOST_LINES]:
-            console.print(printable(f"  {one.evidence.name}: {_how_far(one)}"))
+        for outlier in outliers[:MOST_LINES]:
+            console.print(printable(f"  {outlier.evidence.name}: {_how_far(outlier)}"))
         if len(outliers) > MOST_LINES:
             console.print(f"  There are {len(outliers) - MOST_LINES} more.")
 
 
-def _show_errors(found: Calibrated) -> None:
-    rows = table("median error", "runs", "before", "after, cross-validated", "after, on the fitted runs")
-    for name, check in found.checks.items():
-        after = "-" if check.after is None else f"{check.after:.1%}"
-        rows.add_row(name, str(check.runs), f"{check.before:.1%}", after, f"{check.fitted:.1%}")
-    if found.checks:
+def _show_errors(fitted: Calibrated) -> None:
+    checks = fitted.checks
+    columns: list[Column[str]] = [
+        Column("median error", str, left=True),
+        Column("runs", lambda name: checks[name].runs),
+        Column("before", lambda name: f"{checks[name].before:.1%}"),
+        Column("after, cross-validated", lambda name: "-" if (after := checks[name].after) is None else f"{after:.1%}"),
+        Column("after, on the fitted runs", lambda name: f"{checks[name].fitted:.1%}"),
+    ]
+    if checks:
         console.print()
-        console.print(rows)
-    if any(check.after is None for check in found.checks.values()):
+        Table(columns, list(checks)).show()
+    if any(check.after is None for check in fitted.checks.values()):
         console.print("Cross-validation needs runs of two layouts.", style="dim")
-    if worse := [name for name, check in found.checks.items() if (check.after or 0) > check.before + 0.01]:
+    if worse := [name for name, check in fitted.checks.items() if (check.after or 0) > check.before + 0.01]:
         console.print(
             f"These runs do not predict one another's {' or '.join(worse)} better than before. "
-            "Add runs, or calibrate unlike software apart.",
+            "Add runs, or use one calibration file for each framework.",
             style="yellow",
         )
-    runs, known, learnt = found.ooms_foreseen
+    runs, known, learnt = fitted.ooms_foreseen
     if runs:
         console.print(f"Out of memory: {runs}. Predicted not to fit: {known} before, {learnt} after.")
 
 
-def _show_constants(found: Calibrated) -> None:
-    rows, strayed = table("constant", "before", "after", "90% interval"), []
-    for one in found.moved[:MOST_LINES]:
-        factor = math.exp(1.645 * one.doubt)
-        interval = f"{one.after / factor:.3g} to {one.after * factor:.3g}"
-        rows.add_row(one.name, f"{one.before:.3g}", f"{one.after:.3g}", interval)
-        low, high = definitions()[one.name].bounds
-        room = STRAY if low < high else STRAY**3
-        if not low / room <= one.after <= high * room:
-            strayed.append(one.name)
+def _show_constants(fitted: Calibrated) -> None:
+    columns: list[Column[Moved]] = [
+        Column("constant", lambda constant: constant.name, left=True),
+        Column("before", lambda constant: constant.before, "{:.3g}".format),
+        Column("after", lambda constant: constant.after, "{:.3g}".format),
+        Column("90% interval", _interval),
+    ]
+    moved = fitted.moved[:MOST_LINES]
     console.print()
-    console.print(rows if rows.row_count else "No constant moved far.")
-    if strayed and found.calibration.hardware != ("cpu",):
+    console.print(Table(columns, moved).for_terminal() if moved else "No constant moved far.")
+    strayed = [constant.name for constant in moved if _has_strayed(constant)]
+    if strayed and fitted.calibration.hardware != ("cpu",):
         console.print(
             f"Outside what sound hardware shows: {', '.join(strayed)}. The preset or the rows may not describe "
             "what ran; check their figures, such as the network's bandwidth.",
             style="yellow",
         )
+
+
+def _interval(constant: Moved) -> str:
+    _, _, after, sigma = constant
+    factor = math.exp(1.645 * sigma)
+    return f"{after / factor:.3g} to {after * factor:.3g}"
+
+
+def _has_strayed(constant: Moved) -> bool:
+    low, high = definitions()[constant.name].bounds
+    room = STRAY if low < high else STRAY**3
+    return not low / room <= constant.after <= high * room
 
 
 def _how_far(outlier: Outlier) -> str:

@@ -1,36 +1,37 @@
 """A comparison, for the terminal and as Markdown."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from operator import attrgetter, itemgetter
+from typing import Any, NamedTuple
 
 from rich.text import Text
 
-from runner.comparing.comparison import Comparison, Row, Series, failures, more_is_better
-from runner.comparing.matching import Repeats, failure_of
+from runner.comparing.comparison import Change, Comparison, Series, failures
+from runner.comparing.entries import Entry, failure_of
 from runner.comparing.noise import Noise, Ratio, Verdict
-from runner.reporting.console import console, labels, printable, quantity, table
-from runner.reporting.markup import escaped, markdown_table
+from runner.core.metrics import metric_of
+from runner.reporting.columns import MEMORY
+from runner.reporting.console import console, labels, quantity
+from runner.reporting.heading import unmodelled_words
+from runner.reporting.table import Column, Table
 
 MOST_ROWS = 40
-VERDICT_STYLES = {"worse": "bold red", "unclear": "yellow", "better": "green", "same": "dim"}
-_SHOWN_FIRST = ("worse", "unclear", "better", "same")
-_KINDS = {
-    "CPU runs": "measured on the CPU, not on GPUs",
-    "GPU runs": "measured",
-    "predictions": "predicted, not measured",
-}
+VERDICT_STYLES = {"worse": "bold red", "unclear": "yellow", "better": "green", "changed": "", "same": ""}
+"""In the order in which they are shown."""
+_BEGAN_TO_FAIL = "began to fail"
 
 
-@dataclass(frozen=True)
-class _Section:
-    title: str
-    headings: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    left: int
-    """How many columns hold words."""
-    notes: Sequence[str] = ()
-    styles: Sequence[str] = field(default_factory=list)
+class _Line(NamedTuple):
+    """Of one point, or of all together."""
+
+    name: str
+    ratio: Ratio
+    verdict: Verdict
+    base: float | None = None
+    new: float | None = None
+    memory_ratio: float | None = None
 
 
 def interval(ratio: Ratio) -> str:
@@ -49,10 +50,10 @@ def noise_note(noise: Noise, over: str) -> str:
 def conclusion(comparison: Comparison) -> str:
     limit = f"{comparison.threshold * 100:g}%"
     faults = [
-        f"{_points(count)} {told}"
-        for count, told in (
+        f"{_points(count)} {fate}"
+        for count, fate in (
             (comparison.count("worse"), f"got worse by more than {limit} and more than the noise"),
-            (len(comparison.began_to_fail), "began to fail"),
+            (len(comparison.began_to_fail), _BEGAN_TO_FAIL),
         )
         if count
     ]
@@ -74,25 +75,34 @@ def _points(count: int) -> str:
     return f"{count} point{'s' * (count != 1)}"
 
 
-def _sections(comparison: Comparison) -> Iterator[_Section]:
+def _tables(comparison: Comparison) -> Iterator[Table[Any]]:
     fates = list(_fates(comparison))
     points = [row.new for series in comparison.series for row in series.rows] + [point for point, *_ in fates]
-    names = dict(zip(map(id, points), labels([point.overrides for point in points]), strict=True))
+    names = dict(zip(points, labels([point.overrides for point in points]), strict=True))
     for series in comparison.series:
         yield _ratios(series, names)
     if fates:
-        rows = [(names[id(point)], fate, detail) for point, fate, detail in fates[:MOST_ROWS]]
-        styles = [VERDICT_STYLES["worse"] * (fate == "began to fail") for _, fate, _ in rows]
+        rows = [(names[point], fate, detail) for point, fate, detail in fates[:MOST_ROWS]]
         notes = [f"And {len(fates) - MOST_ROWS} more."] * (len(fates) > MOST_ROWS)
-        yield _Section("Other points", ("point", "", "detail"), rows, 3, notes, styles)
+        yield Table(
+            _word_columns("point", "", "detail"),
+            rows,
+            "Other points",
+            notes,
+            lambda row: VERDICT_STYLES["worse"] * (row[1] == _BEGAN_TO_FAIL),
+        )
     if changes := [(key, _values(old), _values(new)) for key, (old, new) in comparison.changes.items()]:
-        yield _Section("What else changed", ("", "base", "new"), changes, 3)
+        yield Table(_word_columns("", "base", "new"), changes, "What else changed")
 
 
-def _fates(comparison: Comparison) -> Iterator[tuple[Repeats, str, str]]:
+def _word_columns(*titles: str) -> list[Column[Sequence[str]]]:
+    return [Column(title, itemgetter(index), left=True) for index, title in enumerate(titles)]
+
+
+def _fates(comparison: Comparison) -> Iterator[tuple[Entry, str, str]]:
     for _, new in comparison.began_to_fail:
         reason = next(result.reason or "" for result in new.results if failure_of(result)).partition("\n")[0]
-        yield new, "began to fail", f"{failures(new)}{f': {reason:.120}' * bool(reason)}"
+        yield new, _BEGAN_TO_FAIL, f"{failures(new)}{f': {reason:.120}' * bool(reason)}"
     yield from ((new, "not compared", "one side lacks the metric") for _, new in comparison.uncompared)
     yield from ((point, "vanished", "only in BASE") for point in comparison.vanished)
     for point in comparison.appeared:
@@ -105,62 +115,49 @@ def _values(values: Sequence[str]) -> str:
     return ", ".join(f"{value:.60}" for value in values[:3]) + f" and {len(values) - 3} more" * (len(values) > 3)
 
 
-def _ratios(series: Series, names: dict[int, str]) -> _Section:
-    metric, worst = series.metric, -1 if more_is_better(series.metric) else 1
+def _ratios(series: Series, names: Mapping[Entry, str]) -> Table[_Line]:
+    metric = metric_of(series.metric)
 
-    def order(row: Row) -> tuple[int, float]:
-        change = math.log(row.ratio.value)
-        return _SHOWN_FIRST.index(row.verdict), -abs(change) if row.verdict == "better" else -worst * change
+    def order(row: Change) -> tuple[int, float]:
+        change, worst = math.log(row.ratio.value), -1 if metric.higher_is_better else 1
+        size = abs(change) if row.verdict in ("better", "changed") else worst * change
+        return list(VERDICT_STYLES).index(row.verdict), -size
 
-    def judgement(ratio: Ratio, verdict: Verdict) -> list[str]:
-        return [f"{ratio.value:.3f}", *[interval(ratio)] * bool(series.noise), verdict]
+    def line(row: Change) -> _Line:
+        runs = len(row.base.good), len(row.new.good)
+        name = names[row.new] + f" ({runs[0]} and {runs[1]} runs)" * (runs != (1, 1))
+        return _Line(name, row.ratio, row.verdict, row.old_value, row.new_value, row.memory_ratio)
 
     shown = sorted(series.rows, key=order)[:MOST_ROWS]
-    memory = metric != "peak_memory_gib" and any(abs((row.memory_ratio or 1) - 1) >= 0.01 for row in shown)
-    rows, verdicts = [], [row.verdict for row in shown]
-    for row in shown:
-        runs = len(row.base.good), len(row.new.good)
-        rows.append(
-            [
-                names[id(row.new)] + f" ({runs[0]} and {runs[1]} runs)" * (runs != (1, 1)),
-                quantity(metric, row.old_value),
-                quantity(metric, row.new_value),
-                *judgement(row.ratio, row.verdict),
-                *[f"{row.memory_ratio - 1:+.1%}" if row.memory_ratio else ""] * memory,
-            ]
-        )
+    lines = list(map(line, shown))
     if series.overall and series.overall_verdict:
-        together = judgement(series.overall, series.overall_verdict)
-        rows.append([f"all {len(series.rows)} (geometric mean)", "", "", *together, *[""] * memory])
-        verdicts.append(series.overall_verdict)
-    headings = ["point", "base", "new", "new / base", *["95% interval"] * bool(series.noise), "", *["memory"] * memory]
+        lines.append(_Line(f"all {len(series.rows)} (geometric mean)", series.overall, series.overall_verdict))
+    columns: list[Column[_Line]] = [
+        Column("point", lambda line: line.name, left=True),
+        *(Column(side, attrgetter(side), partial(quantity, metric.name)) for side in ("base", "new")),
+        Column("new / base", lambda line: line.ratio.value, "{:.3f}".format),
+        Column("95% interval", lambda line: series.noise and line.ratio, interval, optional=True),
+        Column("", lambda line: line.verdict),
+    ]
+    if metric.name != MEMORY and any(abs((row.memory_ratio or 1) - 1) >= 0.01 for row in shown):
+        columns.append(Column(metric_of(MEMORY).label, attrgetter("memory_ratio"), lambda ratio: f"{ratio - 1:+.1%}"))
     notes = [f"{len(series.rows) - len(shown)} more points are not shown."] * (len(shown) < len(series.rows))
     notes += [noise_note(series.noise, "points")] if series.noise else []
-    styles = [VERDICT_STYLES[verdict] * (verdict != "same") for verdict in verdicts]
-    return _Section(f"{metric}, {_KINDS[series.kind]}", headings, rows, 1, notes, styles)
+    if metric.higher_is_better is None:
+        notes.append(
+            f"Neither a higher nor a lower {metric.label} is known to be better, so no change is a regression."
+        )
+    notes += [f"{names[row.new]}: {note}" for row in shown if (note := unmodelled_words(row.new.good[0]))]
+    title = f"{metric.label}, {series.kind.words[0].lower()}{series.kind.words[1:]}"
+    return Table(columns, lines, title, notes, lambda line: VERDICT_STYLES[line.verdict])
 
 
 def show_comparison(comparison: Comparison) -> None:
-    for section in _sections(comparison):
-        rows = table(*section.headings, left=section.left)
-        for number, row in enumerate(section.rows):
-            rows.add_row(*map(printable, row), style=section.styles[number] if section.styles else None)
-        console.print(printable(section.title), style="bold")
-        console.print(rows)
-        for note in section.notes:
-            console.print(note, style="dim")
+    for table in _tables(comparison):
+        table.show()
         console.print()
     console.print(Text(conclusion(comparison), "bold red" if comparison.regressed else "bold"))
 
 
 def comparison_markdown(comparison: Comparison) -> str:
-    blocks = [f"**{conclusion(comparison)}**"]
-    for section in _sections(comparison):
-        rule = [":--" if index < section.left else "--:" for index in range(len(section.headings))]
-        lines = [section.headings, rule, *([_as_text(cell) for cell in row] for row in section.rows)]
-        blocks += [f"### {_as_text(section.title)}", markdown_table(lines), *section.notes]
-    return "\n\n".join(blocks) + "\n"
-
-
-def _as_text(cell: str) -> str:
-    return escaped(printable(cell))
+    return "\n\n".join([f"**{conclusion(comparison)}**", *(table.markdown() for table in _tables(comparison))]) + "\n"

@@ -4,12 +4,12 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
+
+from runner.core.metrics import metric_of
 
 # Users' text is never markup, and a path is never broken to fit a log file's assumed width.
 console = Console(
@@ -22,14 +22,6 @@ console = Console(
 
 _STATUS_STYLES = {"ok": "green", "estimated": "cyan", "running": "blue", "queued": "dim", "not started": "dim"}
 _STATUS_STYLES |= dict.fromkeys(("invalid", "pruned", "oom", "cancelled"), "yellow")
-
-
-def table(*headings: str, left: int = 1) -> Table:
-    """The first `left` columns hold words, and the rest figures."""
-    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, show_header=any(headings), collapse_padding=True)
-    for index, heading in enumerate(headings):
-        made.add_column(heading, justify="left" if index < left else "right", overflow="fold")
-    return made
 
 
 def figure(value: float) -> str:
@@ -53,39 +45,47 @@ def count(value: float) -> str:
     )
 
 
+_WRITTEN: dict[str, Callable[[float], str]] = {
+    "s": seconds,
+    "ms": lambda value: seconds(value / 1000),
+    "gib": gibibytes,
+    "share": "{:.1%}".format,
+    "exact": "{:.6g}".format,
+}
+
+
 def quantity(name: str, value: float) -> str:
-    """A metric, in the unit that its name carries."""
-    if name.endswith("_gib"):
-        return gibibytes(value)
-    if name.endswith("_s") and not name.endswith("_per_s"):
-        return seconds(value)
-    if name == "mfu" or name.endswith("_share"):
-        return f"{value:.1%}"
-    return (
-        f"{value:.6g}" if name.endswith(("loss", "grad_norm")) else f"{value:,.0f}" if value % 1 == 0 else figure(value)
-    )
+    """A metric, in its unit."""
+    if written := _WRITTEN.get(metric_of(name).unit):
+        return written(value)
+    return f"{value:,.0f}" if value % 1 == 0 else figure(value)
 
 
-def status_text(status: str) -> Text:
-    return Text(status, _STATUS_STYLES.get(status, "red"))
+def span(name: str, ends: Sequence[float]) -> str:
+    """An interval of a metric."""
+    return " to ".join(quantity(name, end) for end in ends)
+
+
+def status_style(status: str) -> str:
+    return _STATUS_STYLES.get(status, "red")
 
 
 def outcome(status: str, reason: str, name: str = "") -> Text:
     """How a point ended, as `oom tp=2: ...`."""
-    return Text.assemble(status_text(status), printable(f"{f' {name}' * bool(name)}: {reason}"))
+    return Text.assemble((status, status_style(status)), printable(f"{f' {name}' * bool(name)}: {reason}"))
 
 
-def command(words: Sequence[str]) -> str:
+def command(argv: Sequence[str]) -> str:
     """As it can be pasted into a shell."""
-    return printable(shlex.join(["python", "-m", "runner", *words]))
+    return printable(shlex.join(["python", "-m", "runner", *argv]))
 
 
 def labels(overrides: Sequence[Sequence[str]]) -> list[str]:
-    """For each point, the words that not all points have."""
+    """For each point, the overrides that not all points have."""
     shared = set.intersection(*map(set, overrides)) if len(set(map(tuple, overrides))) > 1 else set()
-    return [printable(" ".join(word for word in own if word not in shared)) or "(defaults)" for own in overrides]
+    return [printable(" ".join(word for word in point if word not in shared)) or "(defaults)" for point in overrides]
 
 
 def printable(text: str) -> str:
     """Without the escape sequences that a log or a name may hold."""
-    return re.sub(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]", "", text)
+    return text if text.isprintable() else re.sub(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]", "", text)

@@ -1,66 +1,66 @@
 """What a sweep would ask for."""
 
+from typing import NamedTuple
+
 from runner.core.point import Point
-from runner.core.spec import RunSpec
 from runner.core.sweep import Sweep
-from runner.launch.base import Launcher
+from runner.core.workloads import WORKLOADS
+from runner.launch.base import Allocation, Launcher
 from runner.launch.duration import expected_s
-from runner.reporting.console import (
-    command,
-    console,
-    figure,
-    gibibytes,
-    labels,
-    outcome,
-    seconds,
-    table,
-)
+from runner.reporting.columns import MEMORY
+from runner.reporting.console import command, console, figure, gibibytes, labels, outcome, seconds
+from runner.reporting.table import Column, Table
 
 MOST_ROWS = 100
 
 
+class _Ask(NamedTuple):
+    number: int
+    name: str
+    point: Point
+    given: Allocation
+
+    @property
+    def gpus(self) -> int:
+        return self.given.nodes * self.given.gpus_per_node
+
+    @property
+    def time_s(self) -> float | None:
+        return self.point.predicted.get(WORKLOADS[self.point.spec["workload"]].time_metric)
+
+    @property
+    def gpu_hours(self) -> float | None:
+        return self.gpus * expected_s(self.point.run_spec(), self.time_s) / 3600 if self.time_s else None
+
+
+_COLUMNS: list[Column[_Ask]] = [
+    Column("#", lambda ask: ask.number, left=True),
+    Column("point", lambda ask: ask.name, left=True),
+    Column("nodes", lambda ask: ask.given.nodes),
+    Column("GPUs", lambda ask: ask.gpus),
+    Column("CPUs", lambda ask: ask.given.nodes * ask.given.cpus_per_node),
+    Column("time limit", lambda ask: ask.given.time_s / 60, "{:.0f} min".format),
+    Column("predicted time", lambda ask: ask.time_s, seconds),
+    Column("predicted memory", lambda ask: ask.point.predicted.get(MEMORY), gibibytes),
+    Column("predicted GPU-hours", lambda ask: ask.gpu_hours, figure),
+]
+
+
 def show_dry_run(sweep: Sweep, launcher: Launcher) -> None:
-    rows = table(
-        "#",
-        "point",
-        "nodes",
-        "GPUs",
-        "CPUs",
-        "time limit",
-        "predicted time",
-        "predicted memory",
-        "predicted GPU-hours",
-        left=2,
-    )
     names = labels([point.overrides for point in sweep.points])
-    expected_hours, most_hours, unknown, left_out = 0.0, 0.0, 0, []
-    for number, point in enumerate(sweep.points):
+    asks, left_out = [], []
+    for number, (name, point) in enumerate(zip(names, sweep.points, strict=True)):
         if point.status:
-            left_out.append(outcome(point.status, point.reason or "needs no run", names[number]))
-            continue
-        spec = point.run_spec()
-        given = launcher.allocation(spec)
-        gpus, hours = given.nodes * given.gpus_per_node, _hours(point, spec)
-        expected_hours += gpus * (hours or 0)
-        most_hours += gpus * given.time_s / 3600
-        unknown += hours is None
-        if rows.row_count < MOST_ROWS:
-            time_s, memory = (
-                point.predicted.get("step_time_s") or point.predicted.get("latency_s"),
-                point.predicted.get("peak_memory_gib"),
-            )
-            resources = (given.nodes, gpus, given.nodes * given.cpus_per_node, f"{given.time_s / 60:.0f} min")
-            predictions = (
-                seconds(time_s) if time_s else "",
-                gibibytes(memory) if memory else "",
-                figure(gpus * hours) if hours else "",
-            )
-            rows.add_row(str(number), names[number], *map(str, resources), *predictions)
-    if rows.row_count:
-        console.print(rows)
+            left_out.append(outcome(point.status, point.reason or "needs no run", name))
+        else:
+            asks.append(_Ask(number, name, point, launcher.allocation(point.run_spec())))
+    if asks:
+        Table(_COLUMNS, asks[:MOST_ROWS]).show()
     for line in left_out[:MOST_ROWS]:
         console.print(line)
-    if not (count := len(sweep.points) - len(left_out)):
+    expected_hours, unknown = sum(ask.gpu_hours or 0 for ask in asks), sum(not ask.time_s for ask in asks)
+    most_hours = sum(ask.gpus * ask.given.time_s / 3600 for ask in asks)
+    if not (count := len(asks)):
         console.print("No point would run, and nothing was started.")
         return
     lacking = f" ({unknown} points have no prediction)" if unknown else ""
@@ -71,8 +71,3 @@ def show_dry_run(sweep: Sweep, launcher: Launcher) -> None:
     if any(not (point.status or point.spec.get("hardware")) for point in sweep.points):
         console.print("No known GPU was found. For predictions, name one, such as hardware=h100-80gb.")
     console.print(f"Nothing was started. To run exactly these points: {command(['resume', str(sweep.folder)])}")
-
-
-def _hours(point: Point, spec: RunSpec) -> float | None:
-    step_s = point.predicted.get("step_time_s") or point.predicted.get("latency_s")
-    return expected_s(spec, step_s) / 3600 if step_s else None

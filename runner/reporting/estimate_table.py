@@ -3,14 +3,15 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rich.table import Table
 from rich.text import Text
 
+from runner.core.metrics import METRICS
 from runner.core.result import Result
 from runner.planning.plan import TRAINING_HEADROOM
-from runner.reporting.console import console, figure, gibibytes, seconds, table
-from runner.reporting.heading import heading, profile_words
-from runner.reporting.rlhf_table import show_rlhf_estimate
+from runner.reporting.columns import MEMORY, label_of, limited_metrics
+from runner.reporting.console import console, gibibytes, quantity, seconds, span
+from runner.reporting.heading import heading, overload_words, profile_words
+from runner.reporting.table import Column, Table
 
 BAR_WIDTH = 24
 PARTS = {
@@ -27,6 +28,7 @@ PARTS = {
     "bubble": "pipeline bubble",
     "optimizer": "optimizer",
     "stragglers": "waiting for the slowest rank",
+    "queue": "waiting in the queue",
     "kv_cache": "KV cache",
     "reserve": "allocator's reserve",
 }
@@ -46,38 +48,58 @@ _USEFUL = ("compute", "prefill", "decode")
 
 
 def show_estimate(result: Result) -> None:
-    if result.spec["workload"] == "rlhf":
+    console.print(heading(result.spec, result.model, {}, predicted=True), style="bold")
+    if result.workload.has("graph"):
+        from runner.reporting.rlhf_table import show_rlhf_estimate  # late: no other estimate should wait for it
+
         show_rlhf_estimate(result)
         return
-    predicted, key = result.predicted, "latency_s" if "latency_s" in result.predicted else "step_time_s"
-    console.print(heading(result.spec, result.model, {}), style="bold")
-    rows = table("", "predicted", "90% interval")
-    interval = f"{seconds(predicted[f'{key}_low'])} to {seconds(predicted[f'{key}_high'])}"
-    rows.add_row("latency" if key == "latency_s" else "step time", seconds(predicted[key]), interval)
-    for name, label in (("ttft_s", "first token"), ("tpot_s", "each later token")):
-        if name in predicted:
-            rows.add_row(label, seconds(predicted[name]))
-    rows.add_row("tokens/s", figure(predicted["tokens_per_s"]))
-    rows.add_row("tokens/s a GPU", figure(predicted["tokens_per_s"] / result.spec["gpus"]))
-    rows.add_row("peak memory (tensors)", gibibytes(predicted["peak_memory_gib"]))
-    console.print(rows, "", _parts("time", predicted["breakdown_s"], seconds), "", sep="\n")
-    console.print(_parts("memory of the fullest GPU", predicted["memory_gib"], gibibytes), "", sep="\n")
+    predicted = result.predicted
+    time_parts = _parts("time", predicted["breakdown_s"], seconds)
+    for table in (
+        _figures(result),
+        time_parts,
+        _parts("memory of the fullest GPU", predicted["memory_gib"], gibibytes),
+    ):
+        table.show()
+        console.print()
     console.print(_fit(result.spec, predicted))
-    for name in ("ttft_s", "tpot_s"):
-        if (limit_s := result.spec.get(f"max_{name}")) and predicted.get(name, 0) > limit_s:
-            console.print(f"It would break max_{name}={limit_s:g}.", style="yellow")
+    for metric in limited_metrics():
+        if (limit := result.spec.get(metric.limit_key)) and predicted.get(metric.name, 0) > limit:
+            console.print(f"It would break {metric.limit_key}={limit:g}.", style="yellow")
+    if overload := overload_words(result):
+        console.print(overload, style="yellow")
     console.print(_bottleneck(predicted["breakdown_s"]))
     console.print(profile_words(predicted, "the", result.spec.get("profile")), style="dim")
 
 
-def _parts(title: str, parts: Mapping[str, float], written: Callable[[float], str]) -> Table:
-    rows, total = table(title, "predicted", "share", ""), sum(parts.values())
-    rows.columns[-1].justify = "left"
-    for name, value in sorted(parts.items(), key=lambda part: -part[1]):
-        bar = Text("#" * round(BAR_WIDTH * value / total), "cyan")
-        rows.add_row(PARTS.get(name, name), written(value), f"{value / total:.1%}", bar)
-    rows.add_row("in all", written(total), style="bold")
-    return rows
+def _figures(result: Result) -> Table[str]:
+    each = "tokens_per_s_per_gpu"
+    figures = result.predicted | {each: result.predicted["tokens_per_s"] / result.spec["gpus"]}
+
+    def interval(name: str) -> str:
+        return span(name, [figures[end] for end in (f"{name}_low", f"{name}_high") if end in figures])
+
+    columns: list[Column[str]] = [
+        Column("", lambda name: label_of(name) + " (tensors)" * (name == MEMORY), left=True),
+        Column("predicted", lambda name: quantity(name, figures[name])),
+        Column("90% interval", interval),
+    ]
+    shown = [name for name, metric in METRICS.items() if name in figures and (metric.shown != "file" or name == each)]
+    return Table(columns, shown)
+
+
+def _parts(title: str, parts: Mapping[str, float], written: Callable[[float], str]) -> Table[str]:
+    total, whole = sum(parts.values()), "in all"
+    shares = {name: amount / total for name, amount in parts.items()}
+    columns: list[Column[str]] = [
+        Column(title, lambda name: PARTS.get(name, name), left=True),
+        Column("predicted", lambda name: parts.get(name, total), written),
+        Column("share", shares.get, "{:.1%}".format),
+        Column("", shares.get, lambda share: "#" * round(BAR_WIDTH * share), left=True, style=lambda _: "cyan"),
+    ]
+    rows = [*sorted(parts, key=lambda name: -parts[name]), whole]
+    return Table(columns, rows, style=lambda name: "bold" * (name == whole))
 
 
 def _fit(spec: Mapping[str, Any], predicted: Mapping[str, Any]) -> Text:
@@ -87,7 +109,8 @@ def _fit(spec: Mapping[str, Any], predicted: Mapping[str, Any]) -> Text:
     if "largest_batch" in predicted and (most := predicted["largest_batch"]):
         if predicted["fits"]:
             return Text(f"It fits: {need}. The largest batch that fits at once is {most:,}.", "green")
-        return Text(f"Only {most:,} requests fit at once, so the batch runs in waves.", "yellow")
+        rest = "the batch runs in waves" if spec.get("batch") else "the others wait"
+        return Text(f"Only {most:,} requests fit at once, so {rest}.", "yellow")
     if not predicted["fits"]:
         verdict = "It does not fit" if predicted["would_prune"] else "It probably does not fit"
         return Text(f"{verdict}: it needs {need}. `plan` finds the layouts that do.", "red")
@@ -98,8 +121,8 @@ def _fit(spec: Mapping[str, Any], predicted: Mapping[str, Any]) -> Text:
 
 def _bottleneck(parts_s: Mapping[str, float]) -> str:
     total_s, order = sum(parts_s.values()), sorted(parts_s, key=lambda name: -parts_s[name])
-    told = f"Bottleneck: {PARTS.get(order[0], order[0])}, {parts_s[order[0]] / total_s:.0%} of the time."
+    sentence = f"Bottleneck: {PARTS.get(order[0], order[0])}, {parts_s[order[0]] / total_s:.0%} of the time."
     loss = next((name for name in order if name not in _USEFUL and parts_s[name] > 0.05 * total_s), None)
     if loss and loss != order[0]:
-        told += f" The largest overhead is {PARTS.get(loss, loss)}, {parts_s[loss] / total_s:.0%}."
-    return told + (f" It shrinks with {_REMEDIES[loss]}." if loss in _REMEDIES else "")
+        sentence += f" The largest overhead is {PARTS.get(loss, loss)}, {parts_s[loss] / total_s:.0%}."
+    return sentence + (f" It shrinks with {_REMEDIES[loss]}." if loss in _REMEDIES else "")

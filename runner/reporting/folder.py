@@ -67,9 +67,9 @@ def open_folder(path: Path) -> Folder:
     """Raises BadInput where it holds nothing of ours."""
     resumable = (path / SWEEP_FILE).exists()
     marks: dict[str, FolderKind] = {TUNE_FILE: "tuning", PLAN_FILE: "plan", RESULT_FILE: "run"}
-    kind = next((kind for name, kind in marks.items() if (path / name).exists()), "sweep")
-    folder = Folder(path, kind, resumable)
-    if kind == "sweep" and not (resumable or folder.results or folder.faults):
+    kinds = [kind for name, kind in marks.items() if (path / name).exists()]
+    folder = Folder(path, kinds[0] if kinds else "sweep", resumable)
+    if folder.kind == "sweep" and not (resumable or folder.results or folder.faults):
         raise BadInput(f"{path} holds no run or sweep, and no plan. Give the folder that was `out=`.")
     return folder
 

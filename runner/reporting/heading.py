@@ -1,45 +1,97 @@
-"""One line that says what a run is, and on what."""
+"""The words that say what a run is, and on what. Which keys they show follows from the knobs' roles."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
+from runner.comparing.entries import engine_of
+from runner.core.knobs import Role, with_keys
+from runner.core.overrides import format_overrides, layout_of, switched_on
+from runner.core.result import Result
 from runner.core.software import lacks_transformer_engine, own_engine
-from runner.core.spec import LAYOUT_KEYS, LOAD_KEYS, PLAIN_LAYOUT
+from runner.core.spec import KNOBS
 from runner.reporting.console import count, printable
-
-_WORK_KEYS = ("seq_len", "visual_tokens", "global_batch", "batch", "input_len", "output_len", *LOAD_KEYS)
-_PLAIN = PLAIN_LAYOUT | {"micro_batch": 1}
 
 
 def layout_words(spec: Mapping[str, Any]) -> list[str]:
-    """The layout keys that are not at their plain value."""
-    return [f"{key}={str(spec[key]).lower()}" for key in LAYOUT_KEYS if spec.get(key) not in (None, _PLAIN[key])]
+    """The overrides of its layout, searched switches included. `spec` may be a layout alone, with dotted keys."""
+    dotted = {key: value for key, value in spec.items() if "." in key}
+    layout = switched_on(layout_of(with_keys(spec, dotted) if dotted else spec))
+    # Where null leaves the choice to a default, the least that can be chosen says nothing.
+    return format_overrides({key: value for key, value in layout.items() if not _is_least(key, value)})
 
 
-def device_words(spec: Mapping[str, Any], environment: Mapping[str, Any]) -> str:
+def _is_least(key: str, value: Any) -> bool:
+    return KNOBS[key].off is None and (value is False or (type(value) is int and value == 1))
+
+
+def layout_name(layout: Mapping[str, Any]) -> str:
+    """With the requests that it runs at once, which a search chooses too."""
+    at_once = {key: layout[key] for key in ("batch", "concurrency") if layout.get(key)}
+    return " ".join([*(layout_words(layout) or ["tp=1"]), *format_overrides(at_once)])
+
+
+def work_words(spec: Mapping[str, Any], roles: tuple[Role, ...] = ("work",), but: Collection[str] = ()) -> list[str]:
+    """The overrides of the work, its lengths first. A heading has the precision in its first line."""
+    knobs = sorted(KNOBS.values(), key=lambda knob: knob.needs != "sequences")
+    values = {knob.key: knob.of(spec) for knob in knobs if knob.role in roles and knob.key not in ("precision", *but)}
+    shown = {key: value for key, value in switched_on(values).items() if value or KNOBS[key].off}
+    return format_overrides({key: value for key, value in shown.items() if not isinstance(value, dict)})
+
+
+def device_words(spec: Mapping[str, Any], environment: Mapping[str, Any], *, predicted: bool = False) -> str:
     if "imported_from" in environment:
         return f"imported from {environment['imported_from']}"
     gpus, hardware = spec["gpus"], (spec.get("hardware") or {}).get("name", "GPU")
-    engine = own_engine(spec)
-    on_cpu_without = spec["device"] == "cpu" and engine["name"] != "estimator" and "transformer_engine" in engine
+    engine, on_cpu = own_engine(spec), spec["device"] == "cpu"
+    predicted = predicted or not engine_of(spec).measures
+    on_cpu_without = on_cpu and not predicted and "transformer_engine" in engine
     lack = " with no Transformer Engine" * (on_cpu_without or lacks_transformer_engine(engine))
-    if spec["engine"]["name"] == "estimator":
+    if predicted:
         return f"predicted for {gpus} x {hardware}{lack}: not a measurement"
-    if spec["device"] == "cpu":
+    if on_cpu:
         return f"on the CPU, {gpus} rank{'s' * (gpus > 1)}{lack}: not a GPU measurement"
     return f"on {gpus} x {environment.get('device_name', hardware)}{lack}"
 
 
-def heading(spec: Mapping[str, Any], model: Mapping[str, Any], environment: Mapping[str, Any]) -> str:
-    size = f" ({count(model['parameters'])})" if "parameters" in model else ""
-    what = f"{spec['arch']['name']}{size} {spec['workload']} with {own_engine(spec)['name']}, {spec['precision']}"
-    words = [*layout_words(spec), *(f"{key}={spec[key]}" for key in _WORK_KEYS if spec.get(key))]
-    return printable(f"{what}, {device_words(spec, environment)}\n{' '.join(words)}")
+def model_words(spec: Mapping[str, Any], model: Mapping[str, Any]) -> str:
+    return str(spec["arch"]["name"]) + (f" ({count(model['parameters'])})" if "parameters" in model else "")
 
 
-def profile_words(predicted: Mapping[str, Any], whose: str, pin: str | None = None) -> str:
-    """How much of a predicted time rests on measured operators; with a pin, where those are kept too."""
+def heading(
+    spec: Mapping[str, Any], model: Mapping[str, Any], environment: Mapping[str, Any], *, predicted: bool = False
+) -> str:
+    if graph := spec.get("algorithm"):  # each call has a layout of its own
+        what = f"{'asynchronous ' * spec['asynchronous']}{graph['name']}"
+        roles = {f"roles.{role}": arch["name"] for role, arch in spec["roles"].items()}
+        overrides = [*work_words(spec, but=["asynchronous"]), *format_overrides(roles)]
+    else:
+        what = f"{spec['workload']} with {own_engine(spec)['name']}"
+        overrides = [*layout_words(spec), *work_words(spec)]
+    where = device_words(spec, environment, predicted=predicted)
+    return printable(f"{model_words(spec, model)} {what}, {spec['precision']}, {where}\n{' '.join(overrides)}")
+
+
+def unmodelled_words(result: Result) -> str:
+    if not (settings := result.unmodelled):
+        return ""
+    does = "does" if len(settings) == 1 else "do"
+    return printable(f"It has no prediction or MFU: the estimator does not know what {', '.join(settings)} {does}.")
+
+
+def note_of(result: Result) -> str:
+    """What a reader of its figures must be told."""
+    return " ".join(filter(None, [printable(result.method.get("note") or ""), unmodelled_words(result)]))
+
+
+def overload_words(result: Result) -> str:
+    if result.status != "estimated" or result.predicted.get("keeps_up", True):
+        return ""
+    return f"It would not keep up with rate={result.spec['rate']:g}, so waits grow for as long as the load lasts."
+
+
+def profile_words(predicted: Mapping[str, Any], whose: str, snapshot: str | None = None) -> str:
+    """How much of a predicted time rests on measured operators; with a snapshot, where those are kept too."""
     if "profiled_share" not in predicted:
         return f"None of {whose} time rests on measured operators: `profile` times them on the hardware itself."
-    where = f", from {printable(pin.rpartition('@')[0])}" if pin else "."
+    where = f", from {printable(snapshot.rpartition('@')[0])}" if snapshot else "."
     return f"{predicted['profiled_share']:.0%} of {whose} time rests on measured operators and collectives{where}"

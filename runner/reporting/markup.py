@@ -1,7 +1,6 @@
-"""Plain text and tables in GitHub's Markdown."""
+"""Plain text in GitHub's Markdown."""
 
 import re
-from collections.abc import Iterable
 
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~@#$!]|(?<![^\W_])_|_(?![^\W_])")
 
@@ -11,6 +10,15 @@ def escaped(plain: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", " ".join(plain.split()))
 
 
-def markdown_table(rows: Iterable[Iterable[str]]) -> str:
-    """The second row is the rule under the headings. Cells are Markdown already."""
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in rows)
+def as_code(plain: str) -> str:
+    fence, pad = _fence(plain, 1), " " * ("`" in plain)
+    return f"{fence}{pad}{' '.join(plain.split())}{pad}{fence}"
+
+
+def as_shell_block(plain: str) -> str:
+    fence = _fence(plain, 3)
+    return f"{fence}sh\n{plain}\n{fence}"
+
+
+def _fence(plain: str, shortest: int) -> str:
+    return "`" * max([shortest, *(len(run) + 1 for run in re.findall("`+", plain))])

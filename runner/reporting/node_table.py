@@ -3,13 +3,15 @@
 from collections.abc import Iterable, Sequence
 
 from runner.comparing.comparison import failures
-from runner.comparing.matching import Repeats, failure_of
-from runner.comparing.nodes import Peers, check_nodes
+from runner.comparing.entries import Entry, failure_of, grouped
+from runner.comparing.nodes import NodeTime, Peers, check_nodes
 from runner.comparing.noise import THRESHOLD
 from runner.core.result import Result
+from runner.reporting.columns import label_of
 from runner.reporting.comparison_table import MOST_ROWS, VERDICT_STYLES, interval, noise_note
-from runner.reporting.console import console, labels, printable, seconds, table
+from runner.reporting.console import console, labels, printable, seconds
 from runner.reporting.heading import device_words
+from runner.reporting.table import Column, Table
 
 _VERDICTS = {"worse": "slow", "unclear": "perhaps slow", "better": "fast", "same": ""}
 
@@ -18,13 +20,10 @@ def show_nodes(results: Iterable[Result]) -> None:
     """Shows nothing unless the runs were sent to different nodes."""
     if not (check := check_nodes(results)):
         return
-    own = [[word for word in peers.example.overrides if not word.startswith("launcher")] for peers in check.peers]
-    for peers, work in zip(check.peers, labels(own), strict=True):
+    overrides = [[word for word in peers.example.overrides if not word.startswith("launcher")] for peers in check.peers]
+    for peers, work in zip(check.peers, labels(overrides), strict=True):
         _show_peers(peers, work)
-    absent: dict[str, list[str]] = {}
-    for node, point in check.failed.items():
-        absent.setdefault(_why_absent(point), []).append(node)
-    for why, nodes in absent.items():
+    for why, nodes in grouped(check.failed, lambda node: _why_absent(check.failed[node])).items():
         console.print(printable(f"{why}: {','.join(nodes)}"), style="yellow")
     if check.alone:
         console.print(printable(f"No like node to compare with: {','.join(check.alone)}"), style="dim")
@@ -40,7 +39,7 @@ def show_nodes(results: Iterable[Result]) -> None:
         )
 
 
-def _why_absent(point: Repeats) -> str:
+def _why_absent(point: Entry) -> str:
     first = next(result for result in point.results if failure_of(result))
     if first.status == "invalid":
         return f"Not run ({(first.reason or '').rstrip('.')})"
@@ -53,11 +52,13 @@ def _named(groups: Sequence[Peers], verdict: str) -> list[str]:
 
 def _show_peers(peers: Peers, work: str) -> None:
     where = device_words(peers.example.spec, peers.example.environment)
-    console.print(printable(f"\n{len(peers.nodes)} nodes, the slowest first: {work}, {where}"), style="bold")
-    rows = table("node", peers.example.time_key, "/ the others' median", "95% interval", "")
+    columns: list[Column[NodeTime]] = [
+        Column("node", lambda node: node.name, left=True),
+        Column(label_of(peers.example.time_key), lambda node: node.time_s, seconds),
+        Column("/ the others' median", lambda node: node.ratio.value, "{:.3f}".format),
+        Column("95% interval", lambda node: node.ratio, interval),
+        Column("", lambda node: _VERDICTS[node.verdict]),
+    ]
     notable = [node for place, node in enumerate(peers.nodes) if node.verdict != "same" or place < 5]
-    for node in notable[:MOST_ROWS]:
-        cells = seconds(node.time_s), f"{node.ratio.value:.3f}", interval(node.ratio), _VERDICTS[node.verdict]
-        rows.add_row(printable(node.name), *cells, style=VERDICT_STYLES[node.verdict] * (node.verdict != "same"))
-    console.print(rows)
-    console.print(noise_note(peers.noise, "nodes"), style="dim")
+    title, notes = f"\n{len(peers.nodes)} nodes, the slowest first: {work}, {where}", [noise_note(peers.noise, "nodes")]
+    Table(columns, notable[:MOST_ROWS], title, notes, lambda node: VERDICT_STYLES[node.verdict]).show()

@@ -1,17 +1,19 @@
 """What profiling runs have timed, and what their store now holds."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from runner.comparing.entries import grouped
 from runner.core.result import Result
 from runner.estimate.measured import store
-from runner.estimate.measured.layers import LAYERS, NARROW_HIDDEN, PIECES
+from runner.estimate.measured.layers import LAYERS, NARROW_HIDDEN
 from runner.estimate.measured.network import COLLECTIVES, fit_link
 from runner.estimate.measured.shapes import ADAM, STREAM
 from runner.estimate.measured.store import Timing
-from runner.reporting.console import console, figure, outcome, printable, seconds, table
+from runner.reporting.console import console, figure, outcome, printable, seconds
+from runner.reporting.heading import layout_words
+from runner.reporting.table import Column, Table
 
 
 def show_profiling(results: Sequence[Result]) -> None:
@@ -23,10 +25,10 @@ def show_profiling(results: Sequence[Result]) -> None:
         if untimed := method["untimed"]:
             console.print(printable(f"{name}: {len(untimed)} could not run, such as {untimed[0]}"), style="yellow")
         if left := method["wanted"] - method["timed"] - len(untimed):
-            told = (
+            unfinished = (
                 f"{name}: the budget ended before {left} of {method['wanted']} shapes. Profiling again goes on there."
             )
-            console.print(told, style="yellow")
+            console.print(unfinished, style="yellow")
     console.print(f"Timed {sum(result.method.get('timed', 0) for result in results):,} shapes.")
     for folder in dict.fromkeys(result.method["stored_in"] for result in results if "stored_in" in result.method):
         show_store(Path(folder))
@@ -39,27 +41,34 @@ def show_store(folder: Path) -> None:
     timings, on_cpu = list(profile.timings.values()), profile.device["vendor"] == "cpu"
     where = "the CPU, not on GPUs" if on_cpu else profile.device["name"]
     console.print(printable(f"\nMeasured on {where}"), style="bold")
-    _show_operators([timing for timing in timings if timing.kind not in (LAYERS, *COLLECTIVES)])
-    _show_layers([timing for timing in timings if timing.kind == LAYERS])
-    _show_links([timing for timing in timings if timing.kind in COLLECTIVES])
+    for table in (
+        _operators([timing for timing in timings if timing.kind not in (LAYERS, *COLLECTIVES)]),
+        _layers([timing for timing in timings if timing.kind == LAYERS]),
+        _links([timing for timing in timings if timing.kind in COLLECTIVES]),
+    ):
+        if table.rows:
+            table.show()
+            console.print()
     console.print(printable(f"Profile: {folder}"))
 
 
-def _show_operators(timings: Sequence[Timing]) -> None:
-    groups: dict[tuple[str, str], list[Timing]] = defaultdict(list)
-    for timing in timings:
-        ranks = timing.shape.get("ranks", 1)
-        groups[
-            timing.kind,
-            f"{timing.variant if timing.kind != ADAM else 'fp32'}{f', each of {ranks} ranks' * (ranks > 1)}",
-        ].append(timing)
-    rows = table("operator", "", "shapes", "best, forward", left=2)
-    for (kind, variant), own in sorted(groups.items()):
-        unit = _work(kind, own[0].shape)[1]
-        best = max(_work(kind, timing.shape)[0] / timing.seconds["forward"] for timing in own)
-        rows.add_row(printable(kind), printable(variant), str(len(own)), f"{figure(best)} {unit}")
-    if groups:
-        console.print(rows, "", sep="\n")
+def _operators(timings: Sequence[Timing]) -> Table[tuple[str, str]]:
+    def variant(timing: Timing) -> tuple[str, str]:
+        ranks, name = timing.shape.get("ranks", 1), "fp32" if timing.kind == ADAM else timing.variant
+        return timing.kind, name + f", each of {ranks} ranks" * (ranks > 1)
+
+    def best(row: tuple[str, str]) -> str:
+        speed = max(_work(row[0], timing.shape)[0] / timing.seconds["forward"] for timing in groups[row])
+        return f"{figure(speed)} {_work(row[0], groups[row][0].shape)[1]}"
+
+    groups = grouped(timings, variant)
+    columns: list[Column[tuple[str, str]]] = [
+        Column("operator", lambda row: row[0], left=True),
+        Column("", lambda row: row[1], left=True),
+        Column("shapes", lambda row: len(groups[row])),
+        Column("best, forward", best),
+    ]
+    return Table(columns, sorted(groups))
 
 
 def _work(kind: str, shape: Mapping[str, Any]) -> tuple[float, str]:
@@ -76,29 +85,34 @@ def _work(kind: str, shape: Mapping[str, Any]) -> tuple[float, str]:
     return 2 * pairs * (shape["qk_dim"] + shape["v_dim"]) / 1e12, "TFLOP/s"
 
 
-def _show_layers(timings: Sequence[Timing]) -> None:
-    rows = table("layers of", "", *PIECES, left=2)
-    for timing in timings:
+def _layers(timings: Sequence[Timing]) -> Table[Timing]:
+    def what(timing: Timing) -> str:
         run, hidden = timing.run, timing.run["arch"]["hidden"]
-        degrees = "".join(f" {key}={run[key]}" for key in ("tp", "sp", "ep", "dp", "micro_batch") if run[key] > 1)
-        what = "the host alone" if hidden <= NARROW_HIDDEN else f"hidden={hidden} seq_len={run['seq_len']}{degrees}"
-        times = (seconds(timing.seconds[name]) if name in timing.seconds else "" for name in PIECES)
-        rows.add_row(printable(timing.variant), printable(f"{run['arch']['family']}, {what}"), *times)
-    if timings:
-        console.print(rows, "", sep="\n")
+        shape = " ".join([f"hidden={hidden} seq_len={run['seq_len']}", *layout_words(run)])
+        return f"{run['arch']['family']}, {'the host alone' if hidden <= NARROW_HIDDEN else shape}"
+
+    def time_of(name: str) -> Column[Timing]:
+        return Column(name, lambda timing: timing.seconds.get(name), seconds)
+
+    names: list[Column[Timing]] = [
+        Column("layers of", lambda timing: timing.variant, left=True),
+        Column("", what, left=True),
+    ]
+    return Table([*names, *map(time_of, dict.fromkeys(name for timing in timings for name in timing.seconds))], timings)
 
 
-def _show_links(timings: Sequence[Timing]) -> None:
-    groups: dict[tuple[str, str], list[Timing]] = defaultdict(list)
-    for timing in timings:
+def _links(timings: Sequence[Timing]) -> Table[tuple[str, str]]:
+    def collective(timing: Timing) -> tuple[str, str]:
         size, local = timing.shape["size"], timing.shape["local"]
-        groups[f"{size} {'within a node' if size == local else f'on {size // local} nodes'}", timing.kind].append(
-            timing
-        )
-    rows = table("ranks", "collective", "sizes", "latency", "bandwidth", left=2)
-    for (where, kind), own in sorted(groups.items()):
-        link = fit_link(own)
-        fitted = (f"{figure(link.latency_s * 1e6)} us", f"{figure(link.bytes_s / 1e9)} GB/s") if link else ()
-        rows.add_row(where, kind, str(len(own)), *fitted)
-    if groups:
-        console.print(rows, "", sep="\n")
+        return f"{size} {'within a node' if size == local else f'on {size // local} nodes'}", timing.kind
+
+    groups = grouped(timings, collective)
+    links = {row: fit_link(group) for row, group in groups.items()}
+    columns: list[Column[tuple[str, str]]] = [
+        Column("ranks", lambda row: row[0], left=True),
+        Column("collective", lambda row: row[1], left=True),
+        Column("sizes", lambda row: len(groups[row])),
+        Column("latency", links.get, lambda link: f"{figure(link.latency_s * 1e6)} us"),
+        Column("bandwidth", links.get, lambda link: f"{figure(link.bytes_s / 1e9)} GB/s"),
+    ]
+    return Table(columns, sorted(groups))

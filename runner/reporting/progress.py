@@ -13,8 +13,9 @@ from runner.core.sweep import Sweep
 from runner.engines.worker_protocol import EventReader, events_path
 from runner.launch.base import Activity
 from runner.launch.drive import Observer
-from runner.reporting.console import console, labels, quantity, seconds, status_text, table
+from runner.reporting.console import console, labels, quantity, seconds, status_style
 from runner.reporting.heading import heading
+from runner.reporting.table import Column, Table
 
 
 class _Stage:
@@ -53,15 +54,22 @@ def state_table(
     states = [_state(sweep, number, active) for number in range(len(sweep.points))]
     order = {"running": 0, "queued": 2}
     shown = sorted(sorted(range(len(states)), key=lambda number: order.get(states[number].state, 1))[:most_rows])
-    names = labels([sweep.points[number].overrides for number in shown])
-    rows = table("#", "point", "state", "", left=4)
-    for number, name in zip(shown, names, strict=True):
-        state, detail = states[number].state, states[number].detail
-        if state == "running":
-            detail = f"{detail} {stages.setdefault(number, _Stage(sweep.point_folder(number))).read().detail}".strip()
-        rows.add_row(str(number), name, status_text(state), detail)
+    names = dict(zip(shown, labels([sweep.points[number].overrides for number in shown]), strict=True))
+
+    def detail(number: int) -> str:
+        if states[number].state != "running":
+            return states[number].detail
+        stage = stages.setdefault(number, _Stage(sweep.point_folder(number))).read()
+        return f"{states[number].detail} {stage.detail}".strip()
+
+    columns: list[Column[int]] = [
+        Column("#", str, left=True),
+        Column("point", names.get, left=True),
+        Column("state", lambda n: states[n].state, left=True, style=lambda n: status_style(states[n].state)),
+        Column("", detail, left=True),
+    ]
     totals = ", ".join(f"{count} {state}" for state, count in Counter(one.state for one in states).items())
-    return Group(rows, Text(totals))
+    return Group(Table(columns, shown).for_terminal(), Text(totals))
 
 
 @contextlib.contextmanager
@@ -81,18 +89,18 @@ def progress(sweep: Sweep) -> Iterator[Observer]:
                 state_table(sweep, active, console.height - 6, stages), refresh=True
             )
         return
-    names, told = labels([point.overrides for point in sweep.points]), dict[int, str]()
+    names, last_lines = labels([point.overrides for point in sweep.points]), dict[int, str]()
 
     def tell_changes(sweep: Sweep, active: Mapping[int, Activity]) -> None:
-        for number in sorted({*active, *told}):
+        for number in sorted({*active, *last_lines}):
             state = _state(sweep, number, active)
             line = f"{state.state} {state.detail}".strip()
             if sweep.single and state.state == "running":
                 line = stages.setdefault(number, _Stage(sweep.folder)).read().name
-            if told.get(number, "queued") != line and (not sweep.single or state.state in ("queued", "running")):
+            if last_lines.get(number, "queued") != line and (not sweep.single or state.state in ("queued", "running")):
                 console.print(f"  {line}" if sweep.single else f"  #{number} {names[number]}: {line}")
-            told[number] = line
+            last_lines[number] = line
             if number not in active:
-                del told[number]
+                del last_lines[number]
 
     yield tell_changes

@@ -5,23 +5,25 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rich.text import Text
-
+from runner.comparing.entries import Entry
+from runner.core.overrides import format_overrides
 from runner.core.result import Result
 from runner.core.sweep import TABLE_FILE
 from runner.planning.plan import PLAN_FILE
-from runner.reporting.console import command, console, count, figure, gibibytes, printable, seconds, table
-from runner.reporting.heading import layout_words
+from runner.reporting.columns import COSTS, MEMORY, metric_column
+from runner.reporting.console import command, console, count, figure, gibibytes, printable, seconds, span
+from runner.reporting.heading import heading, layout_words
+from runner.reporting.plan_rows import placement_entries
+from runner.reporting.table import Column, Table
 from runner.rlhf.planning.plan import VERL, RlhfPlan
 
+CallFigures = Mapping[str, Any]
 TIMELINE_WIDTH = 24
-_WORK_KEYS = ("global_batch", "samples", "input_len", "output_len", "max_output_len", "mini_batches", "epochs")
 _STYLES = {"generate": "cyan", "score": "yellow", "train": "magenta"}
 
 
 def show_rlhf_estimate(result: Result) -> None:
     predicted, has_gib = result.predicted, result.spec["hardware"]["memory_gib"]
-    console.print(rlhf_heading(result.spec, result.model), style="bold")
     _show_placement(predicted)
     need = f"{gibibytes(predicted['peak_memory_gib'])} of {gibibytes(has_gib)} on the fullest GPU"
     if not predicted["fits"]:
@@ -33,7 +35,7 @@ def show_rlhf_estimate(result: Result) -> None:
 
 
 def show_rlhf_plan(plan: RlhfPlan, folder: Path, flags: Sequence[str] = ()) -> None:
-    console.print(rlhf_heading(plan.spec, plan.model), style="bold")
+    console.print(heading(plan.spec, plan.model, {}, predicted=True), style="bold")
     for sentence in plan.assumptions:
         console.print(sentence)
     if plan.placements:
@@ -47,46 +49,42 @@ def show_rlhf_plan(plan: RlhfPlan, folder: Path, flags: Sequence[str] = ()) -> N
     console.print(f"\nPlan: {folder / PLAN_FILE}\nRanking: {folder / TABLE_FILE}")
 
 
-def rlhf_heading(spec: Mapping[str, Any], model: Mapping[str, Any]) -> str:
-    algorithm = f"{'asynchronous ' * spec['asynchronous']}{spec['algorithm']['name']}"
-    what = f"{spec['arch']['name']} ({count(model['parameters'])}) {algorithm}, {spec['precision']}"
-    words = [f"{key}={spec[key]}" for key in _WORK_KEYS]
-    words += [f"roles.{role}={own['name']}" for role, own in spec["roles"].items()]
-    where = f"predicted for {spec['gpus']} x {spec['hardware']['name']}: not a measurement"
-    return printable(f"{what}, {where}\n{' '.join(words)}")
-
-
-def call_layout(call: Mapping[str, Any]) -> str:
+def call_layout(call: CallFigures) -> str:
+    """Without what every call has: sequence parallelism with its `tp`, and a ZeRO stage below 3."""
     layout = call["layout"]
-    words = layout_words({key: value for key, value in layout.items() if key != "sequence_parallel"} | {"zero": None})
-    words += ["zero=3"] * (layout.get("zero") == 3) + ["optimizer_offload"] * bool(layout.get("optimizer_offload"))
-    words += [f"memory_share={layout['memory_share']:g}"] if "memory_share" in layout else []
-    words += [f"({call['waves']} waves)"] if call.get("waves", 1) > 1 else []
-    return " ".join([*(words or ["tp=1"]), *["offload"] * call["offload"]])
+    parts = layout_words(layout | {"sequence_parallel": None, "zero": 3 if layout.get("zero") == 3 else None})
+    parts += ["optimizer_offload"] * bool(layout.get("optimizer_offload"))
+    parts += format_overrides({"memory_share": f"{layout['memory_share']:g}"}) if "memory_share" in layout else []
+    parts += [f"({call['waves']} waves)"] if call.get("waves", 1) > 1 else []
+    return " ".join([*(parts or ["tp=1"]), *["offload"] * call["offload"]])
+
+
+def call_gpus(call: CallFigures) -> str:
+    return f"{call['first_gpu']}-{call['first_gpu'] + call['gpus'] - 1}"
 
 
 def _show_placement(predicted: Mapping[str, Any]) -> None:
     time_s = predicted["step_time_s"]
-    rows = table("call", "GPUs", "layout", "run", "weights\nin, out", "resident\n+ active GiB", "timeline", left=3)
-    rows.columns[-1].justify = "left"
-    for column in (*rows.columns[:2], *rows.columns[3:]):
-        column.no_wrap = True
-    for call in predicted["calls"]:
+
+    def bar(call: CallFigures) -> str:
         start = min(round(TIMELINE_WIDTH * call["start_s"] / time_s), TIMELINE_WIDTH - 1)
-        width = max(round(TIMELINE_WIDTH * call["end_s"] / time_s) - start, 1)
-        moving_s = call["load_s"] + call["move_s"] + call["offload_s"]
-        rows.add_row(
-            call["name"],
-            f"{call['first_gpu']}-{call['first_gpu'] + call['gpus'] - 1}",
-            call_layout(call),
-            seconds(call["run_s"]),
-            seconds(moving_s) if moving_s else "",
-            f"{call['resident_gib']:.1f} + {call['active_gib']:.1f}",
-            Text(" " * start + "#" * width, _STYLES[call["does"]]),
-        )
+        return " " * start + "#" * max(round(TIMELINE_WIDTH * call["end_s"] / time_s) - start, 1)
+
+    def moving_s(call: CallFigures) -> float | None:
+        return call["load_s"] + call["move_s"] + call["offload_s"] or None
+
+    columns: list[Column[CallFigures]] = [
+        Column("call", lambda call: call["name"], left=True, wraps=False),
+        Column("GPUs", call_gpus, left=True, wraps=False),
+        Column("layout", call_layout, left=True),
+        Column("run", lambda call: call["run_s"], seconds, wraps=False),
+        Column("weights\nin, out", moving_s, seconds, wraps=False),
+        Column("resident\n+ active GiB", "{0[resident_gib]:.1f} + {0[active_gib]:.1f}".format, wraps=False),
+        Column("timeline", bar, left=True, wraps=False, style=lambda call: _STYLES[call["does"]]),
+    ]
     console.print()
-    console.print(rows)
-    interval = f"{seconds(predicted['step_time_s_low'])} to {seconds(predicted['step_time_s_high'])}"
+    Table(columns, predicted["calls"]).show()
+    interval = span("step_time_s", (predicted["step_time_s_low"], predicted["step_time_s_high"]))
     console.print(f"\nAn iteration takes {seconds(time_s)} (90% interval {interval}).", style="bold")
     console.print(
         "That leaves out the trainer's own work: rewards from rules, data handling, waking servers.", style="dim"
@@ -98,22 +96,19 @@ def _show_placement(predicted: Mapping[str, Any]) -> None:
 
 
 def _show_rivals(plan: RlhfPlan) -> None:
-    best_s, priced = plan.placements[0].predicted["step_time_s"], bool(plan.price_per_gpu_hour)
-    rows = table("placement", "iteration", "over the best", "idle", "memory", "GPU-hours", *["cost"] * priced)
-    for one in plan.placements:
-        predicted = one.predicted
-        rows.add_row(
-            ", ".join(one.names),
-            seconds(predicted["step_time_s"]),
-            f"{predicted['step_time_s'] / best_s - 1:+.1%}",
-            f"{predicted['idle_share']:.0%}",
-            gibibytes(predicted["peak_memory_gib"]),
-            figure(one.gpu_hours),
-            *([figure(one.cost)] if one.cost else []),
-        )
+    entries = placement_entries(plan)
+    columns: list[Column[Entry]] = [
+        Column("placement", lambda entry: entry.name, left=True),
+        metric_column(entries[0].time_key, "iteration"),
+        Column("over the best", lambda entry: entry.time_s / entries[0].time_s - 1, "{:+.1%}".format),
+        Column("idle", lambda entry: entry.figures["idle_share"], "{:.0%}".format),
+        metric_column(MEMORY),
+        *COSTS,
+    ]
     console.print()
-    console.print(rows)
-    console.print(f"GPU-hours are for {count(plan.total_tokens)} tokens of prompts and answers.", style="dim")
+    Table(
+        columns, entries, notes=[f"GPU-hours are for {count(plan.total_tokens)} tokens of prompts and answers."]
+    ).show()
     if plan.gain_over_one_layout is None:
         console.print("No single layout can run every call.")
     else:
@@ -132,11 +127,11 @@ def search_verdict(plan: RlhfPlan) -> str:
 
 def _show_commands(plan: RlhfPlan, flags: Sequence[str]) -> None:
     console.print("\nTo measure each call", style="bold")
-    for one in plan.measuring:
-        expected = f" Predicted: {seconds(one.expected_s)}." if one.expected_s else ""
-        console.print(f"{one.call}: {printable(one.remark)}{expected}")
-        if one.overrides:
-            console.print(f"    {command([*flags, *one.overrides])}")
+    for check in plan.measuring:
+        expected = f" Predicted: {seconds(check.expected_s)}." if check.expected_s else ""
+        console.print(f"{check.call}: {printable(check.remark)}{expected}")
+        if check.overrides:
+            console.print(f"    {command([*flags, *check.overrides])}")
     console.print("\nTo cost the best again, or to change it", style="bold")
     console.print(f"    {command([*flags, *plan.placements[0].overrides])}")
     if plan.verl:

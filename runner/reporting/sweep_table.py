@@ -1,21 +1,16 @@
 """A sweep's results: the fastest first, then what did not run and why."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
 
-from runner.comparing.ranking import RankedRun, is_ranked, of_unknown_sizes, rank
+from runner.comparing.entries import CPU, Entry, FigureKind, grouped, is_ranked, kind_of
+from runner.comparing.ranking import of_unknown_sizes, rank
 from runner.core.result import INFEASIBLE, SUCCESSES, Result
-from runner.reporting.console import (
-    console,
-    figure,
-    gibibytes,
-    labels,
-    outcome,
-    printable,
-    seconds,
-    table,
-)
-from runner.reporting.load_table import show_loads
+from runner.reporting import columns
+from runner.reporting.console import console, gibibytes, labels, outcome, printable
+from runner.reporting.heading import note_of, overload_words
+from runner.reporting.table import Column, Table
 
 MOST_ROWS = 40
 MOST_FINDINGS = 16
@@ -23,17 +18,17 @@ MOST_FINDINGS = 16
 
 def show_sweep(results: Sequence[Result]) -> None:
     names = dict(zip(map(id, results), labels([result.overrides for result in results]), strict=True))
-    loads = [result for result in results if is_ranked(result) and result.spec["workload"] == "serve"]
-    if loads:
-        show_loads(loads, names, MOST_ROWS)
-    contests = rank(result for result in results if result.spec.get("workload") != "serve")
-    for measured in (True, False):
-        if alike := [contest for contest in contests if contest[0].measured == measured]:
-            _show_contests(alike, names)
-    if apart := of_unknown_sizes([contest[0].results[0] for contest in contests]):
+    loads = [Entry([one], name=names[id(one)]) for one in results if one.workload.has("load") and is_ranked(one)]
+    for kind, alike in grouped(loads, lambda entry: kind_of(entry.first)).items():
+        _loads(kind, alike).show()
+    groups = rank(result for result in results if not result.workload.has("load"))
+    for (kind, _), same in grouped(groups, lambda group: (kind_of(group[0].first), group[0].time_key)).items():
+        _ranking(kind, same, names).show()
+    if apart := of_unknown_sizes(groups):
         console.print(apart, style="yellow")
-    for result in [result for result in results if "note" in result.method][:MOST_ROWS]:
-        console.print(f"{names[id(result)]}: {printable(result.method['note'])}", style="yellow")
+    notes = [(result, note) for result in results if (note := note_of(result) or overload_words(result))]
+    for result, note in notes[:MOST_ROWS]:
+        console.print(f"{names[id(result)]}: {note}", style="yellow")
     others = [result for result in results if not is_ranked(result)]
     failures = [result for result in others if result.status not in (*SUCCESSES, *INFEASIBLE)]
     findings = [result for result in others if result.status in (*SUCCESSES, *INFEASIBLE)]
@@ -45,50 +40,44 @@ def show_sweep(results: Sequence[Result]) -> None:
 
 def _why(result: Result) -> str:
     if result.status == "estimated":
-        return f"would not fit, with {gibibytes(result.predicted['peak_memory_gib'])} of tensors predicted"
+        return f"would not fit, with {gibibytes(result.predicted[columns.MEMORY])} of tensors predicted"
     lines = printable(result.reason or "no time was measured").splitlines()
     return " ".join(dict.fromkeys([lines[0], *(line for line in lines if line.startswith("Log"))]))
 
 
-def _show_contests(contests: Sequence[Sequence[RankedRun]], names: dict[int, str]) -> None:
-    first = contests[0][0]
-    on_cpu, key = first.spec["device"] == "cpu", first.results[0].time_key
-    title = (
-        "Measured on the CPU, not on GPUs" if on_cpu else "Measured" if first.measured else "Predicted, not measured"
-    )
-    errors = any(one.results[0].prediction_error for contest in contests for one in contest)
-    phases = {"ttft_s": "TTFT", "tpot_s": "TPOT"} if key == "latency_s" else {}
-    rows = table(
-        *("#", "point", "ranks" if on_cpu else "GPUs", "latency" if key == "latency_s" else "step time"),
-        *("95% interval" if first.measured else "90% interval", *phases.values()),
-        *(" or ".join(dict.fromkeys(contest[0].unit for contest in contests)), "speed-up", "efficiency", "memory"),
-        *["prediction"] * errors,
-        left=2,
-    )
-    each = max(MOST_ROWS // len(contests), 1)
-    for contest in contests[:MOST_ROWS]:
-        for one in contest[:each]:
-            result = one.results[0]
-            figures = result.metrics if one.measured else result.predicted
-            memory = max((run.metrics or figures).get("peak_memory_gib", 0) for run in one.results)
-            error = result.prediction_error.get(result.time_key)
-            rows.add_row(
-                f"{one.place}{'=' * one.tied}",
-                names[id(result)] + (f" (x{len(one.results)})" if len(one.results) > 1 else ""),
-                str(one.spec["gpus"]),
-                seconds(one.time_s),
-                " to ".join(map(seconds, one.interval_s or ())),
-                *(seconds(figures[name]) if name in figures else "" for name in phases),
-                figure(one.tokens_per_s),
-                f"{one.speed_up:.2f}x",
-                f"{one.efficiency:.0%}",
-                gibibytes(memory) if memory else "",
-                *["" if error is None else f"{error:+.1%}"] * errors,
-            )
-        rows.add_section()
-    console.print(title, style="bold")
-    console.print(rows)
-    if any(one.tied for contest in contests for one in contest[:each]):
-        console.print("= tied: the intervals overlap.", style="dim")
-    if hidden := sum(map(len, contests)) - rows.row_count:
-        console.print(f"{hidden} more are in the table of results.", style="dim")
+def _loads(kind: FigureKind, loads: Sequence[Entry]) -> Table[Entry]:
+    """In the order given: speed alone does not rank them, since waits grow with it."""
+    shown: list[Column[Entry]] = [Column("point", lambda entry: entry.name, left=True)]
+    for name in ("requests_per_s", "tokens_per_s", *columns.further_metrics(loads[0])):
+        shown.append(columns.metric_column(name))
+        shown += [columns.metric_column(tail, "p99")] if (tail := columns.tail_of(name)) else []
+    return Table(shown, loads[:MOST_ROWS], kind.words, _more(len(loads) - MOST_ROWS))
+
+
+def _ranking(kind: FigureKind, groups: Sequence[Sequence[Entry]], names: Mapping[int, str]) -> Table[Entry]:
+    best = [group[: max(MOST_ROWS // len(groups), 1)] for group in groups[:MOST_ROWS]]
+    rows = [entry for group in best for entry in group]
+
+    def name(entry: Entry) -> str:
+        return names[id(entry.first)] + f" (x{len(entry.results)})" * (len(entry.results) > 1)
+
+    shown: list[Column[Entry]] = [
+        Column("#", columns.PLACE.value, left=True),
+        Column("point", name, left=True),
+        Column("ranks" if kind is CPU else "GPUs", lambda entry: entry.gpus),
+        columns.metric_column(rows[0].time_key),
+        columns.interval_column(rows[0].time_key, rows),
+        *map(columns.metric_column, columns.further_metrics(rows[0])),
+        *columns.rate_columns(rows),
+        Column("speed-up", lambda entry: entry.speed_up, "{:.2f}x".format),
+        Column("efficiency", lambda entry: entry.efficiency, "{:.0%}".format),
+        columns.metric_column(columns.MEMORY),
+        columns.error_column("prediction"),
+    ]
+    notes = ["= tied: the intervals overlap."] * any(entry.tied for entry in rows)
+    notes += _more(sum(map(len, groups)) - len(rows))
+    return Table(shown, rows, kind.words, notes, group_ends={end - 1 for end in accumulate(map(len, best))})
+
+
+def _more(hidden: int) -> list[str]:
+    return [f"{hidden} more are in the table of results."] * (hidden > 0)

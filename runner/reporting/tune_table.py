@@ -5,21 +5,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from runner.core.overrides import format_overrides
+from runner.core.overrides import format_overrides, switched_on
 from runner.core.result import Result
-from runner.core.spec import PLAIN_LAYOUT
+from runner.core.spec import KNOBS
 from runner.core.sweep import Sweep
-from runner.reporting.console import command, console, figure, printable, seconds
-from runner.tuning.acquisition import LIMITS
+from runner.core.workloads import WORKLOADS
+from runner.reporting.columns import label_of, limited_metrics
+from runner.reporting.console import command, console, figure, printable, quantity, seconds
 from runner.tuning.record import Outcome, Tuning
 from runner.tuning.tuner import CALIBRATION_FILE, Round
 
 
 def show_start(tuning: Tuning) -> None:
     values, options = tuning.values, tuning.options
-    held = " ".join(
-        format_overrides({key: values[key] for key in ("gpus", "global_batch", *LIMITS.values()) if values.get(key)})
-    )
+    keys = ("gpus", "global_batch", *(key for key, knob in KNOBS.items() if knob.role == "limit"))
+    held = " ".join(format_overrides({key: values[key] for key in keys if values.get(key)}))
     what = f"{values['arch']['name']} with {values['engine']['name']} on {values['hardware']['name']}"
     budget = f" or {options.max_gpu_hours:g} GPU-hours" if options.max_gpu_hours else ""
     console.print(printable(f"Tuning {what}{f', at {held}' * bool(held)}"), style="bold")
@@ -29,7 +29,7 @@ def show_start(tuning: Tuning) -> None:
 def show_round(round_: Round, done: int) -> None:
     console.print()
     for number, (point, layout) in enumerate(zip(round_.points, round_.layouts, strict=True), done):
-        time_s = point.predicted.get("step_time_s") or point.predicted.get("latency_s")
+        time_s = point.predicted.get(WORKLOADS[point.spec["workload"]].time_metric)
         console.print(f"Next, #{number}: {_brief(layout)}{f', predicted {seconds(time_s)}' if time_s else ''}")
 
 
@@ -61,17 +61,22 @@ def _show_winner(sweep: Sweep, winner: Result, outcome: Outcome, flags: list[str
     assert outcome.layout
     metrics = winner.metrics
     where = " on the CPU, not on GPUs" * (winner.spec["device"] == "cpu")
-    times = [f"{name} {seconds(metrics[name])}" for name in (winner.time_key, *LIMITS) if name in metrics]
-    rates = [f"{figure(metrics[name])} {name}" for name in ("tokens_per_s", "requests_per_s") if name in metrics]
+    limited = [metric.name for metric in limited_metrics()]
+    times = [
+        f"{label_of(name)} {quantity(name, metrics[name])}" for name in (winner.time_key, *limited) if name in metrics
+    ]
+    rates = [
+        f"{figure(metrics[name])} {label_of(name)}" for name in ("tokens_per_s", "requests_per_s") if name in metrics
+    ]
     console.print(f"Winner, #{outcome.winner}: {_brief(outcome.layout)}", style="bold green")
     console.print(f"  Measured{where}: {', '.join([*times, *rates])}")
     if outcome.runner_up is not None:
-        doubt = "; their intervals overlap, so either may be the faster" * outcome.tied
-        console.print(f"  Its measured lead is {outcome.lead:.1%} over #{outcome.runner_up}{doubt}.")
+        overlap = "; their intervals overlap, so either may be the faster" * outcome.tied
+        console.print(f"  Its measured lead is {outcome.lead:.1%} over #{outcome.runner_up}{overlap}.")
     console.print(f"  To run it again: {command([*flags, *winner.overrides])}")
     for path in (sweep.folder / name for name in outcome.exports):
         _show_export(path)
-    if winner.time_key == "latency_s" and (precision := winner.spec["precision"]) in ("fp8", "int8", "int4"):
+    if winner.workload.has("latency") and (precision := winner.spec["precision"]) in ("fp8", "int8", "int4"):
         console.print(f"  They are for a checkpoint that is quantised to {precision}.")
 
 
@@ -99,13 +104,8 @@ def _why_stopped(outcome: Outcome, tuning: Tuning) -> str:
 
 def _brief(layout: Mapping[str, Any]) -> str:
     """Without the keys that are off."""
-    shown = {key: value for key, value in layout.items() if key not in ("gpus", "global_batch")}
-    on = {
-        key: value
-        for key, value in shown.items()
-        if key.endswith(("batch", "concurrency")) or value != PLAIN_LAYOUT.get(key, 1)
-    }
-    return " ".join(format_overrides(on))
+    chosen = {key: value for key, value in switched_on(layout).items() if key not in ("gpus", "global_batch")}
+    return " ".join(format_overrides({key: value for key, value in chosen.items() if value is not False}))
 
 
 def _share(value: float) -> str:

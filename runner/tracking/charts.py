@@ -4,22 +4,22 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from runner.comparing.ranking import is_ranked
+from runner.comparing.entries import Entry, grouped, is_ranked
+from runner.core.metrics import METRICS
 from runner.core.result import Result
-from runner.core.spec import DEGREES, LAYOUT_KEYS
+from runner.core.spec import KNOBS
+from runner.core.workloads import WORKLOADS
+from runner.reporting.table import Column, Table
 from runner.tracking.content import columns, figures, kind, name
 
-_SIZES = (*DEGREES, "ep", "vpp", "gpus")
-_WORK = ("seq_len", "global_batch", "visual_tokens", "batch", "input_len", "output_len", "rate", "concurrency")
 FRONT = "Latency and throughput"
 _SAID = {"predicted": "predicted", "cpu": "measured on the CPU", "gpu": "measured"}
-SETTINGS = tuple(dict.fromkeys(("arch", "engine", "hardware", "precision", *LAYOUT_KEYS, "gpus", *_WORK, "node")))
 
 Row = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Chart:
+class Panel:
     section: str
     title: str
     x: str
@@ -33,51 +33,79 @@ class Overview:
     """One for each point."""
     varied: list[str]
     """The settings in which points differ."""
-    charts: list[Chart]
+    charts: list[Panel]
     outcomes: list[str]
     """The throughput and memory that the layouts are judged by."""
     series: list[str]
 
 
-def overview(results: Sequence[Result], shared_words: set[str]) -> Overview:
-    rows: list[Row] = []
-    for result in results:
-        settings = {key: value for key, value in columns(result).items() if key in SETTINGS}
-        rows.append({"point": name(result, shared_words), "kind": kind(result)} | settings | figures(result))
-    timed = [(result, row) for result, row in zip(results, rows, strict=True) if is_ranked(result)]
-    charts: list[Chart] = []
+def setting_names() -> list[str]:
+    """What a point is set up with, as W&B's config names it: the layout, then the work, then the software."""
+    by_role = grouped(KNOBS.values(), lambda knob: "layout" if knob.role == "degree" else knob.role)
+    layout, work, software = ([knob.name for knob in by_role[role]] for role in ("layout", "work", "software"))
+    return ["arch", "engine", "hardware", *layout, "gpus", *work, *software, "node"]
+
+
+def _table(results: Sequence[Result], shared_overrides: set[str]) -> Table[Entry]:
+    """Each point's settings, and every figure that any point has."""
+    entries = [Entry([result], name=name(result, shared_overrides)) for result in results]
+    settings, measures = ({entry: of(entry.first) for entry in entries} for of in (columns, figures))
+
+    def column(values: Mapping[Entry, Row], key: str) -> Column[Entry]:
+        return Column(key, lambda entry: values[entry].get(key))
+
+    return Table(
+        [
+            Column("point", lambda entry: entry.name),
+            Column("kind", lambda entry: kind(entry.first)),
+            *(column(settings, key) for key in setting_names()),
+            *(column(measures, key) for key in dict.fromkeys(key for row in measures.values() for key in row)),
+        ],
+        entries,
+    )
+
+
+def overview(results: Sequence[Result], shared_overrides: set[str]) -> Overview:
+    rows: list[Row] = list(_table(results, shared_overrides).records())
+    timed = [row for result, row in zip(results, rows, strict=True) if is_ranked(result)]
+    charts: list[Panel] = []
     outcomes = []
-    for one in dict.fromkeys(row["kind"] for _, row in timed):
-        prefix = "predicted/" * (one == "predicted")
-        alike = [row for _, row in timed if row["kind"] == one]
+    for origin, alike in grouped(timed, lambda row: row["kind"]).items():
+        prefix = "predicted/" * (origin == "predicted")
         # A script or a log may tell a step's sequences and not their length.
         counted = "tokens" if any(f"{prefix}tokens_per_s" in row for row in alike) else "samples"
-        charts += _charts(alike, prefix, _SAID[one], counted)
+        charts += _charts(alike, prefix, _SAID[origin], counted)
         outcomes += [f"{prefix}peak_memory_gib", f"{prefix}{counted}_per_s"]
     series = list(dict.fromkeys(f"steps/{key}" for result in results for key in result.samples))
     outcomes = [key for key in dict.fromkeys(outcomes) if any(key in row for row in rows)]
-    return Overview(rows, _varied([row for _, row in timed], SETTINGS), charts, outcomes, series)
+    return Overview(rows, _varied(timed, setting_names()), charts, outcomes, series)
 
 
 def _varied(rows: Sequence[Row], keys: Sequence[str]) -> list[str]:
     return [key for key in keys if len({row[key] for row in rows if key in row}) > 1]
 
 
-def _charts(rows: Sequence[Row], prefix: str, said: str, counted: str) -> Iterator[Chart]:
-    rate, memory, latency = (prefix + key for key in (f"{counted}_per_s", "peak_memory_gib", "latency_s"))
+def _charts(rows: Sequence[Row], prefix: str, said: str, counted: str) -> Iterator[Panel]:
+    rate, memory = f"{prefix}{counted}_per_s", f"{prefix}peak_memory_gib"
     speed = f"{counted.capitalize()}/s"
+    sizes = [
+        key for key in _varied(rows, setting_names()) if all(type(row.get(key, 0)) in (int, float) for row in rows)
+    ]
     wanted = []
-    for key in _varied(rows, (*_SIZES, "micro_batch", *_WORK)) or ["gpus"]:
+    for key in sizes or ["gpus"]:
         wanted += [
             ("Throughput", f"{speed} against {key}", key, rate, rows),
             ("Memory", f"Peak GiB against {key}", key, memory, rows),
         ]
-    for key, label in (("step_time_s", "Step time"), ("latency_s", "Latency"), ("peak_memory_gib", "Peak GiB")):
-        alike = [row for row in rows if f"prediction_error/{key}" in row]
-        wanted.append(
-            ("Predicted against measured", f"{label}: predicted against measured", key, f"predicted/{key}", alike)
-        )
-    time = latency if any(latency in row for row in rows) else f"{prefix}step_time_s"
+    for key, metric in METRICS.items():
+        if metric.fitted:
+            title = f"{metric.label[0].upper()}{metric.label[1:]}: predicted against measured"
+            alike = [row for row in rows if f"prediction_error/{key}" in row]
+            wanted.append(("Predicted against measured", title, key, f"predicted/{key}", alike))
+    times = [
+        prefix + workload.time_metric for workload in sorted(WORKLOADS.values(), key=lambda w: not w.has("latency"))
+    ]
+    time = next(time for time in times if any(time in row for row in rows))
     each = f"{rate}_per_gpu"
     wanted += [
         (FRONT, "Tokens/s a device against time", time, each, rows),
@@ -85,10 +113,10 @@ def _charts(rows: Sequence[Row], prefix: str, said: str, counted: str) -> Iterat
     ]
     for section, title, x, y, among in wanted:
         if drawn := [row for row in among if x in row and y in row]:
-            yield Chart(section, f"{title} ({said})", x, y, drawn)
+            yield Panel(section, f"{title} ({said})", x, y, drawn)
 
 
-def front(chart: Chart) -> list[Row]:
+def front(chart: Panel) -> list[Row]:
     """The rows that no other beats in both a lower x and a higher y."""
     best: list[Row] = []
     for row in sorted(chart.rows, key=lambda row: (row[chart.x], -row[chart.y])):

@@ -60,7 +60,7 @@ class Client:
         run_id, fingerprint = digest(self._seed, place), digest(result.model_dump_json())
         if self.ledger.get(run_id) == fingerprint:
             return False
-        name, tags = content.name(result, source.shared_words), [result.status, content.kind(result)]
+        name, tags = content.name(result, source.shared_overrides), [result.status, content.kind(result)]
         with self._run(run_id, name, "point", tags, content.config(result), result.status in SUCCESSES) as run:
             run.define_metric("steps/*", summary="none")
             for step, values in content.history(result):

@@ -4,37 +4,39 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from runner.comparing.matching import kind_of
+from runner.comparing.entries import compared_as
+from runner.comparing.matching import knobs_off
 from runner.comparing.nodes import node_of
+from runner.core.overrides import key_of
 from runner.core.result import Result
-from runner.core.spec import LAYOUT_KEYS
+from runner.core.spec import KNOBS, LAYOUT_KNOBS
 from runner.reporting.console import printable
-from runner.reporting.heading import layout_words
+from runner.reporting.heading import layout_words, unmodelled_words
 
 MOST_STEPS = 10_000
 LONGEST_NAME = 128
 _GROUPS = ("arch", "engine", "hardware", "launcher")
-_KINDS = {"predictions": "predicted", "CPU runs": "cpu", "GPU runs": "gpu"}
 
 
 def kind(result: Result) -> str:
     """`predicted`, `cpu` or `gpu`."""
-    return _KINDS[kind_of(result)]
+    return compared_as(result).key
 
 
-def name(result: Result, shared_words: Collection[str]) -> str:
+def name(result: Result, shared_overrides: Collection[str]) -> str:
     """The model and the layout, then whatever else tells it from the sweep's other points."""
-    told = ("arch", *LAYOUT_KEYS)
-    own = [word for word in result.overrides if word not in shared_words and word.partition("=")[0] not in told]
-    layout = ["rlhf"] if result.spec.get("workload") == "rlhf" else layout_words(result.spec) or ["dp=1"]
-    words = [result.spec.get("arch", {}).get("name", "model"), *layout, *own]
+    in_front = {"arch", *(knob.key for knob in LAYOUT_KNOBS)}
+    others = [word for word in result.overrides if word not in shared_overrides and key_of(word) not in in_front]
+    layout = [result.workload.name] if result.workload.has("graph") else layout_words(result.spec) or ["dp=1"]
+    words = [result.spec.get("arch", {}).get("name", "model"), *layout, *others]
     repeat = f" #{result.repeat + 1}" * bool(result.repeat)
     return printable(" ".join(words))[: LONGEST_NAME - len(repeat)] + repeat
 
 
 def columns(result: Result) -> dict[str, Any]:
-    """The flat part of the config."""
-    flat = {key: value for key, value in result.spec.items() if not isinstance(value, dict)}
+    """The flat part of the config. A switch of the software is there under its name, without `engine.`."""
+    flat = {key: value for key, value in result.spec.items() if not isinstance(value, dict)} | knobs_off(result)
+    flat |= {knob.name: knob.of(result.spec) for key, knob in KNOBS.items() if "." in key}
     flat |= {group: (result.spec.get(group) or {}).get("name") for group in _GROUPS}
     flat |= {"kind": kind(result), "node": node_of(result), "repeat": result.repeat}
     return {key: value for key, value in flat.items() if value is not None}
@@ -61,26 +63,28 @@ def prediction_errors(result: Result) -> Mapping[str, float]:
 
 def figures(result: Result) -> dict[str, Any]:
     """A measurement has its plain name; every prediction's begins with `predicted/`."""
-    found: dict[str, Any] = {"status": result.status, **result.metrics}
+    values: dict[str, Any] = {"status": result.status, **result.metrics}
     predicted = {key: value for key, value in result.predicted.items() if not isinstance(value, dict | list | None)}
     if result.status != "ok" and predicted.get("fits") is False:  # or it would lead the charts of throughput
         predicted.pop("tokens_per_s", None)
-    for block in (found, predicted):
+    for block in (values, predicted):
         if "tokens_per_s" in block and "gpus" in result.spec:
             block.setdefault("tokens_per_s_per_gpu", block["tokens_per_s"] / result.spec["gpus"])
-    found |= {f"predicted/{key}": value for key, value in predicted.items()}
-    found |= {f"prediction_error/{key}": value for key, value in prediction_errors(result).items()}
-    return found | ({"reason": printable(result.reason)} if result.reason else {})
+    values |= {f"predicted/{key}": value for key, value in predicted.items()}
+    values |= {f"prediction_error/{key}": value for key, value in prediction_errors(result).items()}
+    if result.unmodelled:
+        values |= {"unmodelled": printable(" ".join(result.unmodelled)), "note": unmodelled_words(result)}
+    return values | ({"reason": printable(result.reason)} if result.reason else {})
 
 
 def summary(result: Result) -> dict[str, Any]:
-    found = figures(result) | ({"memory_kind": result.memory_kind} if result.memory_kind else {})
+    values = figures(result) | ({"memory_kind": result.memory_kind} if result.memory_kind else {})
     for key, (low, high) in result.intervals.items():
-        found |= {f"interval/{key}_low": low, f"interval/{key}_high": high}
+        values |= {f"interval/{key}_low": low, f"interval/{key}_high": high}
     for key, parts in result.predicted.items():
         if isinstance(parts, dict):
-            found |= {f"predicted/{key}/{part}": value for part, value in parts.items()}
-    return found
+            values |= {f"predicted/{key}/{part}": value for part, value in parts.items()}
+    return values
 
 
 def history(result: Result) -> Iterator[tuple[int, dict[str, float]]]:

@@ -6,7 +6,7 @@ from typing import Any
 import wandb_workspaces.reports.v2 as panels
 import wandb_workspaces.workspaces as workspaces
 
-from runner.tracking.charts import FRONT, SETTINGS, Chart, Overview
+from runner.tracking.charts import FRONT, Overview, Panel, setting_names
 
 TABLE_KEY = "results"
 MOST_LINES = 50
@@ -28,7 +28,7 @@ def dashboard(seen: Overview, entity: str, project: str, group: str) -> workspac
         entity=entity,
         project=project,
         name="Meshrunner " + re.sub(r"[^\w.-]+", " ", group),  # it refuses symbols
-        sections=[workspaces.Section(name=name, panels=own, is_open=True) for name, own in sections.items()],
+        sections=[workspaces.Section(name=name, panels=drawn, is_open=True) for name, drawn in sections.items()],
         settings=workspaces.WorkspaceSettings(max_runs=MOST_LINES),
         runset_settings=workspaces.RunsetSettings(
             filters=f'Metric("Group") == "{_escaped(group)}"',
@@ -39,18 +39,18 @@ def dashboard(seen: Overview, entity: str, project: str, group: str) -> workspac
 
 def _escaped(text: str) -> str:
     """A filter is read as Python, after its operators have been rewritten even inside quotes."""
-    return re.sub(r"[^\w.-]", lambda found: f"\\U{ord(found[0]):08x}", text)
+    return re.sub(r"[^\w.-]", lambda match: f"\\U{ord(match[0]):08x}", text)
 
 
 def _field(key: str) -> panels.Config | panels.SummaryMetric:
-    return panels.Config(key) if key in SETTINGS else panels.SummaryMetric(key)
+    return panels.Config(key) if key in setting_names() else panels.SummaryMetric(key)
 
 
-def _scatter(chart: Chart) -> panels.ScatterPlot:
+def _scatter(chart: Panel) -> panels.ScatterPlot:
     return panels.ScatterPlot(
         title=chart.title,
         x=_field(chart.x),
         y=_field(chart.y),
-        log_x=chart.x in SETTINGS and all(row[chart.x] > 0 for row in chart.rows),
+        log_x=chart.x in setting_names() and all(row[chart.x] > 0 for row in chart.rows),
         running_ymax=chart.section == FRONT,  # the best so far along x is the front
     )

@@ -29,7 +29,7 @@ _OF_ANOTHER_RUN = ("RUN_ID", "NAME", "RESUME", "RESUME_FROM", "FORK_FROM", "SWEE
 def _start(folder: Path, options: Tracking, *flags: str, **how: Any) -> subprocess.Popen[bytes]:
     folder = folder.resolve()
     (folder / LOG).parent.mkdir(exist_ok=True)
-    env = {key: value for key, value in os.environ.items() if key not in [f"WANDB_{own}" for own in _OF_ANOTHER_RUN]}
+    env = {key: value for key, value in os.environ.items() if key not in [f"WANDB_{end}" for end in _OF_ANOTHER_RUN]}
     env |= {"WANDB_DATA_DIR": str(folder / "wandb" / "data"), "WANDB_CACHE_DIR": str(folder / "wandb" / "cache")}
     # With no image named, wandb asks Kubernetes for it.
     env |= {"WANDB_ERROR_REPORTING": "false", "WANDB_DOCKER": "", "WANDB_LAUNCH": "false", "OMP_NUM_THREADS": "1"}

@@ -1,20 +1,20 @@
 """A folder of any kind, as the points and the table to publish."""
 
-import csv
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from runner.comparing.ranking import rank
 from runner.core.errors import BadInput
 from runner.core.result import Result
-from runner.core.sweep import SWEEP_FILE, TABLE_FILE, Sweep, load_results
-from runner.planning.plan import PLAN_FILE
-from runner.rlhf.planning.plan import RlhfPlan, read_any_plan
+from runner.core.store import read_versioned
+from runner.core.sweep import Sweep
+from runner.planning.plan import FORMAT, PLAN_FILE, Plan
+from runner.reporting.folder import Folder, open_folder
+from runner.reporting.plan_rows import candidate_entry, listed_entries, placement_entries
 
 NEVER_RAN = ("estimated", "pruned", "invalid")
 
@@ -33,15 +33,15 @@ class Source:
     faults: Sequence[str] = field(default_factory=list)
 
     @cached_property
-    def shared_words(self) -> set[str]:
+    def shared_overrides(self) -> set[str]:
         return set.intersection(*map(set, self.overrides)) if self.overrides else set()
 
     def chosen(self, most_unmeasured: int) -> dict[str, Result]:
         """The points that get a run: all that ran, and of the rest the fastest of each kind of work first."""
         unmeasured = [result for result in self.results.values() if result.status in NEVER_RAN]
         if len(unmeasured) > most_unmeasured:
-            places = {id(one.results[0]): one.place for contest in rank(unmeasured) for one in contest}
-            unmeasured.sort(key=lambda result: places.get(id(result), len(places) + 1))
+            places = {id(entry.first): place for group in rank(unmeasured) for place, entry in enumerate(group)}
+            unmeasured.sort(key=lambda result: places.get(id(result), len(places)))
         left_out = set(map(id, unmeasured[most_unmeasured:]))
         return {place: result for place, result in self.results.items() if id(result) not in left_out}
 
@@ -57,50 +57,31 @@ def of_sweep(sweep: Sweep) -> Source:
     return Source(sweep.identity, results, overrides, sweep.single, faults=list(sweep.damaged.values()))
 
 
-def read_source(folder: Path) -> Source:
-    if (folder / SWEEP_FILE).exists():
-        return of_sweep(Sweep.open(folder))
-    if (folder / PLAN_FILE).exists():
+def read_source(path: Path) -> Source:
+    folder = open_folder(path)
+    if folder.resumable:
+        return of_sweep(folder.sweep)
+    if folder.kind == "plan":
         return _of_plan(folder)
-    found, faults = load_results(folder)
-    if not found:
-        raise BadInput(faults[0] if faults else f"{folder} holds no results. Give the folder that was `out=`.")
-    results = {str(place.relative_to(folder)): result.shown() for place, result in found.items()}
-    overrides = [result.overrides for result in found.values()]
-    return Source(digest(folder.resolve().name), results, overrides, folder in found, faults=faults)
+    if not folder.results:
+        raise BadInput(folder.faults[0] if folder.faults else f"{path} holds no results.")
+    results = {str(place.relative_to(path)): result.shown() for place, result in folder.results.items()}
+    overrides = [result.overrides for result in folder.results.values()]
+    return Source(digest(path.resolve().name), results, overrides, folder.kind == "run", faults=folder.faults)
 
 
-def _of_plan(folder: Path) -> Source:
-    plan = read_any_plan(folder)
-    identity = digest(plan.model_dump(mode="json"))
-    asked = Result(status="estimated", overrides=plan.overrides, spec=plan.spec, model=plan.model).shown()
-
-    def estimate(layout: Mapping[str, Any], predicted: dict[str, Any]) -> Result:
-        spec = asked.spec | dict(layout)
-        return asked.model_copy(update={"spec": spec, "predicted": predicted})
-
-    if isinstance(plan, RlhfPlan):
+def _of_plan(folder: Folder) -> Source:
+    plan = folder.plan
+    identity = digest(read_versioned(folder.path / PLAN_FILE, FORMAT))  # as stored, which no later release changes
+    asked = Result(status="estimated", overrides=plan.overrides, spec=plan.spec).shown()
+    plan = plan.model_copy(update={"overrides": asked.overrides, "spec": asked.spec})
+    if not isinstance(plan, Plan):
         placements = {
-            str(place): estimate({}, one.predicted).model_copy(update={"overrides": [f"placement={one.names[0]}"]})
-            for place, one in enumerate(plan.placements)
+            str(place): entry.first.model_copy(update={"overrides": [f"placement={placement.names[0]}"]})
+            for place, (placement, entry) in enumerate(zip(plan.placements, placement_entries(plan), strict=True))
         }
         return Source(identity, placements, [])
-    picks = {json.dumps(pick.layout): estimate(pick.layout, pick.predicted) for pick in (*plan.best, *plan.front)}
-    layouts = []
-    if plan.best:
-        with (folder / TABLE_FILE).open(newline="", encoding="utf-8-sig") as file:
-            for row in csv.DictReader(file):
-                cells = {column: _value(cell) for column, cell in row.items() if cell}
-                layout = {key: cells[key] for key in plan.best[0].layout if key in cells}
-                predicted = {key[10:]: cell for key, cell in cells.items() if key.startswith("predicted_")}
-                predicted["tokens_per_s"] = predicted["tokens_per_s_per_gpu"] * layout["gpus"]
-                layouts.append(estimate(layout, predicted))
-    results = {str(place): result for place, result in enumerate(picks.values())}
+    best = {json.dumps(one.layout): candidate_entry(plan, one).first for one in (*plan.best, *plan.front)}
+    results = {str(place): result.model_copy(update={"reason": None}) for place, result in enumerate(best.values())}
+    layouts = [entry.first for entry in listed_entries(plan, folder.path)]
     return Source(identity, results, [asked.overrides], layouts=layouts)
-
-
-def _value(cell: str) -> Any:
-    try:
-        return json.loads(cell.lower())
-    except ValueError:
-        return cell

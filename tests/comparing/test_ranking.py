@@ -14,18 +14,18 @@ def measured(time_s, gpus=1, width=0.01, arch="a", repeat=0, seed=0):
 
 
 def test_speed_up_and_efficiency_are_against_the_fewest_gpus():
-    (contest,) = rank([measured(8), measured(2.5, gpus=4), measured(5, gpus=2), Result(status="oom")])
-    assert [one.speed_up for one in contest] == pytest.approx([3.2, 1.6, 1])
-    assert [one.efficiency for one in contest] == pytest.approx([0.8, 0.8, 1])
+    (group,) = rank([measured(8), measured(2.5, gpus=4), measured(5, gpus=2), Result(status="oom")])
+    assert [one.speed_up for one in group] == pytest.approx([3.2, 1.6, 1])
+    assert [one.efficiency for one in group] == pytest.approx([0.8, 0.8, 1])
 
 
 def test_overlapping_intervals_tie_but_ties_do_not_chain():
-    (contest,) = rank([measured(time_s, width=0.06) for time_s in (1.0, 1.1, 1.2, 2.0)])
-    assert [(one.place, one.tied) for one in contest] == [(1, True), (1, True), (3, False), (4, False)]
+    (group,) = rank([measured(time_s, width=0.06) for time_s in (1.0, 1.1, 1.2, 2.0)])
+    assert [(one.place, one.tied) for one in group] == [(1, True), (1, True), (3, False), (4, False)]
 
 
 def test_different_models_are_not_ranked_against_each_other():
-    assert [[one.place for one in contest] for contest in rank([measured(1), measured(2, arch="b")])] == [[1], [1]]
+    assert [[one.place for one in group] for group in rank([measured(1), measured(2, arch="b")])] == [[1], [1]]
 
 
 def test_repeats_are_one_point_whose_interval_is_that_between_runs():
@@ -42,9 +42,9 @@ def of_batch(time_s, batch, **rates):
 
 def test_steps_of_unknown_and_different_sizes_are_not_ranked_against_each_other():
     results = [of_batch(0.1, 1), of_batch(0.2, 8)]
-    assert [[one.place for one in contest] for contest in rank(results)] == [[1], [1]]
-    assert "{global_batch}" in of_unknown_sizes(results)
-    assert of_unknown_sizes([of_batch(0.1, 8), of_batch(0.2, 8)]) is None
+    assert [[one.place for one in group] for group in rank(results)] == [[1], [1]]
+    assert "{global_batch}" in of_unknown_sizes(rank(results))
+    assert of_unknown_sizes(rank([of_batch(0.1, 8), of_batch(0.2, 8)])) is None
 
 
 def test_the_objective_is_the_time_for_a_token_or_a_sample():

@@ -170,7 +170,7 @@ def test_a_plan_gives_its_best_layouts_a_run_and_all_of_them_a_row(meshrunner):
 def test_an_rlhf_plan_is_read_as_its_placements(in_process, tmp_path):
     assert in_process("plan", "workload=rlhf", *ESTIMATE[1:], "gpus=8", "out=plan")[0] == 0
     source, stored = read_source(tmp_path / "plan"), json.loads((tmp_path / "plan" / "plan.json").read_text())
-    rows = overview(list(source.results.values()), source.shared_words).rows
+    rows = overview(list(source.results.values()), source.shared_overrides).rows
     assert rows[0]["point"] == "llama3-8b rlhf placement=best"
     assert [row["predicted/step_time_s"] for row in rows] == [
         one["predicted"]["step_time_s"] for one in stored["placements"]
@@ -191,7 +191,7 @@ def test_unasked_wandb_is_not_even_imported(meshrunner, words, env):
         (("tracking=wandb", "tracking.projet=a"), "Did you mean project"),
         (("tracking.project=ours",), "Add tracking=wandb"),
         (("-m", "tracking=wandb", "tracking.project=a,b"), "cannot be swept"),
-        (("publish", "absent"), "holds no results"),
+        (("publish", "absent"), "holds no run or sweep"),
     ],
 )
 def test_bad_options_are_refused_before_anything_runs(in_process, tmp_path, words, told):

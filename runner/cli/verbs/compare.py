@@ -11,7 +11,7 @@ from runner.core.errors import BadInput
 from runner.reporting.comparison_table import comparison_markdown, show_comparison
 
 
-def main(words: list[str]) -> int:
+def main(argv: list[str]) -> int:
     """Exits 1 on a regression or a point that began to fail, and 2 where nothing could be compared."""
     parser = parser_for("compare")
     parser.add_argument("base", type=Path, help="a run, a sweep, or a folder of them")
@@ -29,7 +29,7 @@ def main(words: list[str]) -> int:
     parser.add_argument("--metric", **names, help="judge by these, and not by step time or latency")  # type: ignore[arg-type]
     parser.add_argument("--ignore", **names, metavar="KEY", help="match points that differ in these")  # type: ignore[arg-type]
     parser.add_argument("--markdown", type=Path, metavar="FILE", help="also write it for a pull request")
-    given = parser.parse_args(words)
+    given = parser.parse_args(argv)
     comparison = compare(
         read_runs(given.base),
         read_runs(given.new),

@@ -4,13 +4,12 @@ from pathlib import Path
 
 from runner.cli.verbs.parser import parser_for
 from runner.core.errors import BadInput
-from runner.core.sweep import SWEEP_FILE
+from runner.reporting.folder import open_folder
 from runner.tracking.options import remembered
 from runner.tracking.process import publish
-from runner.tracking.source import read_source
 
 
-def main(words: list[str]) -> int:
+def main(argv: list[str]) -> int:
     parser = parser_for("publish")
     parser.add_argument("folder", type=Path, help="a run, sweep or plan")
     parser.add_argument("--project", help="by default the one that tracked it, or WANDB_PROJECT, or meshrunner")
@@ -21,10 +20,9 @@ def main(words: list[str]) -> int:
     parser.add_argument(
         "--most-unmeasured", type=int, metavar="N", help="estimated, pruned and invalid points that get a run (100)"
     )
-    given = {key: value for key, value in vars(parser.parse_args(words)).items() if value is not None}
+    given = {key: value for key, value in vars(parser.parse_args(argv)).items() if value is not None}
     folder = given.pop("folder")
-    if not (folder / SWEEP_FILE).exists():
-        read_source(folder)  # to refuse a wrong folder before anything is written into it
+    open_folder(folder)  # to refuse a wrong folder before anything is written into it
     try:
         return publish(folder, remembered(folder, name="wandb", **given))
     except OSError as error:

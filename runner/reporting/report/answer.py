@@ -4,14 +4,13 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from runner.reporting.console import command, count, figure, gibibytes, quantity, seconds
-from runner.reporting.report.document import Answer, Command, Fact
-from runner.reporting.report.entries import CPU, PREDICTED, Entry
-from runner.reporting.run_table import LABELS
+from runner.comparing.entries import CPU, PREDICTED, STEPS, Entry
+from runner.reporting.columns import MEMORY, further_metrics, label_of, limited_metrics, tail_of
+from runner.reporting.console import command, count, figure, gibibytes, quantity, seconds, span
+from runner.reporting.report.document import Answer, Fact, ShellLine
+from runner.reporting.report.entries import reason_of
 
 MOST_TIED_NAMES = 4
-_WAITS = ("ttft_s", "tpot_s")
-_FURTHER_FIGURES = (*_WAITS, "within_limits_share", "mfu")
 
 
 def answer(ranked: Sequence[Entry], unranked: Sequence[Entry] = ()) -> Answer:
@@ -22,7 +21,7 @@ def answer(ranked: Sequence[Entry], unranked: Sequence[Entry] = ()) -> Answer:
     sentences: list[str] = []
     if len(ranked) == 1:
         lead = "The only one left" if unranked else "One estimate" if best.kind is PREDICTED else "One run"
-    elif best.workload == "serve":
+    elif best.has("load"):
         lead, sentences = _of_loads(ranked)
     elif best.kind is PREDICTED:
         lead, (certainty, sentences) = "Predicted fastest", of_predictions(ranked)
@@ -48,10 +47,10 @@ def no_answer(entries: Sequence[Entry]) -> Answer:
             "Its outcome",
             [first.status],
             first.kind,
-            sentences=first.reason.splitlines()[:1],
+            sentences=reason_of(first).splitlines()[:1],
             commands=_rerun(first, "it"),
         )
-    sentences = [f"{first.label}: {first.reason.splitlines()[0]}"] if first.reason else []
+    sentences = [f"{first.label}: {line}" for line in reason_of(first).splitlines()[:1]]
     return Answer(
         f"None of the {len(entries):,} points can be ranked", [totals(entries)], first.kind, sentences=sentences
     )
@@ -62,21 +61,23 @@ def totals(entries: Sequence[Entry]) -> str:
 
 
 def facts(entry: Entry) -> list[Fact]:
-    figures, level = entry.figures, "90%" if entry.kind is PREDICTED else "95%"
-    told = []
+    figures, level = entry.figures, entry.kind and entry.kind.interval
+    shown = []
     if entry.rate:
-        span = f"{level}: {figure(entry.rates[0])} to {figure(entry.rates[1])}" if entry.rates else ""
-        told.append(Fact(entry.unit, figure(entry.rate), span))
+        ends = f"{level}: {' to '.join(map(figure, entry.rates))}" if entry.rates else ""
+        shown.append(Fact(entry.unit, figure(entry.rate), ends))
     if entry.time_key in figures:
-        span = f"{level}: {' to '.join(map(seconds, entry.interval_s))}" if entry.interval_s else ""
-        told.append(Fact(entry.time_words, seconds(figures[entry.time_key]), span))
-    for name in (name for name in _FURTHER_FIGURES if name in figures):
-        tail_s = figures.get(f"{name.removesuffix('_s')}_p99_s")
-        told.append(Fact(LABELS[name], quantity(name, figures[name]), f"p99: {seconds(tail_s)}" if tail_s else ""))
+        ends = f"{level}: {span(entry.time_key, entry.interval_s)}" if entry.interval_s else ""
+        shown.append(Fact(entry.time_label, seconds(entry.time_s), ends))
+    for name in (name for name in further_metrics(entry) if name in figures):
+        tail = figures.get(tail_of(name) or "")
+        shown.append(
+            Fact(label_of(name), quantity(name, figures[name]), f"p99: {quantity(name, tail)}" if tail else "")
+        )
     if entry.memory_gib:
-        note = "of the fullest GPU" if entry.workload == "rlhf" else f"{entry.memory_kind}, fullest rank"
-        told.append(Fact("peak memory", gibibytes(entry.memory_gib), note))
-    return told
+        note = "of the fullest GPU" if entry.has("graph") else f"{entry.memory_kind}, fullest rank"
+        shown.append(Fact(label_of(MEMORY), gibibytes(entry.memory_gib), note))
+    return shown
 
 
 def cost_facts(gpu_hours: float, cost: float | None, tokens: float) -> list[Fact]:
@@ -87,40 +88,42 @@ def cost_facts(gpu_hours: float, cost: float | None, tokens: float) -> list[Fact
 def of_predictions(ranked: Sequence[Entry], *, whole: bool = True) -> tuple[str, list[str]]:
     """How certain the lead is, and why. Unless `whole`, these are only the best few."""
     (best, second), following = ranked[:2], "the next" if whole else "the next of the shortlist"
-    told = [_margin(best, second, "Predicted to be ", following) + _over_the_slowest(ranked) * whole + "."]
+    sentences = [_margin(best, second, "Predicted to be ", following) + _over_the_slowest(ranked) * whole + "."]
     if not best.rates:
-        return "Not measured", told
+        return "Not measured", sentences
     slowest = best.rates[0]
     if close := sum(entry.rates is not None and entry.rates[1] >= slowest for entry in ranked[1:]):
         others = "that of the next" if close == 1 else f"those of {close:,} others{' on the shortlist' * (not whole)}"
-        return "Too close to call", [*told, f"Its 90% interval overlaps {others}, so measure before you choose."]
-    return "Predicted lead", [*told, "No other 90% interval reaches its own. One run would confirm it."]
+        return "Too close to call", [*sentences, f"Its 90% interval overlaps {others}, so measure before you choose."]
+    return "Predicted lead", [*sentences, "No other 90% interval reaches its own. One run would confirm it."]
 
 
 def trade_offs(ranked: Sequence[Entry]) -> list[str]:
     """Who wins by another measure."""
-    best, told = ranked[0], []
+    best, sentences = ranked[0], []
     each = {entry: entry.rate / entry.gpus for entry in ranked if entry.gpus}
     if best in each and best.unit == "tokens/s" and best.kind is not CPU:
         thriftiest = max(each, key=each.__getitem__)
         if thriftiest.gpus != best.gpus:
             rates = f"{figure(each[thriftiest])} tokens/s, against {figure(each[best])}"
-            told.append(f"The most for each GPU comes from {thriftiest.name}: {rates}.")
-    if best.time_key == "latency_s":
-        quickest = min(ranked, key=lambda entry: entry.figures["latency_s"])
+            sentences.append(f"The most for each GPU comes from {thriftiest.name}: {rates}.")
+    if best.has("latency"):
+        quickest = min(ranked, key=lambda entry: entry.time_s)
         if quickest is not best:
-            latency = seconds(quickest.figures["latency_s"])
-            told.append(
+            latency = seconds(quickest.time_s)
+            sentences.append(
                 f"The lowest latency is {latency}, with {quickest.name}, at {figure(quickest.rate)} {best.unit}."
             )
-    elif best.unit != "steps/s" and len({entry.spec.get("global_batch") for entry in ranked}) > 1:
-        told.append(f"The points differ in global batch, so their steps are not the same work. Rank is by {best.unit}.")
-    return told
+    elif best.unit != STEPS and len({entry.spec.get("global_batch") for entry in ranked}) > 1:
+        sentences.append(
+            f"The points differ in global batch, so their steps are not the same work. Rank is by {best.unit}."
+        )
+    return sentences
 
 
-def _rerun(entry: Entry, which: str) -> list[Command]:
-    purpose = f"Import {which} again" if "imported_from" in entry.results[0].environment else f"Rerun {which}"
-    return [Command(purpose, command(entry.overrides))]
+def _rerun(entry: Entry, which: str) -> list[ShellLine]:
+    purpose = f"Import {which} again" if "imported_from" in entry.first.environment else f"Rerun {which}"
+    return [ShellLine(purpose, command(entry.overrides))]
 
 
 def _of_measurements(ranked: Sequence[Entry], tied: Sequence[Entry]) -> tuple[str, bool, list[str]]:
@@ -130,12 +133,14 @@ def _of_measurements(ranked: Sequence[Entry], tied: Sequence[Entry]) -> tuple[st
     if repeated := all(len(entry.results) > 1 for entry in compared):
         noise = [f"The intervals are across {min(len(entry.results) for entry in compared)} separate runs of each."]
     if len(tied) > 1:
-        told = [f"They lie within {_ahead(best, tied[-1])} and their 95% intervals overlap, so none is shown to lead."]
+        sentences = [
+            f"They lie within {_ahead(best, tied[-1])} and their 95% intervals overlap, so none is shown to lead."
+        ]
         if all(entry.memory_gib for entry in tied):
             leanest = min(tied, key=lambda entry: entry.memory_gib or 0)
-            told.append(f"Of them, {leanest.name} needs the least memory: {gibibytes(leanest.memory_gib or 0)}.")
+            sentences.append(f"Of them, {leanest.name} needs the least memory: {gibibytes(leanest.memory_gib or 0)}.")
         beyond = [_margin(best, rest[0], "The first is ") + "."] if rest else []
-        return "A tie", False, [*told, *beyond, *noise]
+        return "A tie", False, [*sentences, *beyond, *noise]
     margin = _margin(best, rest[0]) + _over_the_slowest(ranked) + "."
     if not (best.rates and rest[0].rates):
         return "Certainty unknown", False, [margin, "One of the two has no interval, so that could be noise."]
@@ -147,43 +152,47 @@ def _of_measurements(ranked: Sequence[Entry], tied: Sequence[Entry]) -> tuple[st
 def _of_loads(ranked: Sequence[Entry]) -> tuple[str, list[str]]:
     best, second = ranked[:2]
     unsure = "Throughput under load has no interval, so a small lead could be noise."
+    if best.kind is PREDICTED:
+        return "Predicted highest throughput", [_margin(best, second, "Predicted to be ") + "."]
     if not (goodput := best.figures.get("goodput_per_s")):
         advice = "Waits grow with the load. Give max_ttft_s= or max_tpot_s= to choose by what is served in time."
         missed = f"No load served any request within {_limits(best)}."
         return "Highest throughput", [_margin(best, second) + ".", unsure, advice if goodput is None else missed]
     rival = f"The next, {second.name}, serves {figure(second.figures.get('goodput_per_s', 0))}."
-    told = [f"It serves {figure(goodput)} requests/s within {_limits(best)}. {rival}", unsure]
+    sentences = [f"It serves {figure(goodput)} requests/s within {_limits(best)}. {rival}", unsure]
     keeping = next((entry for entry in ranked if entry.figures.get("within_limits_share", 0) >= 0.99), None)
     if keeping is not best:
-        found = f"The best load that does is {keeping.name}." if keeping else "No load does."
-        told.append(f"It does not keep the limits for 99% of requests. {found}")
-    return "Most served within the limits", told
+        instead = f"The best load that does is {keeping.name}." if keeping else "No load does."
+        sentences.append(f"It does not keep the limits for 99% of requests. {instead}")
+    return "Most served within the limits", sentences
 
 
 def _limits(entry: Entry) -> str:
-    return " and ".join(f"max_{name}={entry.spec[f'max_{name}']:g}" for name in _WAITS if entry.spec.get(f"max_{name}"))
+    keys = (metric.limit_key for metric in limited_metrics())
+    return " and ".join(f"{key}={entry.spec[key]:g}" for key in keys if entry.spec.get(key))
 
 
 def _breach(ranked: Sequence[Entry]) -> list[str]:
-    """Where the fastest batch waits longer than was allowed."""
+    """Where the fastest waits longer than was allowed. A measured load is judged by each request instead."""
+    limited = limited_metrics()
 
     def keeps(entry: Entry) -> bool:
-        return all(entry.figures.get(name, 0) <= (entry.spec.get(f"max_{name}") or math.inf) for name in _WAITS)
+        return all(entry.figures.get(one.name, 0) <= (entry.spec.get(one.limit_key) or math.inf) for one in limited)
 
-    if ranked[0].workload != "generate" or keeps(ranked[0]):
+    if "goodput_per_s" in ranked[0].figures or keeps(ranked[0]):
         return []
     keeping = next(filter(keeps, ranked), None)
-    found = f"The fastest that does is {keeping.name}, at {figure(keeping.rate)} {keeping.unit}." if keeping else ""
-    return [f"It does not keep {_limits(ranked[0])}. {found or 'No point does.'}"]
+    instead = f"The fastest that does is {keeping.name}, at {figure(keeping.rate)} {keeping.unit}." if keeping else ""
+    return [f"It does not keep {_limits(ranked[0])}. {instead or 'No point does.'}"]
 
 
 def _cautions(best: Entry, unranked: Sequence[Entry]) -> list[str]:
-    told = [best.reason] if best.reason else []
+    sentences = [reason] if (reason := reason_of(best)) else []
     if mishaps := [entry for entry in unranked if entry.overrides == best.overrides]:
-        told.append(f"Other repeats of {best.name} did not finish: {totals(mishaps)}.")
+        sentences.append(f"Other repeats of {best.name} did not finish: {totals(mishaps)}.")
     if unranked:
-        told.append(f"Not ranked: {totals(unranked)}.")
-    return told
+        sentences.append(f"Not ranked: {totals(unranked)}.")
+    return sentences
 
 
 def _margin(best: Entry, other: Entry, opening: str = "", following: str = "the next") -> str:

@@ -4,9 +4,9 @@ import shlex
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
+from runner.comparing.entries import Entry, FigureKind
 from runner.core.paths import CONF_VARIABLE
 from runner.reporting.console import printable
-from runner.reporting.report.entries import Entry, Kind
 
 
 class Fact(NamedTuple):
@@ -15,7 +15,7 @@ class Fact(NamedTuple):
     note: str = ""
 
 
-class Command(NamedTuple):
+class ShellLine(NamedTuple):
     purpose: str
     text: str
 
@@ -24,7 +24,7 @@ class Command(NamedTuple):
 class Chart:
     title: str
     caption: str
-    kinds: list[Kind]
+    kinds: list[FigureKind]
     figure: dict[str, Any]
     """Plotly's `data` and `layout`."""
     wide: bool = False
@@ -35,7 +35,7 @@ class Answer:
     lead: str
     """What the layouts are, such as "Fastest"."""
     layouts: list[str]
-    kind: Kind | None = None
+    kind: FigureKind | None = None
     certainty: str = ""
     """In two or three words."""
     settled: bool = False
@@ -43,7 +43,7 @@ class Answer:
     sentences: list[str] = field(default_factory=list)
     facts: list[Fact] = field(default_factory=list)
     """The speed first."""
-    commands: list[Command] = field(default_factory=list)
+    commands: list[ShellLine] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -79,11 +79,11 @@ class Document:
         """With commands that name those folders."""
         made, sections = replace(self, own_configs=own_configs), []
         for section in self.sections:
-            commands = [Command(purpose, made.runnable(text)) for purpose, text in section.answer.commands]
+            commands = [ShellLine(purpose, made.runnable(text)) for purpose, text in section.answer.commands]
             sections.append(replace(section, answer=replace(section.answer, commands=commands)))
         return replace(made, sections=sections)
 
     @property
-    def kinds(self) -> list[Kind]:
+    def kinds(self) -> list[FigureKind]:
         answered = (section.answer.kind for section in self.sections)
         return list(dict.fromkeys(kind for kind in answered if kind))

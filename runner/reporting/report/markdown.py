@@ -3,10 +3,11 @@
 import re
 from collections.abc import Sequence
 
-from runner.reporting.markup import escaped, markdown_table
+from runner.comparing.entries import Entry
+from runner.reporting.markup import as_code, as_shell_block, escaped
 from runner.reporting.report.document import Document, Section
-from runner.reporting.report.entries import Entry
-from runner.reporting.report.table import columns
+from runner.reporting.report.entries import reason_of
+from runner.reporting.report.points import points_table
 
 MOST_ROWS = 10
 MOST_SECTIONS = 8
@@ -31,31 +32,18 @@ def _section(section: Section) -> list[str]:
     answer, ranked = section.answer, [entry for entry in section.entries if entry.rate]
     marks = [answer.kind.words if answer.kind else "", answer.certainty]
     return [
-        f"**{answer.lead}:** {', '.join(map(_code, answer.layouts))}",
+        f"**{answer.lead}:** {', '.join(map(as_code, answer.layouts))}",
         " ".join(f"**{mark}.**" for mark in marks if mark),
         "\n".join(f"- {_text(sentence)}" for sentence in answer.sentences),
         _text(section.about),
-        _table(ranked[:MOST_ROWS]) if ranked else "",
+        points_table(ranked[:MOST_ROWS], brief=True).markdown() if ranked else "",
         *_more(ranked),
-        *(f"{_text(purpose)}:\n\n{_fenced(text)}" for purpose, text in answer.commands[:MOST_COMMANDS]),
+        *(f"{_text(purpose)}:\n\n{as_shell_block(text)}" for purpose, text in answer.commands[:MOST_COMMANDS]),
     ]
-
-
-def _table(entries: Sequence[Entry]) -> str:
-    shown = columns(entries, brief=True)
-    cells = [
-        [_code(text).replace("|", "\\|") for text in one.texts] if one.title == "point" else one.texts for one in shown
-    ]
-    rows = [
-        [one.title for one in shown],
-        ["---:" if one.numeric else "---" for one in shown],
-        *zip(*cells, strict=True),
-    ]
-    return markdown_table(rows)
 
 
 def _failure(entry: Entry) -> str:
-    return f"- {_code(entry.label)}: {entry.status}. {_text(entry.reason.partition(chr(10))[0])}".rstrip()
+    return f"- {as_code(entry.label)}: {entry.status}. {_text(reason_of(entry).partition(chr(10))[0])}".rstrip()
 
 
 def _more(entries: Sequence[Entry]) -> list[str]:
@@ -65,17 +53,3 @@ def _more(entries: Sequence[Entry]) -> list[str]:
 def _text(plain: str) -> str:
     """At the start of a line, these would make a list or a heading."""
     return re.sub(r"^[-+=]", r"\\\g<0>", escaped(plain))
-
-
-def _fence(plain: str, shortest: int) -> str:
-    return "`" * max([shortest, *(len(run) + 1 for run in re.findall("`+", plain))])
-
-
-def _code(plain: str) -> str:
-    fence, pad = _fence(plain, 1), " " * ("`" in plain)
-    return f"{fence}{pad}{' '.join(plain.split())}{pad}{fence}"
-
-
-def _fenced(plain: str) -> str:
-    fence = _fence(plain, 3)
-    return f"{fence}sh\n{plain}\n{fence}"

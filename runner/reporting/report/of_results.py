@@ -3,17 +3,16 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from runner.comparing.entries import Entry, grouped
 from runner.comparing.nodes import check_nodes
 from runner.comparing.ranking import of_unknown_sizes
 from runner.core.result import Result
 from runner.reporting.console import printable
-from runner.reporting.heading import device_words, heading, layout_words
-from runner.reporting.plan_table import layout_name
+from runner.reporting.heading import device_words, heading, layout_name, layout_words
 from runner.reporting.report.answer import answer, no_answer, totals
 from runner.reporting.report.charts import breakdowns, curves, maps, nodes, pipeline, placement, runs, speed
 from runner.reporting.report.document import Chart, Document, Fact, Section
-from runner.reporting.report.entries import Entry, entries_of, spelled, varying
-from runner.reporting.rlhf_table import rlhf_heading
+from runner.reporting.report.entries import entries_of, format_keys, varying
 
 MOST_SECTIONS = 24
 MOST_VALUES = 4
@@ -21,29 +20,26 @@ MOST_VALUES = 4
 
 
 def of_results(name: str, results: Sequence[Result], warnings: Sequence[str] = ()) -> Document:
-    contests, unranked = entries_of(results)
-    ranked = [entry for contest in contests for entry in contest]
+    groups, unranked = entries_of(results)
+    ranked = [entry for group in groups for entry in group]
     entries = [*ranked, *unranked]
-    work_keys, by_node = _work_keys(contests), check_nodes(results)
+    work_keys, by_node = _keys_of_work(groups), check_nodes(results)
     for entry in entries:
-        own = spelled(entry.keys, (key for key in entry.keys if key not in work_keys or not entry.rate))
-        entry.name = own or _unswept_name(entry)
-    strays: dict[str, list[Entry]] = {}
-    for entry in unranked:
-        strays.setdefault(spelled(entry.keys, work_keys), []).append(entry)
+        name_in_work = format_keys(entry.keys, (key for key in entry.keys if key not in work_keys or not entry.rate))
+        entry.name = name_in_work or _unswept_name(entry)
+    strays = grouped(unranked, lambda entry: format_keys(entry.keys, work_keys))
     sections = []
-    for contest in contests[:MOST_SECTIONS]:
-        work, about = spelled(contest[0].keys, work_keys), _about(contest[0].results[0])
-        told = answer(contest, strays.get(work, ()))
-        sections.append(Section(work or about, about, told, contest, charts_of(contest)))
+    for group in groups[:MOST_SECTIONS]:
+        work, about = format_keys(group[0].keys, work_keys), _about(group[0].first)
+        sections.append(Section(work or about, about, answer(group, strays.get(work, ())), group, charts_of(group)))
     warnings = [*warnings, *nodes.findings(by_node)]
-    warnings += filter(None, [of_unknown_sizes(contest[0].results[0] for contest in contests)])
-    answered = {spelled(contest[0].keys, work_keys) for contest in contests}
-    if contests and (lost := [work for work in strays if work and work not in answered]):
+    warnings += filter(None, [of_unknown_sizes(groups)])
+    answered = {format_keys(group[0].keys, work_keys) for group in groups}
+    if groups and (lost := [work for work in strays if work and work not in answered]):
         warnings.append(f"No point can be ranked for {_few(lost)}.")
-    if len(contests) > MOST_SECTIONS:
+    if len(groups) > MOST_SECTIONS:
         warnings.append(
-            f"The points do {len(contests):,} different kinds of work. The first {MOST_SECTIONS} are summed up here, "
+            f"The points do {len(groups):,} different kinds of work. The first {MOST_SECTIONS} are summed up here, "
             "and the table has the best of each at place 1."
         )
     models = list(dict.fromkeys(_named(entry.spec, "arch") for entry in entries if entry.status != "invalid"))
@@ -85,13 +81,13 @@ def present(charts: Iterable[Chart | None]) -> list[Chart]:
 
 
 def _breakdowns(entries: Sequence[Entry]) -> list[Chart | None]:
-    if entries[0].workload == "rlhf":
+    if entries[0].has("graph"):
         return [placement.timeline(entries[0]), placement.calls_memory(entries[0])]
     return [breakdowns.time_breakdown(entries), breakdowns.memory_breakdown(entries)]
 
 
 def _unswept_name(entry: Entry) -> str:
-    if entry.workload == "rlhf":
+    if entry.has("graph"):
         return "the given placement"
     return layout_name(entry.spec) if entry.kind and entry.gpus else "the run"
 
@@ -99,15 +95,14 @@ def _unswept_name(entry: Entry) -> str:
 def _about(result: Result) -> str:
     if "imported_from" in result.environment:  # a log may lack all that a heading needs
         return printable(" ".join([*layout_words(result.spec), device_words(result.spec, result.environment)]))
-    rlhf = result.spec["workload"] == "rlhf"
-    lines = rlhf_heading(result.spec, result.model) if rlhf else heading(result.spec, result.model, result.environment)
+    lines = heading(result.spec, result.model, result.environment, predicted=result.status == "estimated")
     return lines.replace("\n", " \N{MIDDLE DOT} ")
 
 
-def _work_keys(contests: Sequence[Sequence[Entry]]) -> list[str]:
+def _keys_of_work(groups: Sequence[Sequence[Entry]]) -> list[str]:
     """The swept keys that tell one kind of work from another, and not the layouts of one kind."""
-    within = {key for contest in contests for key in varying([entry.keys for entry in contest])}
-    return [key for key in varying([contest[0].keys for contest in contests]) if key not in within]
+    within = {key for group in groups for key in varying([entry.keys for entry in group])}
+    return [key for key in varying([group[0].keys for group in groups]) if key not in within]
 
 
 def _named(spec: Mapping[str, Any], group: str) -> str:

@@ -2,23 +2,27 @@
 
 import shlex
 
+from runner.comparing.entries import PREDICTED, Entry
 from runner.reporting.console import command, printable, seconds
+from runner.reporting.heading import heading
+from runner.reporting.plan_rows import placement_entries
 from runner.reporting.report.answer import cost_facts, facts, of_predictions
 from runner.reporting.report.charts import placement, speed
-from runner.reporting.report.document import Answer, Command, Document, Fact, Section
-from runner.reporting.report.entries import PREDICTED, Entry, predicted_entry
+from runner.reporting.report.document import Answer, Document, Fact, Section, ShellLine
 from runner.reporting.report.of_results import present
-from runner.reporting.rlhf_table import call_layout, rlhf_heading, search_verdict
-from runner.rlhf.planning.plan import BEST, ONE_LAYOUT, VERL, Placement, RlhfPlan
+from runner.reporting.rlhf_table import call_layout, search_verdict
+from runner.rlhf.planning.plan import BEST, ONE_LAYOUT, VERL, RlhfPlan
 
 _NAMES = {BEST: "the best found", VERL: "the best that verl can take", ONE_LAYOUT: "one layout for everything"}
 
 
 def of_rlhf_plan(name: str, plan: RlhfPlan) -> Document:
-    entries = [_entry(plan, one, place) for place, one in enumerate(plan.placements, 1)]
+    entries = placement_entries(plan)
+    for entry, stored in zip(entries, plan.placements, strict=True):
+        entry.name = ", ".join(_NAMES.get(kind, kind) for kind in stored.names)
     best = entries[:1]
     charts = [*map(placement.timeline, best), *map(placement.calls_memory, best), speed.ranking(entries)]
-    about = rlhf_heading(plan.spec, plan.model).replace("\n", " \N{MIDDLE DOT} ")
+    about = heading(plan.spec, plan.model, {}, predicted=True).replace("\n", " \N{MIDDLE DOT} ")
     return Document(
         title=printable(f"RLHF plan for {plan.spec['arch']['name']} on {plan.spec['hardware']['name']}"),
         subtitle=name,
@@ -26,13 +30,6 @@ def of_rlhf_plan(name: str, plan: RlhfPlan) -> Document:
         entries=entries,
         origin=[Fact("command", command(["plan", *plan.overrides]))],
     )
-
-
-def _entry(plan: RlhfPlan, one: Placement, place: int) -> Entry:
-    entry = predicted_entry(plan.spec, one.predicted, one.predicted["tokens_per_s"])
-    entry.name = ", ".join(_NAMES.get(name, name) for name in one.names)
-    entry.place, entry.overrides = place, one.overrides
-    return entry
 
 
 def _answer(plan: RlhfPlan, entries: list[Entry]) -> Answer:
@@ -57,12 +54,14 @@ def _answer(plan: RlhfPlan, entries: list[Entry]) -> Answer:
     )
 
 
-def _commands(plan: RlhfPlan) -> list[Command]:
-    commands = [Command("Cost it again, or change it", command(plan.placements[0].overrides))]
-    for one in (one for one in plan.measuring if one.overrides):
-        expected = f" Predicted: {seconds(one.expected_s)}." if one.expected_s else ""
-        commands.append(Command(printable(f"Measure {one.call}. {one.remark}{expected}"), command(one.overrides)))
+def _commands(plan: RlhfPlan) -> list[ShellLine]:
+    commands = [ShellLine("Cost it again, or change it", command(plan.placements[0].overrides))]
+    for check in (check for check in plan.measuring if check.overrides):
+        expected = f" Predicted: {seconds(check.expected_s)}." if check.expected_s else ""
+        commands.append(
+            ShellLine(printable(f"Measure {check.call}. {check.remark}{expected}"), command(check.overrides))
+        )
     if plan.verl:
         purpose = "Run the best that verl can take, with data and model paths added"
-        commands.append(Command(purpose, printable(f"python -m {shlex.join(plan.verl)}")))
+        commands.append(ShellLine(purpose, printable(f"python -m {shlex.join(plan.verl)}")))
     return commands

@@ -9,7 +9,7 @@ from typing import Any
 
 import jinja2
 
-from runner.reporting.report import table
+from runner.reporting.report import points
 from runner.reporting.report.charts.marks import TEMPLATE
 from runner.reporting.report.document import Chart, Document
 
@@ -22,13 +22,13 @@ def page(document: Document, stamp: str) -> str:
     plotly = Path(str(getattr(importlib.util.find_spec("plotly"), "origin", None))).parent
     library = (plotly / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
     script, style, template = ((ASSETS / f"page.{end}").read_text(encoding="utf-8") for end in ("js", "css", "html"))
-    details, note = table.details(document)
+    details, note = points.details(document)
     data = {
         "template": TEMPLATE,
         "sections": [list(map(_chart, section.charts)) for section in document.sections],
         "charts": list(map(_chart, document.charts)),
-        "columns": [column._asdict() for column in table.columns(document.entries)] if details else [],
-        "details": [one._asdict() | {"charts": list(map(_chart, one.charts))} for one in details],
+        "columns": points.points_table(document.entries).for_page() if details else [],
+        "details": [detail._asdict() | {"charts": list(map(_chart, detail.charts))} for detail in details],
     }
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     return environment.from_string(template).render(
@@ -47,7 +47,7 @@ def page(document: Document, stamp: str) -> str:
 
 
 def _chart(chart: Chart) -> dict[str, Any]:
-    return vars(chart) | {"kinds": [kind._asdict() for kind in chart.kinds]}
+    return vars(chart) | {"kinds": [{"key": kind.key, "words": kind.words} for kind in chart.kinds]}
 
 
 def _hash(script: str) -> str:

@@ -30,20 +30,26 @@ def write_report(folder: Folder, *, force: bool = False) -> None:
 
 
 def report_results(
-    folder: Path, found: Mapping[Path, Result], faults: Sequence[str], expected: int, *, force: bool = False
+    folder: Path, results: Mapping[Path, Result], faults: Sequence[str], expected: int, *, force: bool = False
 ) -> None:
     """Unless forced, a report that was made from these very results stays."""
-    files = [(place.name, (place / RESULT_FILE).stat().st_mtime_ns) for place in found]
+    files = [(place.name, (place / RESULT_FILE).stat().st_mtime_ns) for place in results]
     stamp = hashlib.sha256(repr([files, len(faults), expected]).encode()).hexdigest()
     if force or not _has_stamp(folder, stamp):
         from runner.reporting.report.of_results import of_results
 
         warnings = [printable(fault) for fault in faults[:5]]
-        if expected > len(found):
-            warnings.append(f"{expected - len(found):,} of {expected:,} points have no result, so the best may change.")
-        own = next(filter(None, (result.environment.get("own_configs") for result in found.values())), "")
+        if expected > len(results):
+            warnings.append(
+                f"{expected - len(results):,} of {expected:,} points have no result, so the best may change."
+            )
+        own_configs = next(filter(None, (result.environment.get("own_configs") for result in results.values())), "")
         _write(
-            folder, of_results(_name(folder), [one.shown() for one in found.values()], warnings).using(str(own)), stamp
+            folder,
+            of_results(_name(folder), [result.shown() for result in results.values()], warnings).using(
+                str(own_configs)
+            ),
+            stamp,
         )
     _announce(folder)
 

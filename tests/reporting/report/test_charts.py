@@ -10,7 +10,7 @@ from runner.estimate.schedules import schedule
 from runner.reporting.report.charts.marks import TEMPLATE
 from runner.reporting.report.markdown import markdown
 from runner.reporting.report.of_results import of_results
-from runner.reporting.report.table import columns, details
+from runner.reporting.report.points import details, points_table
 
 
 def charts(*results):
@@ -137,5 +137,5 @@ def test_the_schedule_has_the_bubble_of_the_paper(pp, vpp, rounds, backward):
 def test_any_mix_of_results_has_a_row_for_each(points):
     document = of_results("sweep", [result(**point) for point in points])
     assert sum(len(entry.results) for entry in document.entries) == len(points)
-    assert {len(column.texts) for column in columns(document.entries)} == {len(details(document)[0])}
+    assert {len(column.texts) for column in points_table(document.entries).cells} == {len(details(document)[0])}
     assert document.sections[0].answer.lead in markdown(document)

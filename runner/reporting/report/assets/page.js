@@ -66,7 +66,8 @@ function showDetail(row) {
 function testOf(word) {
   const [, key, sign, wanted] = word.match(/^([^=<>]+)([=<>])(.+)$/) ?? [];
   const titleOf = (column) => column.title.toLowerCase().replaceAll(" ", "_");
-  const column = report.columns.find((one) => titleOf(one) === key);
+  // A title's last word will do, as `memory` does for "peak memory".
+  const column = report.columns.find((one) => titleOf(one) === key) ?? report.columns.find((one) => titleOf(one).endsWith(`_${key}`));
   if (!column) {
     const holds = (text) => text.toLowerCase().includes(word);
     return (row) => holds(report.details[row].name) || report.columns.some((one) => holds(one.texts[row]));

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+from runner.comparing.entries import CPU, PREDICTED, Entry, FigureKind, kinds_of
 from runner.reporting.console import gibibytes, seconds
 from runner.reporting.estimate_table import PARTS
 from runner.reporting.report.charts import marks
 from runner.reporting.report.charts.marks import Spec
 from runner.reporting.report.document import Chart
-from runner.reporting.report.entries import CPU, PREDICTED, Entry, Kind, kinds_of
 
 MOST_BARS = 6
 # Paul Tol's palette "muted", for colour-blind readers. A part has one colour in every chart, and these set the order.
@@ -26,12 +26,12 @@ def time_breakdown(entries: Sequence[Entry]) -> Chart | None:
     if not shown:
         return None
     parts = [entry.predicted["breakdown_s"] for entry in shown]
-    unit, scale = marks.time_unit(max(sum(own.values()) for own in parts))
+    unit, scale = marks.time_unit(max(sum(row.values()) for row in parts))
     data = _stacked(parts, _TIME_COLOURS, seconds, scale)
-    caption = f"The cost model's account of one {'batch' if shown[0].time_key == 'latency_s' else 'step'}."
+    caption = f"The cost model's account of one {'batch' if shown[0].has('latency') else 'step'}."
     if measured := _measured(shown, lambda entry: entry.figures.get(entry.time_key), scale):
         data, caption = [*data, measured], f"{caption} Only the diamonds were measured."
-    drawn = _bars(data, f"predicted {shown[0].time_words}, {unit}", shown)
+    drawn = _bars(data, f"predicted {shown[0].time_label}, {unit}", shown)
     return Chart("Where the time goes", caption, _kinds(shown, measured), drawn, wide=True)
 
 
@@ -41,8 +41,10 @@ def memory_breakdown(entries: Sequence[Entry]) -> Chart | None:
         return None
     # A process's fixed overhead is not in a CPU run's measured peak, and would dwarf a small model.
     left_out = ("context",) if shown[0].spec.get("device") == "cpu" else ()
-    parts = [{name: gib for name, gib in one.predicted["memory_gib"].items() if name not in left_out} for one in shown]
-    unit, scale = marks.memory_unit(max(sum(own.values()) for own in parts))
+    parts = [
+        {name: gib for name, gib in entry.predicted["memory_gib"].items() if name not in left_out} for entry in shown
+    ]
+    unit, scale = marks.memory_unit(max(sum(row.values()) for row in parts))
     data = _stacked(parts, _MEMORY_COLOURS, gibibytes, scale)
     caption = "The cost model's account of the fullest rank at its peak."
     if measured := _measured(shown, lambda entry: entry.memory_gib, scale):
@@ -54,7 +56,7 @@ def memory_breakdown(entries: Sequence[Entry]) -> Chart | None:
     return Chart("Where the memory goes", caption, _kinds(shown, measured), drawn, wide=True)
 
 
-def _kinds(shown: Sequence[Entry], measured: Spec | None) -> list[Kind]:
+def _kinds(shown: Sequence[Entry], measured: Spec | None) -> list[FigureKind]:
     return [PREDICTED, *kinds_of(shown)] if measured else [PREDICTED]
 
 
@@ -65,9 +67,9 @@ def _predicted(entries: Sequence[Entry], key: str) -> list[Entry]:
 
 
 def _measured_phases(entries: Sequence[Entry]) -> Chart | None:
-    if entries[0].workload != "generate":
+    if not entries[0].has("batch"):
         return None
-    waits = [(entry.figures["ttft_s"], entry.figures["latency_s"]) for entry in entries]
+    waits = [(entry.figures["ttft_s"], entry.time_s) for entry in entries]
     parts = [{"prefill": first_s, "decode": max(all_s - first_s, 0)} for first_s, all_s in waits]
     (unit, scale), kinds = marks.time_unit(max(all_s for _, all_s in waits)), kinds_of(entries)
     drawn = _bars(_stacked(parts, _TIME_COLOURS, seconds, scale), marks.measure(kinds, f"latency, {unit}"), entries)
@@ -79,24 +81,26 @@ def _measured_phases(entries: Sequence[Entry]) -> Chart | None:
 def _stacked(
     parts: Sequence[Mapping[str, float]], colours: Mapping[str, str], written: Callable[[float], str], scale: float
 ) -> list[Spec]:
-    totals, bars = [sum(own.values()) for own in parts], []
-    for name in dict.fromkeys([*colours, *(name for own in parts for name in own)]):
-        amounts, words = [own.get(name, 0) for own in parts], marks.text(PARTS.get(name, name))
+    totals, bars = [sum(row.values()) for row in parts], []
+    for name in dict.fromkeys([*colours, *(name for row in parts for name in row)]):
+        amounts, label = [row.get(name, 0) for row in parts], marks.text(PARTS.get(name, name))
         shares = [amount / total for amount, total in zip(amounts, totals, strict=True)]
         if max(shares) > 0.001:
             bars.append(
-                {"type": "bar", "orientation": "h", "name": words, "width": 0.66, "y": list(range(len(parts)))}
+                {"type": "bar", "orientation": "h", "name": label, "width": 0.66, "y": list(range(len(parts)))}
                 | {"x": [amount * scale for amount in amounts]}
                 | {"marker": {"color": colours.get(name, _GREY), "line": {"color": "#ffffff", "width": 1}}}
                 | {"text": [f"{s:.0%}" * (a > 0.045 * max(totals)) for a, s in zip(amounts, shares, strict=True)]}
                 | {"textposition": "inside", "insidetextanchor": "middle", "textangle": 0, "hoverinfo": "text"}
-                | {"hovertext": [f"{words}: {written(a)}, {s:.1%}" for a, s in zip(amounts, shares, strict=True)]}
+                | {"hovertext": [f"{label}: {written(a)}, {s:.1%}" for a, s in zip(amounts, shares, strict=True)]}
             )
     return bars
 
 
 def _measured(entries: Sequence[Entry], value_of: Callable[[Entry], float | None], scale: float) -> Spec | None:
-    values = {row: value for row, one in enumerate(entries) if one.kind is not PREDICTED and (value := value_of(one))}
+    values = {
+        row: value for row, entry in enumerate(entries) if entry.kind is not PREDICTED and (value := value_of(entry))
+    }
     if not values:
         return None
     marker = {"symbol": "diamond", "size": 11, "color": marks.INK, "line": {"color": "#ffffff", "width": 1.5}}

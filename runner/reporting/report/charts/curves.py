@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Collection, Sequence
 
+from runner.comparing.entries import CPU, PREDICTED, Entry, kinds_of
+from runner.core.metrics import METRICS, Metric, metric_of
 from runner.core.spec import DEGREES, LOAD_KEYS
 from runner.reporting.report.charts import marks
 from runner.reporting.report.charts.marks import Spec
 from runner.reporting.report.document import Chart
-from runner.reporting.report.entries import CPU, PREDICTED, Entry, kinds_of, spelled, varying
+from runner.reporting.report.entries import format_keys, varying
 
 MOST_CURVES = 6
+_WAITS = {"ttft_s": "Wait for the first token", "tpot_s": "Time for each later token"}
 Curves = dict[str, dict[float, Entry]]
 """By name, each with its entry at each x."""
 
@@ -17,14 +20,14 @@ def scaling(ranked: Sequence[Entry]) -> Chart | None:
     ranked = [entry for entry in ranked if entry.gpus]
     counts = sorted({entry.spec["gpus"] for entry in ranked})
     # Steps of unknown size, or a rate that is for each GPU already, have no such ideal.
-    if len(counts) < 2 or ranked[0].unit not in ("tokens/s", "samples/s") or ranked[0].workload == "serve":
+    if len(counts) < 2 or ranked[0].unit not in ("tokens/s", "samples/s") or ranked[0].has("load"):
         return None
     on_cpu, kinds = ranked[0].kind is CPU, kinds_of(ranked)
     others = [key for key in varying([entry.keys for entry in ranked]) if key not in (*DEGREES, "gpus")]
     curves = _curves(ranked, lambda entry: entry.spec["gpus"], others)
     if len(curves) > MOST_CURVES or all(len(curve) == 1 for curve in curves.values()):
         curves = _curves(ranked, lambda entry: entry.spec["gpus"], ())
-    base, top = (max(one.rate for one in ranked if one.gpus == count) for count in (counts[0], counts[-1]))
+    base, top = (max(entry.rate for entry in ranked if entry.gpus == count) for count in (counts[0], counts[-1]))
     ideal = [base * count / counts[0] for count in counts]
     data = [*_lines(curves, lambda entry: entry.rate, lambda entry: entry.rates), marks.guide("ideal", counts, ideal)]
     devices = "CPU ranks" if on_cpu else "GPUs"
@@ -40,13 +43,12 @@ def scaling(ranked: Sequence[Entry]) -> Chart | None:
 def under_load(ranked: Sequence[Entry]) -> list[Chart]:
     """The waits of served requests, as the load grows."""
     load = next((key for key in LOAD_KEYS[:2] if len({entry.spec.get(key) for entry in ranked} - {None}) > 1), None)
-    waits = (("ttft", "Wait for the first token"), ("tpot", "Time for each later token"))
-    charts = (_wait(ranked, load, *wait) for wait in waits if load)
+    charts = (_wait(ranked, load, metric) for metric in METRICS.values() if load and metric.tail_of)
     return [chart for chart in charts if chart]
 
 
-def _wait(ranked: Sequence[Entry], load: str, wait: str, title: str) -> Chart | None:
-    key = f"{wait}_p99_s"
+def _wait(ranked: Sequence[Entry], load: str, tail: Metric) -> Chart | None:
+    key, wait = tail.name, metric_of(tail.tail_of or "")
     known = [entry for entry in ranked if key in entry.figures and entry.spec.get(load)]
     if len(known) < 2:
         return None
@@ -62,27 +64,32 @@ def _wait(ranked: Sequence[Entry], load: str, wait: str, title: str) -> Chart | 
             "textposition": "top left",
         }
         note += f" Marks are labelled with their {load}."
-    if limit_s := known[0].spec.get(f"max_{wait}_s"):
+    if limit_s := known[0].spec.get(wait.limit_key):
         data.append(marks.guide("the limit", [0, max(entry.rate for entry in known)], [limit_s * scale] * 2))
     kinds = kinds_of(known)
     x = marks.axis(marks.measure(kinds, "tokens/s"), rangemode="tozero")
-    y = marks.spanning(f"p99 {wait.upper()}, {unit}", (entry.figures[key] * scale for entry in known))
+    y = marks.spanning(f"p99 {wait.label}, {unit}", (entry.figures[key] * scale for entry in known))
     return Chart(
-        title, f"The 99th percentile, queueing included, as {load} grows.{note}", kinds, marks.plot(data, x, y)
+        _WAITS.get(wait.name, wait.label),
+        f"The 99th percentile, queueing included, as {load} grows.{note}",
+        kinds,
+        marks.plot(data, x, y),
     )
 
 
 def trends(ranked: Sequence[Entry], work_keys: Sequence[str]) -> list[Chart]:
     """Speed and memory against a number that changes the work, such as `seq_len`."""
     values = {key: {entry.keys.get(key, "") for entry in ranked} for key in work_keys}
-    numeric = [key for key, own in values.items() if len(own) > 1 and all(v.isdecimal() and len(v) < 16 for v in own)]
+    numeric = [
+        key for key, seen in values.items() if len(seen) > 1 and all(v.isdecimal() and len(v) < 16 for v in seen)
+    ]
     if not numeric or len({entry.unit for entry in ranked}) > 1:
         return []
     key = max(numeric, key=lambda key: len(values[key]))
     others = [name for name in varying([entry.keys for entry in ranked]) if name != key]
     curves, note = _curves(ranked, lambda entry: int(entry.keys[key]), others), ""
     if len(curves) > MOST_CURVES:
-        curves, note = _first_few(_curves(ranked, lambda one: int(one.keys[key]), set(work_keys) - {key}))
+        curves, note = _first_few(_curves(ranked, lambda entry: int(entry.keys[key]), set(work_keys) - {key}))
         note = f"Each mark is the fastest layout at its {key}.{note}"
     if all(len(curve) == 1 for curve in curves.values()):
         return []
@@ -104,7 +111,7 @@ def _curves(entries: Sequence[Entry], x_of: Callable[[Entry], float], keys: Coll
     curves: Curves = {}
     mixed, ordered = len(kinds_of(entries)) > 1, sorted(keys)
     for entry in entries:
-        name = spelled(entry.keys, ordered) + (f" ({entry.kind.adjective})" if mixed and entry.kind else "")
+        name = format_keys(entry.keys, ordered) + (f" ({entry.kind.adjective})" if mixed and entry.kind else "")
         curves.setdefault(name, {}).setdefault(x_of(entry), entry)
     return curves
 

@@ -3,12 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
+from runner.comparing.entries import PREDICTED, TOO_LARGE, Entry, kinds_of
 from runner.core.spec import DEGREES
 from runner.reporting.console import figure, gibibytes
 from runner.reporting.report.charts import marks
 from runner.reporting.report.charts.marks import Spec
 from runner.reporting.report.document import Chart
-from runner.reporting.report.entries import PREDICTED, TOO_LARGE, Entry, kinds_of, varying
+from runner.reporting.report.entries import varying
 
 MOST_VALUES = 24
 _TOO_LARGE = ("oom", "pruned", TOO_LARGE)
@@ -19,7 +20,7 @@ Cell = tuple[float, str]
 
 
 def memory_map(entries: Sequence[Entry]) -> Chart | None:
-    keys = [key for key in varying([one.keys for one in entries]) if len(_values(entries, key)) <= MOST_VALUES]
+    keys = [key for key in varying([entry.keys for entry in entries]) if len(_values(entries, key)) <= MOST_VALUES]
     if not keys or not any(entry.status in _TOO_LARGE for entry in entries):
         return None
     axes = sorted(keys, key=lambda key: _impurity(entries, key))[:2]
@@ -62,8 +63,9 @@ def _outcome(entries: Sequence[Entry]) -> Cell:
 
 
 def landscape(ranked: Sequence[Entry]) -> Chart | None:
-    """The best speed at each pair of the first two parallel degrees that vary."""
-    axes = [key for key in ("tp", "pp", "ep", *DEGREES[2:4]) if 1 < len(_values(ranked, key)) <= MOST_VALUES][:2]
+    """The best speed at each pair of the first two parallel degrees that vary. `dp` only takes up the rest."""
+    sizes = (key for key in (*DEGREES[:2], "ep", *DEGREES[2:]) if key != "dp")
+    axes = [key for key in sizes if 1 < len(_values(ranked, key)) <= MOST_VALUES][:2]
     if len(axes) < 2 or len(ranked) < 6:
         return None
     best, kinds = ranked[0], kinds_of(ranked)

@@ -5,8 +5,8 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from runner.comparing.entries import CPU, ELSEWHERE, GPU, PREDICTED, Entry, FigureKind
 from runner.reporting.console import figure, gibibytes, seconds
-from runner.reporting.report.entries import CPU, ELSEWHERE, GPU, PREDICTED, Entry, Kind
 
 Spec = dict[str, Any]
 MOST_MARKS = 2000
@@ -93,7 +93,7 @@ def memory_unit(largest_gib: float) -> tuple[str, float]:
     return ("MiB", 1024) if largest_gib < 1 else ("GiB", 1)
 
 
-def marker(kind: Kind | None, series: int | None = None, size: int = 9) -> Spec:
+def marker(kind: FigureKind | None, series: int | None = None, size: int = 9) -> Spec:
     """A prediction's mark is hollow, and a measurement's is solid."""
     colour = KIND_COLOURS[kind or ELSEWHERE] if series is None else SERIES[series]
     symbol = SYMBOLS[int(kind is CPU) if series is None else series] + "-open" * (kind is PREDICTED)
@@ -121,7 +121,7 @@ def capacity(entries: Sequence[Entry], y: Sequence[float], scale: float = 1) -> 
     """A line at the GPU's memory, if all ran on one kind and any comes near enough to show on the same axis."""
     hardware = [entry.spec.get("hardware") or {} for entry in entries]
     gib = hardware[0].get("memory_gib")
-    if not gib or any(one.get("memory_gib") != gib or one["vendor"] == "cpu" for one in hardware):
+    if not gib or any(gpu.get("memory_gib") != gib or gpu["vendor"] == "cpu" for gpu in hardware):
         return []
     near = any((entry.memory_gib or entry.predicted.get("peak_memory_gib", 0)) > gib / 4 for entry in entries)
     return [guide(f"the GPU's {gibibytes(gib)}", [gib * scale] * 2, y)] * (near and entries[0].kind is not CPU)
@@ -132,7 +132,7 @@ def hovering(entries: Iterable[Entry]) -> Spec:
 
 
 def _hover(entry: Entry) -> str:
-    figures = [f"{figure(entry.rate)} {entry.unit}", f"{entry.time_words} {seconds(entry.figures[entry.time_key])}"]
+    figures = [f"{figure(entry.rate)} {entry.unit}", f"{entry.time_label} {seconds(entry.time_s)}"]
     memory = [gibibytes(entry.memory_gib)] if entry.memory_gib else []
     return f"<b>{text(entry.label)}</b><br>{', '.join([*figures, *memory])}<br>{entry.kind and entry.kind.words}"
 
@@ -142,6 +142,6 @@ def thinned(items: Sequence[Any], most: int = MOST_MARKS) -> Sequence[Any]:
     return items[:: -(-len(items) // most)] if len(items) > most else items
 
 
-def measure(kinds: Sequence[Kind], what: str) -> str:
+def measure(kinds: Sequence[FigureKind], what: str) -> str:
     """An axis title that says where its figures come from, for a chart that is passed on alone."""
     return f"{' or '.join(dict.fromkeys(kind.adjective for kind in kinds))} {what}"

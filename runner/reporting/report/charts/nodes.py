@@ -1,10 +1,10 @@
 """The same run on many nodes: which of them are slow."""
 
+from runner.comparing.entries import kind_of
 from runner.comparing.nodes import NodeCheck, Peers
 from runner.reporting.console import printable
 from runner.reporting.report.charts import marks
 from runner.reporting.report.document import Chart
-from runner.reporting.report.entries import measured_kind
 
 MOST_CHARTS = 4
 MOST_NODES = 16
@@ -14,12 +14,14 @@ def findings(check: NodeCheck | None) -> list[str]:
     if check is None:
         return []
     nodes = [node for peers in check.peers for node in peers.nodes]
-    found = {
+    nodes_by_finding = {
         "Slow nodes": [node.name for node in nodes if node.verdict == "worse"],
         "Nodes that may be slow": [node.name for node in nodes if node.verdict == "unclear"],
         "Nodes where a run failed or did not start": list(check.failed),
     }
-    return [printable(f"{what}: {', '.join(dict.fromkeys(names))}.") for what, names in found.items() if names]
+    return [
+        printable(f"{what}: {', '.join(dict.fromkeys(names))}.") for what, names in nodes_by_finding.items() if names
+    ]
 
 
 def ratios(check: NodeCheck | None) -> list[Chart]:
@@ -27,7 +29,7 @@ def ratios(check: NodeCheck | None) -> list[Chart]:
 
 
 def _ratios(peers: Peers) -> Chart:
-    shown, kind = peers.nodes[:MOST_NODES], measured_kind(peers.example)
+    shown, kind = peers.nodes[:MOST_NODES], kind_of(peers.example)
     names = [printable(node.name) + " (slow)" * (node.verdict == "worse") for node in shown]
     values = [node.ratio.value for node in shown]
     dots = {"type": "scatter", "mode": "markers", "x": values, "y": list(range(len(shown))), "hoverinfo": "x"}

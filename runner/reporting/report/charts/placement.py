@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from runner.comparing.entries import PREDICTED, Entry
 from runner.reporting.console import gibibytes, printable, seconds
 from runner.reporting.report.charts import marks
 from runner.reporting.report.charts.marks import Spec
 from runner.reporting.report.document import Chart
-from runner.reporting.report.entries import PREDICTED, Entry
-from runner.reporting.rlhf_table import call_layout
+from runner.reporting.rlhf_table import call_gpus, call_layout
 
 Call = Mapping[str, Any]
 _COLOURS = {"generate": "#8fc6e8", "score": "#f5d48f", "train": "#86cfb5"}
@@ -35,7 +35,7 @@ def _spans(name: str, spans: Sequence[tuple[Call, float, float]]) -> Spec:
     """Each is a call, a start and a length."""
     calls, starts_s, lengths_s = map(list, zip(*spans, strict=True))
     edge = {"color": "#ffffff", "width": 1.5 * (name != _MOVING)}
-    told = [f"{marks.text(_described(call))}<br>{name}: {seconds(length_s)}" for call, _, length_s in spans]
+    hovers = [f"{marks.text(_described(call))}<br>{name}: {seconds(length_s)}" for call, _, length_s in spans]
     return {
         "type": "bar",
         "orientation": "h",
@@ -48,7 +48,7 @@ def _spans(name: str, spans: Sequence[tuple[Call, float, float]]) -> Spec:
         "textposition": "inside",
         "insidetextanchor": "middle",
         "hoverinfo": "text",
-        "hovertext": told,
+        "hovertext": hovers,
         "marker": {"color": _COLOURS.get(name, marks.INK), "line": edge},
     }
 
@@ -71,6 +71,4 @@ def calls_memory(entry: Entry) -> Chart | None:
 
 
 def _described(call: Call) -> str:
-    return printable(
-        f"{call['name']} on {call['first_gpu']}-{call['first_gpu'] + call['gpus'] - 1}, {call_layout(call)}"
-    )
+    return printable(f"{call['name']} on {call_gpus(call)}, {call_layout(call)}")

@@ -3,11 +3,11 @@
 import statistics
 from collections.abc import Sequence
 
+from runner.comparing.entries import CPU, PREDICTED, Entry, kinds_of
 from runner.reporting.console import quantity
 from runner.reporting.report.charts import marks
 from runner.reporting.report.charts.marks import Spec
 from runner.reporting.report.document import Chart
-from runner.reporting.report.entries import CPU, PREDICTED, Entry, kinds_of
 
 MOST_SAMPLES = 500
 MOST_RANKS = 256
@@ -19,26 +19,26 @@ def samples(entry: Entry) -> Chart | None:
         return None
     shown, (unit, scale) = series[: len(marks.SERIES)], marks.time_unit(max(map(max, series)))
     data: list[Spec] = []
-    for index, own in enumerate(shown):
-        steps = marks.thinned(range(len(own)), MOST_SAMPLES // len(shown))
+    for index, times in enumerate(shown):
+        steps = marks.thinned(range(len(times)), MOST_SAMPLES // len(shown))
         marker = marks.marker(entry.kind, index if len(shown) > 1 else None, 6 if len(steps) < 80 else 3)
         data.append(
             {"type": "scatter", "mode": "lines+markers", "name": f"run {index + 1}" if len(shown) > 1 else "samples"}
-            | {"x": [step + 1 for step in steps], "y": [float(f"{own[step] * scale:.5g}") for step in steps]}
+            | {"x": [step + 1 for step in steps], "y": [float(f"{times[step] * scale:.5g}") for step in steps]}
             | {"marker": marker, "line": {"width": 1, "color": marker["color"]}, "hoverinfo": "x+y"}
         )
-    data.append(marks.guide("median", [1, max(map(len, shown))], [entry.figures[entry.time_key] * scale] * 2))
+    data.append(marks.guide("median", [1, max(map(len, shown))], [entry.time_s * scale] * 2))
     taken, drawn = sum(map(len, series)), sum(len(trace["x"]) for trace in data[:-1])
     caption = f"{taken:,} in the order taken." + f" {drawn:,} are drawn, evenly spaced." * (drawn < taken)
     kinds = kinds_of([entry])
-    x = marks.axis({"serve": "request", "generate": "iteration"}.get(entry.workload, "timed step"))
-    y = marks.axis(marks.measure(kinds, f"{entry.time_words}, {unit}"), rangemode="tozero")
+    x = marks.axis("request" if entry.has("load") else "iteration" if entry.has("batch") else "timed step")
+    y = marks.axis(marks.measure(kinds, f"{entry.time_label}, {unit}"), rangemode="tozero")
     return Chart("Samples", caption, kinds, marks.plot(data, x, y, 260))
 
 
 def ranks(entry: Entry, name: str, title: str) -> Chart | None:
     """One figure of each rank, in the first repeat."""
-    known = [rank for rank in entry.results[0].ranks if rank.get(name)] if entry.results and entry.kind else []
+    known = [rank for rank in entry.first.ranks if rank.get(name)] if entry.kind else []
     if len(known) < 2:
         return None
     worst = max(known, key=lambda rank: rank[name])
@@ -65,23 +65,23 @@ def ranks(entry: Entry, name: str, title: str) -> Chart | None:
 
 def accuracy(ranked: Sequence[Entry]) -> Chart | None:
     """Only for runs on the hardware that their prediction is for."""
-    known = [entry for entry in ranked if entry.time_key in entry.results[0].prediction_error]
+    known = [entry for entry in ranked if entry.prediction_error is not None]
     if len(known) < 2:
         return None
     shown, kinds = marks.thinned(known), kinds_of(known)
-    unit, scale = marks.time_unit(max(entry.figures[entry.time_key] for entry in shown))
-    measured = [entry.figures[entry.time_key] * scale for entry in shown]
+    unit, scale = marks.time_unit(max(entry.time_s for entry in shown))
+    measured = [entry.time_s * scale for entry in shown]
     predicted = [entry.predicted[entry.time_key] * scale for entry in shown]
     dots: Spec = {"type": "scatter", "mode": "markers", "name": "runs", "x": measured, "y": predicted}
     dots |= {"marker": marks.marker(CPU if CPU in kinds else kinds[0], size=8)} | marks.hovering(shown)
     if len(shown) <= 100:
         dots["error_y"] = marks.errors(predicted, [_interval(entry, scale) for entry in shown], color="#aab2bf")
     ends = [min(*measured, *predicted) * 0.9, max(*measured, *predicted) * 1.1]
-    error = statistics.median(abs(one.predicted[one.time_key] / one.figures[one.time_key] - 1) for one in known)
-    inside = sum(low <= one.figures[one.time_key] <= high for one in known for low, high in [_interval(one) or (0, 0)])
+    error = statistics.median(abs(entry.prediction_error or 0) for entry in known)
+    inside = sum(low <= entry.time_s <= high for entry in known for low, high in [_interval(entry) or (0, 0)])
     caption = f"The median error is {error:.1%}, and {inside:,} of {len(known):,} lie inside their 90% interval."
     caption += f" {len(shown):,} are drawn." * (len(shown) < len(known))
-    words = shown[0].time_words
+    words = shown[0].time_label
     x, y = (
         marks.spanning(measure, ends) for measure in (marks.measure(kinds, f"{words}, {unit}"), f"predicted, {unit}")
     )

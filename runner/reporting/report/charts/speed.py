@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
+from runner.comparing.entries import PREDICTED, Entry, kinds_of
 from runner.reporting.console import figure
 from runner.reporting.report.charts import marks
 from runner.reporting.report.charts.marks import Spec
 from runner.reporting.report.document import Chart
-from runner.reporting.report.entries import PREDICTED, Entry, kinds_of
 
 MOST_BARS = 10
 
@@ -15,25 +15,31 @@ def ranking(ranked: Sequence[Entry]) -> Chart | None:
     if len(ranked) < 2:
         return None
     shown, best, kinds = ranked[:MOST_BARS], ranked[0], kinds_of(ranked)
-    rates, names, colour = [one.rate for one in shown], [one.name for one in shown], marks.KIND_COLOURS[kinds[0]]
-    ends = [one.rates[1] if one.rates else one.rate for one in shown]
-    leading = [one is best or (one.tied and one.place == best.place) for one in shown]
+    rates, names, colour = (
+        [entry.rate for entry in shown],
+        [entry.name for entry in shown],
+        marks.KIND_COLOURS[kinds[0]],
+    )
+    ends = [entry.rates[1] if entry.rates else entry.rate for entry in shown]
+    leading = [entry is best or (entry.tied and entry.place == best.place) for entry in shown]
     fill: Spec = {"color": colour, "opacity": [1 if leads else 0.45 for leads in leading]}
     if best.kind is PREDICTED:
         hatching = {"shape": "/", "size": 7, "solidity": 0.35, "bgcolor": "#ffffff", "fgcolor": colour}
         fill |= {"pattern": hatching, "line": {"color": colour, "width": 1}}
     places = list(range(len(shown)))
     bars = {"type": "bar", "orientation": "h", "x": rates, "y": places, "marker": fill, "width": 0.62}
-    bars |= {"error_x": marks.errors(rates, [one.rates for one in shown], color=marks.INK)} | marks.hovering(shown)
-    notes = ["tied" if leads and one.tied else _behind(one, best) for one, leads in zip(shown, leading, strict=True)]
+    bars |= {"error_x": marks.errors(rates, [entry.rates for entry in shown], color=marks.INK)} | marks.hovering(shown)
+    notes = [
+        "tied" if leads and entry.tied else _behind(entry, best) for entry, leads in zip(shown, leading, strict=True)
+    ]
     texts = [f"  <b>{figure(rate)}</b>  {note}" for rate, note in zip(rates, notes, strict=True)]
     labels: Spec = {"type": "scatter", "mode": "text", "x": ends, "y": places, "text": texts, "hoverinfo": "skip"}
     labels |= {"textposition": "middle right", "cliponaxis": False}
     x = marks.axis(marks.measure(kinds, best.unit), range=[0, max(ends) * 1.2])
     caption = f"The best {len(shown)} of {len(ranked):,}. " * (len(ranked) > len(shown))
     caption += "In the order of requests served within the limits. " * ("goodput_per_s" in best.figures)
-    if any(one.rates for one in shown):
-        caption += f"Whiskers are {90 if best.kind is PREDICTED else 95}% intervals."
+    if any(entry.rates for entry in shown):
+        caption += f"Whiskers are {kinds[0].interval} intervals."
     drawn = marks.plot([bars, labels], x, marks.rows(names), marks.rows_height(names), showlegend=False)
     return Chart("Ranking", caption, kinds, drawn, wide=True)
 
@@ -59,12 +65,12 @@ def speed_against_memory(ranked: Sequence[Entry]) -> Chart | None:
 
 
 def latency_front(ranked: Sequence[Entry]) -> Chart | None:
-    if len(ranked) < 2 or ranked[0].workload != "generate":
+    if len(ranked) < 2 or not (ranked[0].has("batch") or (ranked[0].has("load") and ranked[0].per_gpu)):
         return None
-    unit, scale = marks.time_unit(max(entry.figures["latency_s"] for entry in ranked))
-    data, note = _cloud(ranked, lambda entry: entry.figures["latency_s"] * scale)
+    unit, scale = marks.time_unit(max(entry.time_s for entry in ranked))
+    data, note = _cloud(ranked, lambda entry: entry.time_s * scale)
     kinds = kinds_of(ranked)
-    x = marks.spanning(marks.measure(kinds, f"latency, {unit}"), (one.figures["latency_s"] * scale for one in ranked))
+    x = marks.spanning(marks.measure(kinds, f"latency, {unit}"), (entry.time_s * scale for entry in ranked))
     y = marks.axis(marks.measure(kinds, ranked[0].unit), rangemode="tozero")
     caption = f"Up and to the left is better. Along the front, throughput is paid for in latency.{note}"
     return Chart("Latency and throughput", caption, kinds, marks.plot(data, x, y))

@@ -1,0 +1,85 @@
+"""The columns that tables of entries share. A metric's label and unit come from its declaration."""
+
+from collections.abc import Collection, Sequence
+from functools import partial
+
+from runner.comparing.entries import CPU, Entry, FigureKind, kinds_of
+from runner.core.metrics import METRICS, Metric, metric_of
+from runner.core.spec import KNOBS
+from runner.reporting.console import figure, quantity, span
+from runner.reporting.table import Column
+
+MEMORY = "peak_memory_gib"
+PLACE: Column[Entry] = Column(
+    "#",
+    lambda entry: entry.place and f"{entry.place}{'=' * entry.tied}",
+    optional=True,
+    sorted_by=lambda entry: entry.place,
+)
+COSTS: list[Column[Entry]] = [
+    Column("GPU-hours", lambda entry: entry.figures["gpu_hours"], figure, wraps=False),
+    Column("cost", lambda entry: entry.figures["cost"] or None, figure, optional=True, wraps=False),
+]
+"""Of a plan's entries."""
+
+
+def label_of(name: str, kind: FigureKind | None = None) -> str:
+    label = metric_of(name).label
+    return label.replace("a GPU", "a rank") if kind is CPU else label
+
+
+def in_order(names: Collection[str]) -> list[str]:
+    """The declared metrics among them first."""
+    return [name for name in METRICS if name in names] + [name for name in names if name not in METRICS]
+
+
+def further_metrics(entry: Entry) -> list[str]:
+    """Those that get a column in a table of its workload, besides the time and the memory."""
+    shown = (name for name, metric in METRICS.items() if metric.shown == "column" and metric.serves(entry.workload))
+    return [name for name in shown if name not in (entry.time_key, MEMORY)]
+
+
+def limited_metrics() -> list[Metric]:
+    """Those that a knob can put a limit on."""
+    return [metric for metric in METRICS.values() if metric.limit_key in KNOBS]
+
+
+def tail_of(name: str) -> str | None:
+    """The metric that is its 99th percentile."""
+    return next((metric.name for metric in METRICS.values() if metric.tail_of == name), None)
+
+
+def metric_column(name: str, title: str = "") -> Column[Entry]:
+    return Column(
+        title or label_of(name), lambda entry: entry.figures.get(name), partial(quantity, name), optional=True
+    )
+
+
+def interval_column(name: str, entries: Sequence[Entry]) -> Column[Entry]:
+    """Of the time by which they are ranked. It sorts by its width."""
+    levels = {kind.interval for kind in kinds_of(entries)}
+
+    def interval(entry: Entry) -> tuple[float, float] | None:
+        return entry.interval_s if entry.time_key == name and entry.rate else None
+
+    return Column(
+        f"{levels.pop()} interval" if len(levels) == 1 else "interval",
+        interval,
+        partial(span, name),
+        optional=True,
+        sorted_by=lambda entry: (ends := interval(entry)) and ends[1] / ends[0],
+    )
+
+
+def rate_columns(entries: Sequence[Entry]) -> list[Column[Entry]]:
+    """One for each unit in which they are ranked."""
+
+    def rate(unit: str, entry: Entry) -> float | None:
+        return entry.rate if entry.rate and entry.unit == unit else None
+
+    units = dict.fromkeys(entry.unit for entry in entries if entry.rate)
+    return [Column(unit, partial(rate, unit), figure) for unit in units]
+
+
+def error_column(title: str) -> Column[Entry]:
+    return Column(title, lambda entry: entry.prediction_error, "{:+.1%}".format, optional=True)

@@ -1,0 +1,94 @@
+"""A plan's layouts and placements as entries, for the terminal, the report and W&B."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from runner.comparing.entries import Entry
+from runner.core.errors import BadInput
+from runner.core.knobs import with_keys
+from runner.core.overrides import format_value
+from runner.core.result import Result
+from runner.core.spec import KNOBS
+from runner.core.sweep import TABLE_FILE
+from runner.planning.plan import BasePlan, Candidate, Plan
+from runner.reporting.heading import layout_name
+from runner.rlhf.planning.plan import RlhfPlan
+from runner.tables.csv_files import read_table
+
+_PREFIX = "predicted_"
+_RATE = "tokens_per_s_per_gpu"
+
+
+def candidate_entry(plan: Plan, candidate: Candidate) -> Entry:
+    """Its figures include the plan's own: `headroom_share`, `tight`, `gpu_hours` and `cost`."""
+    figures = {name: getattr(candidate, name) for name in ("headroom_share", "tight", "gpu_hours", "cost")}
+    entry = _layout_entry(plan, candidate.layout, candidate.predicted | figures, candidate.remark)
+    entry.overrides = candidate.overrides
+    return entry
+
+
+def placement_entries(plan: RlhfPlan) -> list[Entry]:
+    entries = []
+    for place, placement in enumerate(plan.placements, 1):
+        figures = placement.predicted | {"gpu_hours": placement.gpu_hours, "cost": placement.cost}
+        entries.append(Entry([_estimate(plan, {}, figures)], name=", ".join(placement.names), place=place))
+        entries[-1].overrides = placement.overrides
+    return entries
+
+
+def listed_entries(plan: Plan, folder: Path) -> list[Entry]:
+    """The layouts in the plan's table, which goes deeper than its candidates. A spreadsheet may have saved it since."""
+    if not plan.best or not (path := folder / TABLE_FILE).exists():
+        return []
+    like = plan.best[0]
+    time = candidate_entry(plan, like).time_key
+    names = {key: KNOBS[key].name if key in KNOBS else key for key in like.layout}
+    needed = (_RATE, time, f"{time}_low", f"{time}_high")
+    numbers = (name for name, value in like.predicted.items() if isinstance(value, float))
+    numeric = {_PREFIX + name for name in (*needed, *numbers, "gpu_hours", "cost")}
+    entries = []
+    try:
+        rows = read_table(path, ["status", *names.values(), *numeric], numeric).rows
+        for row in (row for row in rows if row["status"].strip().lower() == "estimated"):  # not a user's row of totals
+            layout = {key: _like(like.layout[key], row[name].strip().lower()) for key, name in names.items()}
+            figures = {
+                name.removeprefix(_PREFIX): float(cell) if name in numeric else _value(cell.strip().lower())
+                for name, cell in row.items()
+                if name.startswith(_PREFIX) and cell.strip()
+            }
+            figures |= {name: float(row[_PREFIX + name]) for name in needed}
+            entry = _layout_entry(plan, layout, figures | {"tokens_per_s": figures[_RATE] * layout["gpus"]})
+            if not (entry.rate > 0 and entry.rates):
+                raise ValueError(f"{entry.name} has no speed")
+            entries.append(entry)
+    except (KeyError, ValueError, ZeroDivisionError) as error:
+        raise BadInput(f"{path} is not as the plan wrote it ({error!r:.80}). Remove it, or plan again.") from None
+    return entries
+
+
+def _like(example: object, cell: str) -> Any:
+    if isinstance(example, bool):
+        return cell == "true"
+    return type(example)(float(cell)) if isinstance(example, int | float) else _value(cell) if cell else None
+
+
+def _value(cell: str) -> Any:
+    try:
+        return float(cell)
+    except ValueError:
+        return {"true": True, "false": False}.get(cell, cell)
+
+
+def _layout_entry(plan: Plan, layout: Mapping[str, Any], figures: dict[str, Any], remark: str | None = None) -> Entry:
+    keys = {key: format_value(value) for key, value in layout.items()}
+    entry = Entry([_estimate(plan, layout, figures, remark)], keys, layout_name(layout), per_gpu=True)
+    entry.overrides = []
+    return entry
+
+
+def _estimate(plan: BasePlan, layout: Mapping[str, Any], figures: dict[str, Any], remark: str | None = None) -> Result:
+    spec = with_keys(plan.spec, layout)
+    return Result(
+        status="estimated", reason=remark, overrides=plan.overrides, spec=spec, model=plan.model, predicted=figures
+    )

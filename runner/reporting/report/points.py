@@ -1,0 +1,88 @@
+"""The table of all points, and what is shown of the one that is picked."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from runner.comparing.entries import PREDICTED, Entry, kinds_of
+from runner.core.metrics import METRICS
+from runner.reporting import columns
+from runner.reporting.console import command, quantity
+from runner.reporting.report.charts import placement, runs
+from runner.reporting.report.document import Chart, Document, Fact
+from runner.reporting.report.entries import reason_of
+from runner.reporting.table import Column, Table
+
+MOST_DETAILED = 300
+"""Points whose samples, ranks or timeline go into the page."""
+
+
+def points_table(entries: Sequence[Entry], *, brief: bool = False) -> Table[Entry]:
+    """With the columns that any entry has a value for. If `brief`, one name stands for the swept keys."""
+
+    def of_key(key: str) -> Column[Entry]:
+        return _words(key, lambda entry: entry.keys.get(key, ""), entries)
+
+    keys = () if brief else dict.fromkeys(key for entry in entries for key in entry.keys)
+    shown = [columns.PLACE, *map(of_key, keys)]
+    if not keys:
+        shown.append(Column("point", lambda entry: entry.name, left=True, code=True))
+    if not all(entry.rate for entry in entries):
+        shown.append(Column("status", lambda entry: entry.status, left=True))
+    if len(kinds_of(entries)) > 1:
+        shown.append(Column("figures", lambda entry: entry.kind and entry.kind.adjective, left=True))
+    shown += columns.rate_columns(entries)
+    times = {entry.time_key for entry in entries}
+    for name in (name for name, metric in METRICS.items() if metric.shown == "column"):
+        shown += [columns.metric_column(name), *[columns.interval_column(name, entries)] * (name in times)]
+    shown.append(columns.error_column("prediction error"))
+    shown.append(Column("runs", lambda entry: len(entry.results) if len(entry.results) > 1 else None, optional=True))
+    return Table(shown, entries)
+
+
+def _words(title: str, text_of: Callable[[Entry], str], entries: Sequence[Entry]) -> Column[Entry]:
+    """What was typed. Whole numbers sort as numbers."""
+
+    def value(entry: Entry) -> int | str | None:
+        text = text_of(entry)
+        return int(text) if text.isdecimal() and len(text) < 16 else text or None
+
+    left = any(isinstance(value(entry), str) for entry in entries)
+    return Column(title, text_of, left=left, optional=True, sorted_by=value)
+
+
+class Detail(NamedTuple):
+    name: str
+    status: str
+    command: str
+    reason: str
+    facts: list[Fact]
+    charts: list[Chart]
+
+
+def details(document: Document) -> tuple[list[Detail], str]:
+    """One for each entry; and a sentence if some lack their charts."""
+    entries = document.entries
+    rich = [entry for entry in entries if entry.status == "ok" or ("calls" in entry.figures and len(entries) > 1)]
+    # By place, so that each kind of work keeps its best.
+    full = set(sorted(rich, key=lambda entry: entry.place or 1)[:MOST_DETAILED])
+    made = [
+        Detail(entry.label, entry.status, document.runnable(command(entry.overrides)), reason_of(entry), [], [])
+        for entry in entries
+    ]
+    for entry, detail in zip(entries, made, strict=True):
+        if entry in full:
+            detail.facts.extend(_facts(entry) if entry.kind is not PREDICTED else ())
+            charts = (
+                placement.timeline(entry),
+                runs.samples(entry),
+                runs.ranks(entry, "step_time_s", "Step time of each rank"),
+                runs.ranks(entry, "peak_memory_gib", "Memory of each rank"),
+            )
+            detail.charts.extend(filter(None, charts))
+    note = f"The best {len(full)} points have charts of their own. For another, make a report of its folder."
+    return made, note * (len(full) < len(rich))
+
+
+def _facts(entry: Entry) -> list[Fact]:
+    names = columns.in_order(entry.figures)
+    return [Fact(columns.label_of(name, entry.kind), quantity(name, entry.figures[name])) for name in names]

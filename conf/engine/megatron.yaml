@@ -18,6 +18,7 @@ fusions:
   cross_entropy: null
   grouped_experts: null
   expert_permutation: null
+tp_overlap: null  # sequence-parallel collectives overlap their GEMMs; null is off
 balanced_routing: null  # tokens go evenly to the experts; null is on
 optimizer_offload: false
 ends_as_layers: false  # the embedding and the loss each take a layer's place in the pipeline

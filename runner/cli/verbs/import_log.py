@@ -6,10 +6,11 @@ from runner.cli.compose import one_request
 from runner.cli.verbs.parser import parser_for
 from runner.core.errors import BadInput
 from runner.core.paths import own_configs
+from runner.core.result import Result
 from runner.core.secrets import refuse_secrets
 from runner.core.store import write_result
 from runner.core.sweep import refuse_used
-from runner.engines.megatron.imported import FOR_CALIBRATION, FOR_PREDICTION, import_log
+from runner.engines.megatron.imported import FOR_PREDICTION, import_log
 from runner.reporting.console import console, printable
 from runner.reporting.summarize import summarize
 from runner.tracking.process import publish_if_tracked
@@ -34,9 +35,20 @@ def main(words: list[str]) -> int:
     write_result(folder, result.model_copy(update={"overrides": list(request.overrides)}))
     console.print(printable(f"Imported from {arguments.log}: these are the log's figures, and nothing ran here."))
     code = summarize(folder)
-    for use, keys in (("`calibrate`", FOR_CALIBRATION), ("a prediction", FOR_PREDICTION)):
-        if result.status == "ok" and (missing := [f"{key}=" for key in keys if key not in result.spec]):
-            console.print(f"For {use}, import it with what the log does not say: {' '.join(missing)}")
-            break
+    if advice := _why_unpredicted(result):
+        console.print(printable(advice))
     publish_if_tracked(folder, controls.tracking)
     return code
+
+
+def _why_unpredicted(result: Result) -> str | None:
+    if settings := result.method.get("unmodelled"):
+        return (
+            "It has no prediction, no MFU and no place in a calibration, because the estimator does not model "
+            f"{', '.join(settings)}."
+        )
+    unstated = result.method.get("unstated")
+    use, keys = ("`calibrate`", unstated) if unstated else ("a prediction", FOR_PREDICTION)
+    if result.status == "ok" and (missing := [f"{key}=" for key in keys if key not in result.spec]):
+        return f"For {use}, import it with what the log does not say: {' '.join(missing)}"
+    return None

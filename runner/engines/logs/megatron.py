@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from runner.engines.logs import megatron_endings
+from runner.engines.logs import megatron_arguments, megatron_endings
+from runner.engines.logs.megatron_arguments import Listing, with_all_dots
 from runner.engines.logs.text import blocks, lines_with
 
 GIB = 2**30
 _MARKS = (
-    *("iteration", " memory (", "Effective Tera", "skipped=", " ...", "- arguments -", "padded vocab"),
-    *("] datetime", "Trainer.fit` stopped", *megatron_endings.MARKS),
+    *("iteration", " memory (", "Effective Tera", "skipped=", "- arguments -"),
+    *("] datetime", "Trainer.fit` stopped", *megatron_arguments.MARKS, *megatron_endings.MARKS),
 )
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _ITERATION = re.compile(r"iteration[\s:]*(\d{1,18})\s*/[^|]{0,40}\|")
@@ -38,10 +39,8 @@ _NEMO_MEMORY_NAMES = {
     "max memory reserved": "peak_reserved_gib",
 }
 _MEMORY_UNITS_BYTES = {"mb": 2**20, "gb": 1e9}  # as report_memory of Megatron-LM and of Megatron Bridge divide
-_ARGUMENT = re.compile(r"(?:^|\s)(\w+) \.{3,} (\S.*)")
 _DEEPSPEED_SKIPS = re.compile(r"step=(\d{1,18}), skipped=(\d{1,18})")
 _OLD_TFLOPS = re.compile(r"effective tera flops per gpu: (\d+\.?\d*)")
-_VOCAB = re.compile(r"padded vocab \(size: (\d+)\)")
 
 
 class Iteration(NamedTuple):
@@ -72,8 +71,7 @@ class Unread(NamedTuple):
 class MegatronLog:
     """One start of the training script."""
 
-    arguments: dict[str, str] = field(default_factory=dict)
-    """As Megatron lists them, in lower case."""
+    listing: Listing = field(default_factory=Listing)
     iterations: list[Iteration] = field(default_factory=list)
     unread: list[Unread] = field(default_factory=list)
     memory: dict[int, dict[str, float]] = field(default_factory=dict)
@@ -91,7 +89,7 @@ def read_megatron_log(path: Path) -> MegatronLog:
     reader = _Reader()
     for block in blocks(path):
         plain = _COLOUR.sub("", block) if "\x1b" in block else block
-        for line in lines_with(plain.replace("\N{NO-BREAK SPACE}", " "), _MARKS):
+        for line in lines_with(with_all_dots(plain.replace("\N{NO-BREAK SPACE}", " ")), _MARKS):
             reader.take(line)
     return reader.log if _got_anywhere(reader.log) or not reader.earlier else reader.earlier
 
@@ -115,22 +113,16 @@ class _Reader:
             if not line.rstrip().endswith("|"):  # another rank's words may follow
                 self._note_ending(printed.rpartition("|")[2])
         elif "- arguments -" in line:
-            self._restart({})
+            self._restart(Listing())
         elif "[before the start of training step]" in line and self.log.iterations:
-            self._restart(self.log.arguments)
+            self._restart(self.log.listing)
         elif _FINISHED.search(line):
             self.log.finished, self.log.error = True, None
-        elif " ..." in line and (argument := _ARGUMENT.search(line)):
-            # DeepSpeed lists its config alike, and means the data-parallel degree by `world_size`.
-            if "config.py" not in line or argument[1] == "zero_optimization_stage":
-                self.log.arguments.setdefault(argument[1], argument[2].strip())
         elif "skipped=" in line and (skips := _DEEPSPEED_SKIPS.search(line)):
             self._note_skips(int(skips[1]), int(skips[2]))
         elif "effective tera" in line and self.log.iterations and (rate := _OLD_TFLOPS.search(line)):
             self.log.iterations[-1] = self.log.iterations[-1]._replace(tflops=float(rate[1]))
-        elif "padded vocab" in line and (vocab := _VOCAB.search(line)):
-            self.log.arguments["vocab_size"] = vocab[1]
-        else:
+        elif not self.log.listing.take(line):
             self._note_ending(printed)
         if " memory (" in line:  # ranks print at once, so these share lines with each other and with anything else
             self._note_memory(line)
@@ -159,11 +151,11 @@ class _Reader:
         if (last is None or number not in (last, None)) and not (read and number == self.log.iterations[-1].number):
             unread.append(Unread(read, number, " ".join(printed[:1000].split())[:200]))
 
-    def _restart(self, arguments: dict[str, str]) -> None:
+    def _restart(self, listing: Listing) -> None:
         if _got_anywhere(self.log):
             self.earlier = self.log
         starts = self.earlier.earlier_starts + 1 if self.earlier else 0
-        self.log = MegatronLog(arguments, earlier_starts=starts)
+        self.log = MegatronLog(listing, earlier_starts=starts)
         self._seen, self._skipped, self._deepspeed_skips = {}, set(), (0, 0)
         self._endings = megatron_endings.Endings()
 
@@ -172,7 +164,7 @@ class _Reader:
         if iteration.number == last or self._seen.get(iteration.number) == iteration.seconds:
             return  # another rank, or a second logger, printed it too
         if iteration.number < last:
-            self._restart(self.log.arguments)
+            self._restart(self.log.listing)
         # Megatron-DeepSpeed long counted no skips itself.
         skipped = any(step <= iteration.number for step in self._skipped)
         self._skipped = {step for step in self._skipped if step > iteration.number}
@@ -212,14 +204,14 @@ class _Reader:
 
 
 def _numbers(fields: list[str]) -> dict[str, float]:
-    found = {}
+    numbers = {}
     for part in fields:
         name, _, value = part.rpartition(":")
         try:
-            found[name.strip()] = float(value.partition("/")[0])  # Primus puts the running mean after a slash
+            numbers[name.strip()] = float(value.partition("/")[0])  # Primus puts the running mean after a slash
         except ValueError:  # not `suppress`, which would double the time that a long log takes
             continue
-    return found
+    return numbers
 
 
 def _iteration(number: int, fields: dict[str, float]) -> Iteration | None:

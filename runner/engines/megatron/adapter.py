@@ -2,23 +2,24 @@
 
 import json
 import shlex
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from runner.core.errors import Malformed
 from runner.core.hf import read_model
 from runner.core.layout import fill_degrees
-from runner.core.paths import CONF
+from runner.core.model import Model
+from runner.core.presets import read_preset
 from runner.core.result import Measurement, Result
 from runner.core.software import KERNELS_OFF
 from runner.core.spec import RunSpec
 from runner.engines.base import Command, Engine, interpreter, untouched_default_arch
+from runner.engines.collect import collect_steps
 from runner.engines.megatron import checks
 from runner.engines.megatron.deepspeed import deepspeed_config
+from runner.engines.megatron.extra_args import unmodelled_flags
 from runner.engines.megatron.flags import as_words, measuring_flags, megatron_flags, optional_flags, training_flags
 from runner.engines.megatron.kernels import check_kernels, choose_kernels, expected_kernels, with_kernels
 from runner.engines.megatron.libraries import installed
@@ -55,18 +56,18 @@ class Megatron(Engine):
                 f"engine.{KERNELS_OFF} is filled in for each run. "
                 "Switch a kernel off by its own key, such as engine.transformer_engine=false."
             )
-        found: dict[str, Any] = {}
+        defaults: dict[str, Any] = {}
         if untouched_default_arch(given["arch"], typed):
-            found["arch"] = read_model(yaml.safe_load((CONF / "arch" / "gpt.yaml").read_text(encoding="utf-8")))
-        arch = found.get("arch", given["arch"])
+            defaults["arch"] = read_model(read_preset("arch", "gpt", Model))
+        arch = defaults.get("arch", given["arch"])
         if arch.experts and given.get("tp", 1) > 1 and not given["engine"].deepspeed:
-            found["sequence_parallel"] = True
+            defaults["sequence_parallel"] = True
         if given.get("vpp", 1) > 1:  # the fewest micro-batches that the interleaved schedule takes
             fill_degrees(layout := dict(given))
             a_round = layout["dp"] * given.get("pp", 1)
             total = given.get("global_batch") or a_round * given.get("micro_batch", arch.typical.micro_batch)
-            found |= {"global_batch": total, "micro_batch": max(total // a_round, 1)}
-        return found
+            defaults |= {"global_batch": total, "micro_batch": max(total // a_round, 1)}
+        return defaults
 
     def pinned(self, spec: RunSpec) -> RunSpec:
         return spec if spec.device == "cpu" else with_kernels(spec, expected_kernels(spec))
@@ -85,7 +86,18 @@ class Megatron(Engine):
 
     def predictable(self, spec: RunSpec) -> bool:
         """With random weights, a router that is left alone sends nearly all tokens to a few experts."""
-        return not spec.arch.experts or MegatronOptions.of(spec).balances
+        return super().predictable(spec) and (not spec.arch.experts or MegatronOptions.of(spec).balances)
+
+    def unmodelled(self, spec: RunSpec) -> Sequence[str]:
+        """Of the options that are no switch of Software, only dropout changes a step's cost.
+
+        The estimator shares out layers that do not divide just as `ends_as_layers` does.
+        """
+        dropout = getattr(spec.engine, "dropout", 0)
+        return [f"engine.dropout={dropout:g}"] * (dropout > 0) + unmodelled_flags(spec)
+
+    def describe(self, spec: RunSpec) -> dict[str, Any]:
+        return {} if unmodelled_flags(spec) else super().describe(spec)
 
     def check(self, spec: RunSpec) -> None:
         checks.check(spec)
@@ -130,7 +142,7 @@ class Megatron(Engine):
         return Command([interpreter(spec), "-m", "runner.engines.megatron.worker"], env=env, job=asdict(job))
 
     def collect(self, spec: RunSpec, folder: Path) -> Measurement:
-        measured = super().collect(spec, folder)
+        measured = collect_steps(spec, folder, None if self.unmodelled(spec) else "model")
         if flops := measured.method.get("megatron_step_flops"):
             measured.metrics["megatron_tflops_per_gpu"] = flops / spec.gpus / 1e12 / measured.metrics["step_time_s"]
         return measured

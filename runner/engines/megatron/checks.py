@@ -4,14 +4,11 @@ from runner.core.errors import BadInput
 from runner.core.model import Model
 from runner.core.spec import RunSpec
 from runner.engines.megatron.code_base import broken_by_fpdt
-from runner.engines.megatron.flags import recorded_flags
+from runner.engines.megatron.extra_args import check_extra_args
 from runner.engines.megatron.kernels import check_kernels, computes_in
 from runner.engines.megatron.libraries import possible
 from runner.engines.megatron.options import MegatronOptions
 from runner.tables.routing import BALANCE_FLAG
-
-_DATA_FLAGS = ("--mock-data", "--data-path", "--train-data-path", "--data-args-path")
-_LENGTH_FLAGS = ("--train-iters", "--train-samples", "--skip-train")
 
 
 def check(spec: RunSpec) -> None:
@@ -19,7 +16,7 @@ def check(spec: RunSpec) -> None:
     _check_model(spec.arch, options)
     check_kernels(spec, possible(spec))
     _check_settings(spec, options)
-    _check_extra_flags(spec, options)
+    check_extra_args(spec, options)
 
 
 def _check_model(arch: Model, options: MegatronOptions) -> None:
@@ -55,9 +52,9 @@ def _check_model(arch: Model, options: MegatronOptions) -> None:
                 arch.kv_heads < arch.heads and broken_by_fpdt(options.code_base)
             ),
         }
-    if found := next((what for what, has in lacking.items() if has), None):
+    if lack := next((what for what, has in lacking.items() if has), None):
         raise BadInput(
-            f"{options.kind} cannot build arch={arch.name}, which has {found}. Change that, or try engine=estimator."
+            f"{options.kind} cannot build arch={arch.name}, which has {lack}. Change that, or try engine=estimator."
         )
 
 
@@ -85,18 +82,5 @@ def _check_settings(spec: RunSpec, options: MegatronOptions) -> None:
             spec.arch.experts and options.balanced_routing and not options.balances
         ),
     }
-    if found := next((fault for fault, holds in faults.items() if holds), None):
-        raise BadInput(found)
-
-
-def _check_extra_flags(spec: RunSpec, options: MegatronOptions) -> None:
-    owners = dict.fromkeys(recorded_flags(spec), "the run's own keys, such as tp= or arch.layers=")
-    owners |= dict.fromkeys(_DATA_FLAGS, "engine.data=") | dict.fromkeys(_LENGTH_FLAGS, "iters=")
-    against_routing = "--moe-router-force-biased" if options.balances else BALANCE_FLAG
-    owners[against_routing] = f"engine.balanced_routing={str(not options.balances).lower()}"
-    for flag in options.extra_flags:
-        if flag in owners:
-            raise BadInput(
-                f"engine.extra_args has {flag}, so the result would describe another run than the one that ran. "
-                f"Set it with {owners[flag]}."
-            )
+    if broken := next((fault for fault, holds in faults.items() if holds), None):
+        raise BadInput(broken)

@@ -8,7 +8,7 @@ import re
 from runner.core.spec import RunSpec
 from runner.engines.megatron.code_base import adds_a_token
 from runner.engines.megatron.kernels import Kernels, kernels_of, window_bites
-from runner.engines.megatron.options import MegatronOptions
+from runner.engines.megatron.options import TP_OVERLAP_FLAG, MegatronOptions
 from runner.engines.megatron.rules import pipeline_places
 from runner.engines.megatron.worker_job import DEEPSPEED_CONFIG
 from runner.engines.worker_protocol import PEER_PATIENCE_S
@@ -37,16 +37,13 @@ def as_words(flags: Flags) -> list[str]:
 
 def training_flags(spec: RunSpec) -> Flags:
     options, kernels = MegatronOptions.of(spec), kernels_of(spec)
-    tuned = _deepspeed_kernels(kernels) if options.deepspeed else _core_kernels(spec, options, kernels)
-    return recorded_flags(spec) | _optimizer(spec, options) | _shared_kernels(kernels) | tuned
-
-
-def recorded_flags(spec: RunSpec) -> Flags:
-    """Those that the result's own keys stand for, so that no extra flag may change them."""
-    options = MegatronOptions.of(spec)
+    flags = _model(spec, options)
     if options.deepspeed:
-        return _model(spec, options) | _deepspeed_model(spec) | _layout(spec) | _deepspeed_layout(spec, options)
-    return _model(spec, options) | _core_model(spec) | _layout(spec) | _core_layout(spec, options)
+        flags |= _deepspeed_model(spec) | _layout(spec) | _deepspeed_layout(spec, options)
+    else:
+        flags |= _core_model(spec) | _layout(spec) | _core_layout(spec, options)
+    tuned = _deepspeed_kernels(kernels) if options.deepspeed else _core_kernels(spec, options, kernels)
+    return flags | _optimizer(spec, options) | _shared_kernels(kernels) | tuned
 
 
 def _model(spec: RunSpec, options: MegatronOptions) -> Flags:
@@ -122,10 +119,6 @@ def _layout(spec: RunSpec) -> Flags:
         "--fp16": spec.precision == "fp16",
         "--bf16": spec.precision in ("bf16", "fp8"),
         "--seed": spec.seed + 1,  # Megatron refuses 0
-        # Other ways to say the above.
-        "--num-virtual-stages-per-pipeline-rank": None,
-        "--rampup-batch-size": None,
-        "--recompute-activations": None,
     }
 
 
@@ -144,8 +137,6 @@ def _core_layout(spec: RunSpec, options: MegatronOptions) -> Flags:
         "--recompute-num-layers": full and 1,
         "--fp8-format": spec.precision == "fp8" and "hybrid",
         "--optimizer-cpu-offload": options.optimizer_offload,
-        "--use-megatron-fsdp": None,
-        "--use-torch-fsdp2": None,
     }
 
 
@@ -161,7 +152,6 @@ def _deepspeed_layout(spec: RunSpec, options: MegatronOptions) -> Flags:
         "--checkpoint-activations": spec.recompute == "full",
         "--deepspeed-activation-checkpointing": spec.recompute == "full",
         "--cpu-optimizer": options.optimizer_offload,
-        "--ds-sequence-parallel-size": None,
     }
 
 
@@ -207,6 +197,7 @@ def _core_kernels(spec: RunSpec, options: MegatronOptions, kernels: Kernels) -> 
         "--no-create-attention-mask-in-dataloader": True,  # every kernel knows a causal mask
         "--overlap-grad-reduce": overlap,
         "--overlap-param-gather": overlap and spec.zero == 1,
+        TP_OVERLAP_FLAG: options.tp_overlap,
         "--use-precision-aware-optimizer": options.optimizer_offload,
         "--fp8-amax-history-len": fp8 and 1024,
         "--fp8-amax-compute-algo": fp8 and "max",

@@ -8,33 +8,36 @@ from runner.core.errors import BadInput
 from runner.core.flops import step_flops
 from runner.core.hardware import Hardware
 from runner.core.hf import read_model
+from runner.core.knobs import with_keys
 from runner.core.layout import COMMON_RULES, enforce, fill_degrees
 from runner.core.model import Model
+from runner.core.overrides import format_value
 from runner.core.parameters import describe
 from runner.core.record import PluginConfig
 from runner.core.result import Measurement, Result, Status
 from runner.core.secrets import scrub
-from runner.core.spec import LAYOUT_KEYS, RunSpec
+from runner.core.spec import KNOBS, PLAIN_LAYOUT, RunSpec
 from runner.engines.collect import with_throughput
 from runner.engines.logs.megatron import MegatronLog, read_megatron_log
 from runner.engines.logs.megatron_steps import cut_short, measure_log, unreadable
-from runner.engines.megatron.logged_spec import logged_engine, logged_model, logged_routing, logged_run
+from runner.engines.megatron.arguments import Arguments
+from runner.engines.megatron.logged_spec import (
+    logged_arguments,
+    logged_framework,
+    logged_model,
+    logged_routing,
+    logged_run,
+    logged_switches,
+)
 from runner.engines.megatron.options import MegatronOptions
+from runner.engines.megatron.unmodelled import unmodelled_arguments
 from runner.engines.worker_protocol import RunFailed
 
 FOR_CALIBRATION = ("arch", "hardware", "gpus", "seq_len", "global_batch")
 FOR_PREDICTION = (*FOR_CALIBRATION, "micro_batch", "precision", "zero", "recompute")
 _KEYS = (
-    *LAYOUT_KEYS,
-    "gpus",
-    "seq_len",
-    "global_batch",
-    "precision",
-    "device",
-    "seed",
-    "warmup",
-    "iters",
-    "calibration",
+    *(key for key, knob in KNOBS.items() if knob.serves("train")),
+    *("gpus", "device", "seed", "warmup", "iters", "calibration"),
 )
 _GROUPS = ("arch", "engine", "hardware", "launcher")
 _ANY_MODEL = Model(layers=1, hidden=1, heads=1, vocab=1)
@@ -45,7 +48,7 @@ def import_log(path: Path, values: Mapping[str, Any], typed: Collection[str]) ->
     """`values` is a composed config, null where nothing was given; `typed` has the keys of the command line."""
     given = _given(values)
     log = read_megatron_log(path)
-    if not (log.iterations or log.unread or log.error or "num_layers" in log.arguments):
+    if not (log.iterations or log.unread or log.error or "num_layers" in log.listing.arguments):
         raise BadInput(
             f"{path} has no line with `iteration N/M | ... elapsed time per iteration`, and no error. Give a log in "
             "UTF-8 with the output of Megatron's last rank, which prints those lines."
@@ -54,11 +57,20 @@ def import_log(path: Path, values: Mapping[str, Any], typed: Collection[str]) ->
     log = cut_short(log, warmup, given.get("iters"))
     if not log.error and (fault := unreadable(log)):
         raise BadInput(f"{path}: {fault}")
-    stated = _agreed(given, logged_run(log), "") | _groups(log, values, typed) | {"workload": "train", "warmup": warmup}
+    options = _typed_options(values, typed)
+    args = logged_arguments(log, MegatronOptions.parse(with_keys({"name": "megatron"}, options), "engine.").extra_args)
+    unmodelled = unmodelled_arguments(args)
+    untrue = set(unmodelled.values())
+    run = {key: value for key, value in logged_run(log, args).items() if key not in untrue}
+    groups = {"engine": _engine(log, args, options)} | _groups(
+        {} if "arch" in untrue else logged_model(args), values, typed
+    )
+    stated = _agreed(given, run, "") | groups | {"workload": "train", "warmup": warmup}
     spec = _spec(stated)
+    known_model = "arch" in stated and not unmodelled
     status, reason = "ok", None
     try:
-        measured = _with_rates(measure_log(log, warmup), spec, stated)
+        measured = _with_rates(measure_log(log, warmup), spec, stated, known_model)
     except RunFailed as failure:
         status, reason, measured = failure.status, scrub(f"{failure}\nLog: {path}"), Measurement()
     if measured.metrics and not warmup:
@@ -70,10 +82,13 @@ def import_log(path: Path, values: Mapping[str, Any], typed: Collection[str]) ->
     }
     measured.samples.update({name: series for name, series in logged.items() if series})
     measured.method.update({"earlier_starts": log.earlier_starts} if log.earlier_starts else {})
-    measured.method.update({"routing": routing} if (routing := logged_routing(log)) else {})
+    measured.method.update({"routing": routing} if (routing := logged_routing(args)) else {})
+    measured.method.update({"unmodelled": list(unmodelled)} if unmodelled else {})
+    unstated = [key for key in FOR_CALIBRATION if key not in stated and key not in untrue]
+    measured.method.update({"unstated": unstated} if unstated else {})
     measured.environment["imported_from"] = str(path.absolute())
-    measured.model.update(describe(spec.arch) if "arch" in stated else {})
-    predicted = _predicted(spec) if stated.keys() >= set(FOR_PREDICTION) else {}
+    measured.model.update(describe(spec.arch) if known_model else {})
+    predicted = _predicted(spec) if known_model and stated.keys() >= set(FOR_PREDICTION) else {}
     result = Result(
         status=cast(Status, status),
         reason=reason,
@@ -105,35 +120,50 @@ def _agreed(given: Mapping[str, Any], logged: Mapping[str, Any], prefix: str) ->
     for key in sorted(given.keys() & logged.keys()):
         if given[key] != logged[key]:
             raise BadInput(
-                f"{prefix}{key}={given[key]} was given, and the log says {logged[key]}. "
+                f"{prefix}{key}={format_value(given[key])} was given, and the log says {format_value(logged[key])}. "
                 "Leave out what the log states, or check that it is the log of this run."
             )
     return {**logged, **given}
 
 
-def _groups(log: MegatronLog, values: Mapping[str, Any], typed: Collection[str]) -> dict[str, Any]:
-    def edits(group: str) -> dict[str, Any]:
-        named = {key.split(".")[1] for key in typed if key.startswith(f"{group}.")}
-        return {key: value for key, value in values[group].items() if key in named}
+def _edits(group: str, values: Mapping[str, Any], typed: Collection[str]) -> dict[str, Any]:
+    named = {key.split(".")[1] for key in typed if key.startswith(f"{group}.")}
+    return {key: value for key, value in values[group].items() if key in named}
 
+
+def _typed_options(values: Mapping[str, Any], typed: Collection[str]) -> dict[str, Any]:
+    """By their dotted keys under `engine.`."""
     if (engine := values["engine"].get("name")) != "megatron":
         raise BadInput(f"`import` reads Megatron's logs, and not those of engine={engine}. Leave engine out.")
-    options = {"name": "megatron"} | logged_engine(log) | edits("engine")
-    if (given := MegatronOptions.parse(options, "engine.").balanced_routing) is not None and (
-        routing := logged_routing(log)
-    ):
-        _agreed({"balanced_routing": given}, {"balanced_routing": routing == "balanced"}, "engine.")
-    groups: dict[str, Any] = {"engine": PluginConfig(**options)}
-    shape = logged_model(log)
+    options = _edits("engine", values, typed)
+    if isinstance(options.get("fusions"), Mapping):
+        options |= {f"fusions.{name}": value for name, value in options.pop("fusions").items()}
+    return {key: value for key, value in options.items() if value is not None}
+
+
+def _engine(log: MegatronLog, args: Arguments, options: Mapping[str, Any]) -> PluginConfig:
+    switches = logged_switches(args)
+    if "framework" in options and switches.get("transformer_engine"):
+        del switches["transformer_engine"]  # each framework that is described with it has it by default
+    if routing := logged_routing(args):
+        _agreed(options, {"balanced_routing": routing == "balanced"}, "engine.")
+    named = {"name": "megatron"} | ({"framework": framework} if (framework := logged_framework(log, args)) else {})
+    return PluginConfig(**with_keys(named, _agreed(options, switches, "engine.")))
+
+
+def _groups(shape: Mapping[str, Any], values: Mapping[str, Any], typed: Collection[str]) -> dict[str, Any]:
+    """The model and the hardware, where they are known."""
+    groups: dict[str, Any] = {}
+    arch_edits, hardware_edits = (_edits(group, values, typed) for group in ("arch", "hardware"))
     if "arch" in typed:
         groups["arch"] = read_model(values["arch"])
         _agreed({key: getattr(groups["arch"], key) for key in ("layers", "hidden", "heads")}, shape, "arch.")
-    elif edits("arch") or "vocab" in shape:
-        groups["arch"] = Model.parse({"name": "imported"} | _agreed(edits("arch"), shape, "arch."), "arch.")
+    elif arch_edits or "vocab" in shape:
+        groups["arch"] = Model.parse({"name": "imported"} | _agreed(arch_edits, shape, "arch."), "arch.")
     if values["hardware"].get("name") != "detect":
         groups["hardware"] = Hardware.parse(values["hardware"], "hardware.")
-    elif edits("hardware"):
-        raise BadInput(f"hardware.{min(edits('hardware'))} has nothing to change. Name a preset with hardware=.")
+    elif hardware_edits:
+        raise BadInput(f"hardware.{min(hardware_edits)} has nothing to change. Name a preset with hardware=.")
     return groups
 
 
@@ -142,7 +172,7 @@ def _spec(stated: dict[str, Any]) -> RunSpec:
     if stated.keys() & {"gpus", "dp"}:
         RunSpec.parse({"arch": _ANY_MODEL} | stated)
         fill_degrees(stated)
-        stated |= {degree: stated.get(degree, 1) for degree in ("tp", "pp", "vpp", "cp", "sp", "ep")}
+        stated |= {key: stated.get(key, 1) for key, off in PLAIN_LAYOUT.items() if off == 1 and off is not True}
     elif "hardware" in stated:
         raise BadInput(
             f"The log does not say on how many of hardware={stated['hardware'].name} it ran. Give gpus=N as well."
@@ -157,8 +187,8 @@ def _spec(stated: dict[str, Any]) -> RunSpec:
     return spec
 
 
-def _with_rates(measured: Measurement, spec: RunSpec, stated: Collection[str]) -> Measurement:
-    flops = step_flops(spec) if set(stated) >= {"arch", "gpus", "seq_len"} else None
+def _with_rates(measured: Measurement, spec: RunSpec, stated: Collection[str], known_model: bool) -> Measurement:
+    flops = step_flops(spec) if known_model and set(stated) >= {"gpus", "seq_len"} else None
     measured = with_throughput(measured, spec.model_copy(update={"seq_len": spec.seq_len or 1}), flops)
     for name, needs in _RATES_NEED.items():
         if not needs <= set(stated):

@@ -112,6 +112,7 @@ def window_bites(spec: RunSpec) -> bool:
 def _refuse_without_engine(spec: RunSpec, options: MegatronOptions) -> None:
     needing = {
         "engine.transformer_engine=true": (options.transformer_engine, "Leave it out."),
+        "engine.tp_overlap=true": (options.tp_overlap, "Leave it out."),
         "precision=fp8": (spec.precision == "fp8", "Try precision=bf16."),
         f"cp={spec.cp}": (spec.cp > 1, "Try cp=1."),
         # Megatron's own layers run it, but do not then train as one process does.

@@ -1,10 +1,10 @@
 """What a Megatron log says about its run, in the keys of a RunSpec. What it does not say is absent."""
 
-import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from runner.engines.logs.megatron import MegatronLog
+from runner.engines.megatron.arguments import Arguments, arguments_of_switches, declared, parse_flags, switches_on
 
 _RUN_ARGUMENTS = {
     "gpus": ("world_size",),
@@ -40,107 +40,173 @@ _LATENT_ARGUMENTS = {
     "v_head_dim": ("v_head_dim",),
     "head_dim": ("qk_head_dim",),
 }
-_OTHER_MODELS = (
-    "hybrid_override_pattern",
-    "hybrid_layer_pattern",
-    "mtp_num_layers",
-    "window_size",
-    "decoder_seq_length",
-)
 _ZERO_OF_STRATEGY = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
+_DEEPSPEED_OFFLOAD = ("deepspeed.offload_optimizer", "deepspeed.cpu_offload")
+_USUAL_PADDING = 128
+"""Megatron pads the vocabulary to a multiple of this, times tp."""
 
 
-def logged_run(log: MegatronLog) -> dict[str, Any]:
-    args = log.arguments
-    found: dict[str, Any] = _counts(args, _RUN_ARGUMENTS)
+def logged_arguments(log: MegatronLog, extra_args: Sequence[str] = ()) -> Arguments:
+    """With the parts of DeepSpeed's config that we know to matter, and flags that the user says the job had."""
+    listing = log.listing
+    flags = {name: flag.value for name, flag in parse_flags(extra_args).items()}
+    listed = {name: value for name, value in listing.arguments.items() if name not in listing.strays or declared(name)}
+    config = {f"deepspeed.{name}": value for name, value in listing.deepspeed_config.items()}
+    return Arguments(flags | listed | {name: value for name, value in config.items() if declared(name)})
+
+
+def logged_run(log: MegatronLog, args: Arguments) -> dict[str, Any]:
+    run: dict[str, Any] = _counts(args, _RUN_ARGUMENTS)
     for key in ("global_batch", "seq_len"):  # a ramp-up makes the lines differ from the arguments
         if values := [value for iteration in log.iterations if (value := getattr(iteration, key))]:
-            found[key] = values[-1]
-    if "fp16" in args:
-        narrow = _is_set(args, "fp8", "fp8_hybrid", "fp8_e4m3")
-        found["precision"] = (
-            "fp8" if narrow else next((kind for kind in ("fp16", "bf16") if _is_set(args, kind)), "fp32")
-        )
-    if "sequence_parallel" in args:
-        found["sequence_parallel"] = _is_set(args, "sequence_parallel")
-    if "recompute_granularity" in args or "checkpoint_activations" in args:
-        full = _is_set(args, "checkpoint_activations")
-        found["recompute"] = "full" if full else args.get("recompute_granularity", "none")
-    if device := {"nccl": "cuda", "gloo": "cpu"}.get(args.get("distributed_backend", "")):
-        found["device"] = device
-    return found | ({} if (zero := _zero(args)) is None else {"zero": zero})
+            run[key] = values[-1]
+    return run | _stated(
+        precision=logged_precision(args),
+        sequence_parallel=_switch(args, "sequence_parallel"),
+        recompute=logged_recompute(args),
+        device={"nccl": "cuda", "gloo": "cpu"}.get(args.get("distributed_backend", "")),
+        zero=_zero(args),
+    )
 
 
-def logged_engine(log: MegatronLog) -> dict[str, Any]:
-    if log.deepspeed or _is_set(log.arguments, "deepspeed"):
-        return {"framework": "megatron-deepspeed"}
-    forced = {"balanced_routing": True} if logged_routing(log) == "balanced" else {}
-    return forced | ({"framework": "nemo"} if log.nemo else {})
+def logged_precision(args: Arguments) -> str | None:
+    if args.is_set("fp8", "fp8_hybrid", "fp8_e4m3"):
+        return "fp8"
+    return next((kind for kind in ("fp16", "bf16") if args.is_set(kind)), "fp32" if "fp16" in args else None)
 
 
-def logged_routing(log: MegatronLog) -> str | None:
+def logged_recompute(args: Arguments) -> str | None:
+    if args.is_set("checkpoint_activations"):
+        return "full"
+    if args.is_set("recompute_activations"):
+        return "selective"
+    return args.get("recompute_granularity", "none" if "checkpoint_activations" in args else None)
+
+
+def logged_framework(log: MegatronLog, args: Arguments) -> str | None:
+    return "megatron-deepspeed" if log.deepspeed or args.is_set("deepspeed") else "nemo" if log.nemo else None
+
+
+def logged_switches(args: Arguments) -> dict[str, bool]:
+    """By their dotted keys under `engine.`."""
+    switches = {key.removeprefix("engine."): _switch(args, *names) for key, names in arguments_of_switches().items()}
+    switches |= {
+        "flash_attention": _flash_attention(args),
+        "fusions.bias_activation": _switch(args, "bias_swiglu_fusion" if args.is_set("swiglu") else "bias_gelu_fusion"),
+        "optimizer_offload": logged_offload(args),
+        "ends_as_layers": logged_ends_as_layers(args) or None,
+        "balanced_routing": logged_routing(args) == "balanced" or None,
+    }
+    if args.is_set("deepspeed"):  # its pipeline reduces gradients after the last micro-batch, whatever the config
+        overlaps = args.count("pipeline_model_parallel_size") <= 1 and _switch(args, "deepspeed.overlap_comm")
+        switches |= {"transformer_engine": None, "overlap": overlaps}
+    return _stated(**switches)
+
+
+def logged_offload(args: Arguments) -> bool | None:
+    """DeepSpeed's config decides where the state is. Its flag only chooses an Adam for the host."""
+    by_config = _switch(args, *_DEEPSPEED_OFFLOAD)
+    return _switch(args, "optimizer_cpu_offload", "cpu_optimizer") if by_config is None else by_config
+
+
+def logged_ends_as_layers(args: Arguments) -> bool:
+    both = all(args.is_set(f"account_for_{end}_in_pipeline_split") for end in ("embedding", "loss"))
+    return both or args.get("pp_partition_method") == "type:transformer|embedding"
+
+
+def has_experts(args: Arguments) -> bool:
+    return args.count("num_experts") > 1
+
+
+def logged_routing(args: Arguments) -> str | None:
     """None where the log lists no experts."""
-    if _counts(log.arguments, {"experts": ("num_experts",)}).get("experts", 1) == 1:
+    if not has_experts(args):
         return None
-    return "balanced" if _is_set(log.arguments, "moe_router_force_load_balancing") else "router"
+    return "balanced" if args.is_set("moe_router_force_load_balancing") else "router"
 
 
-def logged_model(log: MegatronLog) -> dict[str, Any]:
-    """Empty for a model that is no plain decoder. An argument that an old Megatron lacks is as in GPT-2."""
-    args = log.arguments
+def logged_model(args: Arguments) -> dict[str, Any]:
+    """Empty where the log does not list one. An argument that an old Megatron lacks is as in GPT-2."""
     shape: dict[str, Any] = _counts(args, _SHAPE_ARGUMENTS)
-    if not shape.keys() >= {"layers", "hidden", "heads"} or _is_set(args, *_OTHER_MODELS):
+    if not shape.keys() >= {"layers", "hidden", "heads"}:
         return {}
-    kind = args.get("position_embedding_type", "absolute")
-    rotary = _is_set(args, "use_rotary_position_embeddings") or re.search("rope|rotary|yarn", kind)
+    padding = _USUAL_PADDING * (args.count("tensor_model_parallel_size") or 1)
+    if args.count("padded_vocab_size") > shape.get("vocab", 0) + padding:
+        shape["vocab"] = args.count("padded_vocab_size")
+    kind = args.get("position_embedding_type", "absolute" if args.get("add_position_embedding") != "false" else "none")
+    rotary = args.is_set("use_rotary_position_embeddings") or kind in ("rope", "rotary", "yarn")
     bias = args.get("add_bias_linear") != "false"
     shape |= {
-        "gated_mlp": _is_set(args, "swiglu", "glu_activation", "quick_geglu"),
-        "tied_embeddings": not _is_set(args, "untie_embeddings_and_output_weights"),
+        "gated_mlp": args.is_set("swiglu", "glu_activation", "quick_geglu"),
+        "tied_embeddings": not args.is_set("untie_embeddings_and_output_weights"),
         "norm": "rms" if args.get("normalization") == "rmsnorm" else "layer",
         "positions": "rotary" if rotary else "learned" if "absolute" in kind and "context" in shape else "fixed",
-        "qk_norm": _is_set(args, "qk_layernorm") and not _is_set(args, "multi_latent_attention"),
-        "qkv_bias": bias or _is_set(args, "add_qkv_bias"),
+        "qk_norm": args.is_set("qk_layernorm") and not args.is_set("multi_latent_attention"),
+        "qkv_bias": bias or args.is_set("add_qkv_bias"),
         "out_bias": bias,
         "mlp_bias": bias,
     }
-    if _is_set(args, "group_query_attention"):
+    if args.is_set("group_query_attention"):
         shape |= _counts(args, {"kv_heads": ("num_query_groups",)})
-    if _is_set(args, "multi_latent_attention"):
+    if args.is_set("multi_latent_attention"):
         shape |= _counts(args, _LATENT_ARGUMENTS)
         shape["head_dim"] = shape.get("head_dim", 0) + shape.get("rope_head_dim", 0)
-    if (experts := _counts(args, {"experts": ("num_experts",)}).get("experts", 1)) > 1:
-        shape |= {"experts": experts, "dense_layers": _dense_layers(args, shape["layers"])}
+    if window := logged_window(args):
+        shape |= {"window": window, "window_layers": _window_layers(args, shape["layers"])}
+    if has_experts(args):
+        shape |= {"experts": args.count("num_experts"), "dense_layers": _dense_layers(args, shape["layers"])}
         shape |= _counts(args, _EXPERT_ARGUMENTS)
     return shape
 
 
-def _counts(args: Mapping[str, str], names: Mapping[str, tuple[str, ...]]) -> dict[str, int]:
-    """For each key, the first of its arguments that is a positive number. DeepSpeed's experts are a list of one."""
-    found: dict[str, int] = {}
-    for key, arguments in names.items():
-        for argument in arguments:
-            if number := re.fullmatch(r"\[?([1-9]\d{0,17})\]?", args.get(argument, "")):
-                found.setdefault(key, int(number[1]))
-    return found
+def logged_window(args: Arguments) -> int | None:
+    """Megatron gives the tokens to the left and to the right. None unless it looks to the left alone."""
+    left, _, right = args.get("window_size", "").partition(" ")
+    return int(left) + 1 if left.isdecimal() and len(left) < 18 and right == "0" else None
 
 
-def _is_set(args: Mapping[str, str], *names: str) -> bool:
-    return any(args.get(name, "none") not in ("none", "false", "0") for name in names)
+def _stated(**values: Any) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
 
 
-def _zero(args: Mapping[str, str]) -> int | None:
-    if _is_set(args, "deepspeed"):  # its config decides, and not --zero-stage
+def _counts(args: Arguments, names: Mapping[str, tuple[str, ...]]) -> dict[str, int]:
+    return {key: count for key, arguments in names.items() if (count := args.count(*arguments))}
+
+
+def _switch(args: Arguments, *names: str) -> bool | None:
+    """Whether any of them is on. None where none is listed."""
+    listed = [switches_on(args[name]) for name in names if name in args]
+    return any(listed) if listed else None
+
+
+def _flash_attention(args: Arguments) -> bool | None:
+    if args.get("transformer_impl") == "transformer_engine":  # its fused kernels take 16 bits
+        return logged_precision(args) != "fp32" and _switch(args, "attention_backend")
+    since_core = "attention_backend" in args or "deprecated_use_mcore_models" in args
+    if "transformer_impl" in args and (args.is_set("use_mcore_models") or since_core):
+        # Megatron Core's own attention is unfused, whatever the flags say.
+        return args.is_set("use_legacy_models") and args.is_set("use_flash_attn")
+    return _switch(args, *arguments_of_switches()["engine.flash_attention"])
+
+
+def _zero(args: Arguments) -> int | None:
+    if args.is_set("deepspeed"):  # its config decides, and not --zero-stage
         stage = args.get("zero_optimization_stage", "")
         return int(stage) if stage in ("0", "1", "2", "3") else None
-    if _is_set(args, "use_torch_fsdp2"):
+    if args.is_set("use_torch_fsdp2"):
         return 3
-    if _is_set(args, "use_megatron_fsdp", "use_custom_fsdp"):
+    if args.is_set("use_megatron_fsdp", "use_custom_fsdp"):
         return _ZERO_OF_STRATEGY.get(args.get("data_parallel_sharding_strategy", ""))
-    return int(_is_set(args, "use_distributed_optimizer")) if "world_size" in args else None
+    return int(args.is_set("use_distributed_optimizer")) if "world_size" in args else None
 
 
-def _dense_layers(args: Mapping[str, str], layers: int) -> int:
+def _dense_layers(args: Arguments, layers: int) -> int:
     """How many layers have no experts, wherever they lie."""
-    every = _counts(args, {"every": ("moe_layer_freq", "expert_interval")}).get("every")
-    return layers - layers // every if every else args.get("moe_layer_freq", "").count("0")
+    every = args.count("moe_layer_freq", "expert_interval")
+    return layers - layers // every if every else args.get("moe_layer_freq", "").split().count("0")
+
+
+def _window_layers(args: Arguments, layers: int) -> int:
+    """Megatron gives a 0 or 1 for each layer, or says that one in so many sees everything."""
+    every = args.count("window_attn_skip_freq")
+    return layers - (layers // every if every else args.get("window_attn_skip_freq", "").split().count("0"))

@@ -1,4 +1,4 @@
-"""The keys under `engine.` for Megatron."""
+"""The keys under `engine.` for Megatron. runner/core/software.py says what its switches mean."""
 
 import re
 from pathlib import Path
@@ -12,6 +12,7 @@ from runner.engines.argv import AbsolutePath, Words, absolute
 from runner.engines.base import EngineOptions
 from runner.engines.megatron.code_base import Kind, can_balance, kind_of
 
+TP_OVERLAP_FLAG = "--tp-comm-overlap"
 NotNegative = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]
 
 
@@ -27,24 +28,18 @@ class MegatronOptions(EngineOptions):
     code_base: AbsolutePath | None = None
     """A checkout whose pretrain_gpt.py runs, in place of our script on the megatron-core package."""
     framework: str | None = None
-    """What the estimator takes the run for. It follows from `code_base` unless given."""
+    """It follows from `code_base` unless given."""
     year: Annotated[int, Field(strict=True, ge=1990, le=2200)] | None = None
-    """Of the code base, for the estimator."""
 
     transformer_engine: bool | None = None
-    """Null uses it where it is installed."""
     flash_attention: bool | None = None
-    """Null is on wherever it can run."""
     fusions: Fusions = Fusions()
-    """A switch for each fused kernel, such as `engine.fusions.rotary=false`. Null is on wherever it can run."""
     overlap: bool | None = None
-    """Whether data-parallel collectives overlap compute. Null is on for a GPU, except under DeepSpeed's pipeline."""
+    tp_overlap: bool | None = None
     kernels_off: list[str] | None = None
-    """Filled in, and not to be given: the switches above that a run on GPUs goes without."""
+    """Filled in, and not to be given: the kernels that a run on GPUs goes without."""
     balanced_routing: bool | None = None
-    """Sends tokens evenly to the experts, as a trained router does. Null is on where the code base can force it."""
     optimizer_offload: bool = False
-    """Keeps the optimizer's state and step on the host."""
     ends_as_layers: bool = False
     """The embedding and the loss each take a layer's place in the pipeline."""
 
@@ -82,7 +77,7 @@ class MegatronOptions(EngineOptions):
     """The longest that fetching a URL may take."""
 
     extra_args: Words = Field(default_factory=list)
-    """More of Megatron's own flags."""
+    """More of Megatron's own flags. With one that the estimator does not know, the run has no prediction."""
 
     @property
     def kind(self) -> Kind:
@@ -99,6 +94,13 @@ class MegatronOptions(EngineOptions):
     @property
     def extra_flags(self) -> list[str]:
         return [word.partition("=")[0] for word in self.extra_args if word.startswith("--")]
+
+    @model_validator(mode="after")
+    def _take_the_flag_for_its_key(self) -> Self:
+        if TP_OVERLAP_FLAG in self.extra_args and self.tp_overlap is not False:
+            others = [word for word in self.extra_args if word != TP_OVERLAP_FLAG]
+            self.__dict__.update(tp_overlap=True, extra_args=others)
+        return self
 
     @model_validator(mode="after")
     def _name_the_framework(self) -> Self:

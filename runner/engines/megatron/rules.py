@@ -61,6 +61,13 @@ RULES = (
         lambda s: s.tp > s.sequence_parallel,
         "sequence_parallel=true works inside a tensor-parallel group, and tp=1.",
     ),
+    # validate_args
+    Rule(
+        "sequence_parallel",
+        "tp_overlap needs sequence parallelism",
+        lambda s: (not getattr(s.engine, "tp_overlap", None)) | s.sequence_parallel,
+        "engine.tp_overlap=true overlaps the collectives of sequence parallelism, which is off.",
+    ),
     # TransformerConfig
     Rule(
         "ep",

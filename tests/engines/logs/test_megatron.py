@@ -12,6 +12,7 @@ from runner.engines.worker_protocol import RunFailed
 
 LOGS = SHARED / "megatron-logs"
 EXPECTED = json.loads((LOGS / "expected.json").read_text()) if LOGS.exists() else {}
+ABSENT = pytest.param(None, marks=pytest.mark.skip(reason=f"the real logs are not in {LOGS}"))
 
 
 @pytest.fixture
@@ -35,7 +36,7 @@ def times_ms(log):
     return pytest.approx([1000 * iteration.seconds for iteration in log.iterations])
 
 
-@pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.parametrize("name", list(EXPECTED) or [ABSENT])
 def test_a_real_log_gives_its_expected_values(name):
     log, expected = read_megatron_log(LOGS / name), EXPECTED[name]
     assert expected["iteration_times_ms"] == times_ms(log)
@@ -216,7 +217,7 @@ def test_of_several_starts_the_last_counts(read):
     log = read(*first, arguments(micro_batch_size=2), line(1, 30), memory(0, 2048), line(2, 20), arguments(seed=1))
     assert (
         times_ms(log),
-        log.arguments["micro_batch_size"],
+        log.listing.arguments["micro_batch_size"],
         log.earlier_starts,
         status(log),
     ) == ([30, 20], "2", 1, "ok")

@@ -118,4 +118,23 @@ def refusal(flags, gpus, vpp, start):
     return None
 
 
-print(json.dumps([refusal(**case) for case in json.load(sys.stdin)]))
+def listing(flags, gpus, vpp):
+    """The arguments, as a run's log begins with them."""
+    args, _ = check_arguments(flags, gpus, vpp)
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        arguments._print_args("arguments", args)
+    return printed.getvalue()
+
+
+def parser():
+    """Each flag's argument, and the value that a switch gives it."""
+    actions = (action for action in PARSER._actions if action.dest != "help")
+    return {
+        flag: [action.dest, action.const if action.nargs == 0 else None]
+        for action in actions
+        for flag in action.option_strings
+    }
+
+
+QUESTIONS = {"refusal": refusal, "listing": listing, "parser": parser}
+print(json.dumps([QUESTIONS[case.pop("question", "refusal")](**case) for case in json.load(sys.stdin)]))

@@ -1,7 +1,14 @@
-import pytest
-import yaml
+import json
+import subprocess
+import sys
+from pathlib import Path
 
-from runner.core.paths import CONF
+import pytest
+
+from runner.cli.main import dispatch
+from runner.core.model import Model
+from runner.core.presets import read_preset
+from runner.core.store import read_result
 from runner.engines.megatron import libraries
 from runner.resolve.spec import resolve
 
@@ -11,11 +18,36 @@ def spec_of():
     """Resolves a run of a preset; `shape` and `options` are the keys under `arch.` and `engine.`."""
 
     def resolved(arch, shape=None, options=None, device="cpu", **keys):
-        preset = yaml.safe_load((CONF / "arch" / f"{arch}.yaml").read_text()) | (shape or {})
+        preset = read_preset("arch", arch, Model) | (shape or {})
         values = {"arch": preset, "engine": {"name": "megatron", **(options or {})}, "device": device, **keys}
         return resolve(values, ["arch"])
 
     return resolved
+
+
+@pytest.fixture
+def ask_megatron():
+    """Puts a list of questions to ask_megatron.py."""
+
+    def answers(questions):
+        argv = [sys.executable, "-W", "ignore", Path(__file__).with_name("ask_megatron.py")]
+        answer = subprocess.run(argv, input=json.dumps(questions), capture_output=True, text=True)
+        assert answer.returncode == 0, answer.stderr[-3000:]
+        return json.loads(answer.stdout.splitlines()[-1])
+
+    return answers
+
+
+@pytest.fixture
+def imported(tmp_path):
+    """The result of `import` on a log of these lines."""
+
+    def of(lines, *overrides, out="out"):
+        (tmp_path / "train.log").write_text("\n".join(lines))
+        dispatch(["import", str(tmp_path / "train.log"), *overrides, f"out={tmp_path / out}"])
+        return read_result(tmp_path / out)
+
+    return of
 
 
 @pytest.fixture

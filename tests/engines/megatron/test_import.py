@@ -2,9 +2,7 @@ import pytest
 from megatron_logs import arguments, line, memory, nemo_line
 
 from runner.calibration.observations import of_result
-from runner.cli.main import dispatch
 from runner.core.errors import BadInput
-from runner.core.store import read_result
 from runner.tables.columns import result_row
 from runner.tables.runs import run_of
 
@@ -33,16 +31,8 @@ LLAMA2_7B = {
     "recompute_granularity": None,
 }
 MIXTURE = LLAMA2_7B | {"num_experts": 4, "moe_router_topk": 2, "moe_ffn_hidden_size": 1024}
-
-
-@pytest.fixture
-def imported(tmp_path):
-    def of(lines, *words):
-        (tmp_path / "train.log").write_text("\n".join(lines))
-        dispatch(["import", str(tmp_path / "train.log"), *words, f"out={tmp_path / 'out'}"])
-        return read_result(tmp_path / "out")
-
-    return of
+DEALT_OUT = MIXTURE | {"expert_model_parallel_size": 2}
+FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 
 
 def test_a_bare_log_gives_its_own_figures_and_no_others(meshrunner, tmp_path):
@@ -55,6 +45,7 @@ def test_a_bare_log_gives_its_own_figures_and_no_others(meshrunner, tmp_path):
     assert ran.result["spec"] == {"engine": {"name": "megatron"}, "workload": "train", "global_batch": 16, "warmup": 1}
     figures = {"step_time_s": 2, "samples_per_s": 8, "loss": 7.5, "grad_norm": 1.25}
     assert ran.result["metrics"] == figures | {"peak_memory_gib": 20, "peak_reserved_gib": 40}
+    assert ran.result["method"]["unstated"] == ["arch", "hardware", "gpus", "seq_len"]
     assert ran.result["model"] == ran.result["predicted"] == {}
 
 
@@ -91,7 +82,8 @@ def test_a_failed_run_keeps_its_times_out_of_the_metrics(imported):
         (STEPS, ["arch.layers=4"], "arch.hidden is needed"),
         (STEPS, ["input_len=4"], "means nothing"),
         ([step.replace("000.0", "000,0") for step in STEPS], [], "No time can be read in 3 of 3"),
-        ([arguments(**MIXTURE), *STEPS], ["engine.balanced_routing=true"], "was given, and the log says False"),
+        ([arguments(**MIXTURE), *STEPS], ["engine.balanced_routing=true"], "was given, and the log says false"),
+        ([arguments(**LLAMA2_7B, apply_rope_fusion=True), *STEPS], ["engine.fusions.rotary=false"], "log says true"),
         (["a shopping list"], [], "has no line with"),
     ],
 )
@@ -132,3 +124,132 @@ def test_it_takes_the_users_own_hardware(imported, tmp_path, monkeypatch):
     (tmp_path / "hardware" / "ours.yaml").write_text("{defaults: [h100-80gb, _self_], name: ours}")
     result = imported([arguments(**LLAMA2_7B), *STEPS], "--config-dir", str(tmp_path), "hardware=ours")
     assert result.spec["hardware"]["name"] == "ours"
+
+
+@pytest.mark.parametrize(
+    ("listed", "named", "untrue"),
+    [
+        ({"fp4": "e2m1", "fp4_recipe": "nvfp4"}, ["fp4=e2m1"], "precision"),
+        (FULL | {"recompute_method": "block"}, ["recompute_method=block"], "recompute"),
+        (FULL | {"recompute_num_layers": 4}, ["recompute_num_layers=4"], "recompute"),
+        ({"recompute_granularity": "selective", "recompute_modules": ["mlp"]}, ["recompute_modules=mlp"], "recompute"),
+        ({"linear_attention_freq": 4, "linear_num_key_heads": 8}, ["linear_attention_freq=4"], "arch"),
+        ({"mtp_num_layers": 1}, ["mtp_num_layers=1"], "arch"),
+        ({"window_size": (64, 64)}, ["window_size=64 64"], "arch"),
+        ({"num_experts": [4, 8]}, ["num_experts=4 8"], "arch"),
+        ({"train_type": "lora", "lora_rank": 4}, ["train_type=lora", "lora_rank=4"], None),
+        ({"decoder_last_pipeline_num_layers": 14}, ["decoder_last_pipeline_num_layers=14"], None),
+        ({"account_for_loss_in_pipeline_split": True}, ["account_for_loss_in_pipeline_split=true"], None),
+        ({"use_torch_fsdp2": True}, ["use_torch_fsdp2=true"], None),
+        ({"optimizer": "muon", "muon_momentum": 0.95}, ["optimizer=muon"], None),
+        ({"optimizer_cpu_offload": True, "optimizer_offload_fraction": 0.5}, ["optimizer_offload_fraction=0.5"], None),
+        ({"overlap_grad_reduce": True, "overlap_param_gather": False}, ["overlap_param_gather=false"], None),
+        ({"fp8": "hybrid", "fp8_recipe": "blockwise"}, ["fp8_recipe=blockwise"], None),
+        (DEALT_OUT | {"expert_tensor_parallel_size": 2}, ["expert_tensor_parallel_size=2"], None),
+        (DEALT_OUT | {"moe_token_dispatcher_type": "flex"}, ["moe_token_dispatcher_type=flex"], None),
+        *(({"x" * length: 1}, ["x" * length + "=1"], None) for length in (45, 46, 47, 60)),
+        ({"hub_password": "hunter2", "remote": "AKIA" + "Q7" * 20}, ["hub_password", "remote"], None),
+    ],
+)
+def test_a_job_that_our_keys_cannot_say_keeps_only_its_own_figures(imported, capsys, listed, named, untrue):
+    result = imported([arguments(**LLAMA2_7B | listed), *STEPS], "hardware=h100-80gb")
+    assert result.method["unmodelled"] == named
+    assert result.predicted == result.model == {}
+    assert not {"mfu", "tflops_per_gpu"} & result.metrics.keys()
+    assert result.metrics["tokens_per_s"] == 16 * 4096 / 2
+    assert {"arch", "precision", "recompute"} - result.spec.keys() == ({untrue} if untrue else set())
+    assert "unstated" not in result.method
+    assert named[0] in "".join(capsys.readouterr().out.split("\n")).replace("  ", " ")
+
+
+def test_a_typed_model_does_not_make_a_job_plain(imported):
+    result = imported([arguments(**LLAMA2_7B, mtp_num_layers=1), *STEPS], "hardware=h100-80gb", "arch=llama2-7b")
+    assert result.predicted == result.model == {}
+    assert "mfu" not in result.metrics
+
+
+def test_flags_that_the_user_adds_count_as_if_they_were_listed(imported):
+    result = imported([arguments(**LLAMA2_7B), *STEPS], "hardware=h100-80gb", "engine.extra_args='--optimizer muon'")
+    assert result.method["unmodelled"] == ["optimizer=muon"]
+
+
+@pytest.mark.parametrize(
+    "listed",
+    [
+        {"lora_rank": None, "a_forks_switch": False, "a_forks_list": [], "wandb_project": "x", "lr": 3e-4},
+        {
+            "fp8_recipe": "mxfp8",
+            "recompute_method": "block",
+            "moe_token_dispatcher_type": "flex",
+        },  # with nothing to act on
+        FULL | {"recompute_method": "block", "recompute_num_layers": 16},  # all of a stage's
+        DEALT_OUT | {"expert_tensor_parallel_size": 1},
+    ],
+)
+def test_what_changes_nothing_keeps_the_prediction(imported, listed):
+    noise = [
+        "cpu_adam ............... [NO] ....... [OKAY]",
+        "torch version ........ 2.1",
+        "> setting up optimizer ... ok",
+    ]
+    result = imported([arguments(**LLAMA2_7B | listed), *noise, *STEPS], "hardware=h100-80gb")
+    assert "unmodelled" not in result.method
+    assert result.predicted
+
+
+@pytest.mark.parametrize(
+    ("switch", "listed", "slower"),
+    [
+        ("optimizer_offload", {"optimizer_cpu_offload": True, "use_precision_aware_optimizer": True}, True),
+        ("tp_overlap", {"tp_comm_overlap": True}, False),
+        ("overlap", {"overlap_grad_reduce": False, "overlap_param_gather": False}, True),
+        ("transformer_engine", {"transformer_impl": "local"}, True),
+        (
+            "flash_attention",
+            {"transformer_impl": "transformer_engine", "attention_backend": "AttnBackend.unfused"},
+            True,
+        ),
+        ("fusions", {"bias_swiglu_fusion": False, "bias_gelu_fusion": True}, True),
+    ],
+)
+def test_a_switch_in_the_log_reaches_the_prediction(imported, switch, listed, slower):
+    plain, switched = (
+        imported([arguments(**LLAMA2_7B | more, sequence_parallel=True), *STEPS], "hardware=h100-80gb", out=out)
+        for out, more in (("plain", {}), ("switched", listed))
+    )
+    assert switch in switched.spec["engine"]
+    assert switched.predicted["step_time_s"] != plain.predicted["step_time_s"]
+    assert (switched.predicted["step_time_s"] > plain.predicted["step_time_s"]) == slower
+
+
+def of_deepspeed(**config):
+    return [f"[INFO] [config.py:964:print]   {name} {'.' * (29 - len(name))} {value}" for name, value in config.items()]
+
+
+ON_THE_HOST = "DeepSpeedZeroOffloadOptimizerConfig(device='cpu', nvme_path=None, ratio=1.0)"
+AS_JSON = '{{\n    "offload_param": {}, \n    "offload_optimizer": {}, \n    "stage": 3\n}}'
+DEVICE_AS_JSON = '{{\n        "device": "{}", \n        "buffer_count": 4\n    }}'
+
+
+@pytest.mark.parametrize(
+    ("zero_config", "offload", "unmodelled"),
+    [
+        ("stage=3 offload_param=None offload_optimizer=None cpu_offload=None", False, None),
+        (f"stage=3 offload_param=None offload_optimizer={ON_THE_HOST}", True, None),
+        (
+            f"offload_param=Config(device=<OffloadDeviceEnum.cpu: 'cpu'>) offload_optimizer={ON_THE_HOST}",
+            True,
+            "param=cpu",
+        ),
+        ("stage=3 offload_optimizer=None zero_hpz_partition_size=8", False, "size=8"),
+        (AS_JSON.format("null", DEVICE_AS_JSON.format("cpu")), True, None),
+        (AS_JSON.format(DEVICE_AS_JSON.format("none"), DEVICE_AS_JSON.format("nvme")), True, "optimizer=nvme"),
+    ],
+)
+def test_deepspeeds_config_says_what_is_offloaded(imported, zero_config, offload, unmodelled):
+    listed = LLAMA2_7B | {"deepspeed": True, "pipeline_model_parallel_size": 1}
+    config = of_deepspeed(train_batch_size=16, world_size=4, zero_config=zero_config, zero_optimization_stage=3)
+    result = imported([arguments(**listed), *config, *STEPS], "hardware=a100-80gb")
+    assert (result.spec["gpus"], result.spec["zero"], result.spec["engine"]["optimizer_offload"]) == (8, 3, offload)
+    assert [name.endswith(unmodelled) for name in result.method.get("unmodelled", ())] == [True] * bool(unmodelled)
+    assert bool(result.predicted) == (not unmodelled)

@@ -1,9 +1,5 @@
-import json
 import random
-import subprocess
-import sys
 from collections import Counter
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,13 +14,6 @@ from runner.engines.megatron.rules import RULES
 
 ALL_RULES = (*COMMON_RULES, *RULES)
 CP_FLAG = "--context-parallel-size"
-
-
-def megatrons_refusals(cases):
-    asked = [sys.executable, "-W", "ignore", Path(__file__).with_name("ask_megatron.py")]
-    answer = subprocess.run(asked, input=json.dumps(cases), capture_output=True, text=True)
-    assert answer.returncode == 0, answer.stderr[-3000:]
-    return json.loads(answer.stdout.splitlines()[-1])
 
 
 def random_spec(draw):
@@ -70,7 +59,7 @@ def broken(spec):
     return [rule.summary for rule in ALL_RULES if not rule.holds(spec)]
 
 
-def test_we_accept_just_the_layouts_that_megatron_accepts():
+def test_we_accept_just_the_layouts_that_megatron_accepts(ask_megatron):
     draw = random.Random(0)
     # Layouts that break several rules say nothing about any one, and would be most of the sample.
     specs = [spec for _ in range(3000) if len(broken(spec := random_spec(draw))) <= 1][:400]
@@ -81,7 +70,7 @@ def test_we_accept_just_the_layouts_that_megatron_accepts():
         {"flags": flags, "gpus": spec.gpus, "vpp": spec.vpp, "start": True}
         for flags, spec in zip(lines, specs, strict=True)
     ]
-    verdicts = zip(specs, lines, megatrons_refusals(cases), strict=True)
+    verdicts = zip(specs, lines, ask_megatron(cases), strict=True)
     assert [
         (broken(spec), refusal, flags) for spec, flags, refusal in verdicts if bool(broken(spec)) != bool(refusal)
     ] == []
@@ -90,7 +79,7 @@ def test_we_accept_just_the_layouts_that_megatron_accepts():
     assert len(alone) > 13
 
 
-def test_megatron_takes_the_flags_of_gpu_runs(spec_of):
+def test_megatron_takes_the_flags_of_gpu_runs(spec_of, ask_megatron):
     specs = [
         spec_of("gpt3-175b", device="cuda", tp=8, pp=8, vpp=3, dp=2, sequence_parallel=True, precision="fp16"),
         spec_of(
@@ -99,9 +88,13 @@ def test_megatron_takes_the_flags_of_gpu_runs(spec_of):
         spec_of("mistral-7b", {"window": 64, "window_layers": 24}, {"optimizer_offload": True}, "cuda", zero=1, dp=2),
         spec_of("qwen3-30b-a3b", None, {"flash_attention": False}, "cuda", tp=2, ep=8, recompute="full"),
         spec_of("deepseek-v3", device="cuda", ep=64, zero=1, recompute="selective"),
+        spec_of("llama3-8b", None, {"tp_overlap": True}, "cuda", tp=2, sequence_parallel=True),
     ]
     cases = [{"flags": megatron_flags(spec), "gpus": spec.gpus, "vpp": spec.vpp, "start": False} for spec in specs]
-    assert megatrons_refusals(cases) == [None] * len(specs)
+    unsplit = [flag for flag in cases[-1]["flags"] if flag != "--sequence-parallel"]
+    *verdicts, of_unsplit = ask_megatron([*cases, cases[-1] | {"flags": unsplit}])
+    assert verdicts == [None] * len(specs)
+    assert "overlap can happen only when sequence parallelism is enabled" in of_unsplit
 
 
 @pytest.mark.parametrize("under_deepspeed", [False, True])

@@ -55,14 +55,14 @@ def json_records(path: Path, keys: Mapping[str, str]) -> Iterator[Printed]:
 def _objects(line: str) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each with the text before it. A logger may put its time there, and two ranks' lines may run together."""
     # An f-string spells these as Python does.
-    line = _NOT_JSON.sub(lambda found: "null" if found[1] == "None" else "NaN", line)
+    line = _NOT_JSON.sub(lambda match: "null" if match[1] == "None" else "NaN", line)
     decoder, end = json.JSONDecoder(), 0
     with contextlib.suppress(ValueError, RecursionError):
         for _ in range(_MOST_OBJECTS_A_LINE):
-            if not (found := _OBJECT.search(line, end)):
+            if not (match := _OBJECT.search(line, end)):
                 return
-            before = line[end : found.start()]
-            record, end = decoder.raw_decode(line, found.start())
+            before = line[end : match.start()]
+            record, end = decoder.raw_decode(line, match.start())
             yield before, record
 
 
@@ -80,29 +80,35 @@ def _number(text: str) -> float | None:
 
 def _printed(values: Values, before: str) -> Printed:
     before = before[:200]
-    if "rank" not in values and (found := _RANK.search(before)):
-        values["rank"] = int(found[found.lastindex or 0])
-    return Printed(values, tuple(int(found[found.lastindex or 0]) for found in _PREFIX.finditer(before)))
+    if "rank" not in values and (match := _RANK.search(before)):
+        values["rank"] = int(match[match.lastindex or 0])
+    return Printed(values, tuple(int(match[match.lastindex or 0]) for match in _PREFIX.finditer(before)))
 
 
 def pattern_records(path: Path, patterns: Mapping[str, str], *, shared: bool = False) -> Iterator[Printed]:
     """The number in the first group of each pattern that matches a line. `shared` is for several ranks' output."""
     readers = {name: _Pattern(pattern) for name, pattern in patterns.items()}
     matching = [
-        (line, found)
+        (line, by_name)
         for block in blocks(path)
         for line in block.split("\n")
-        if (found := {name: own for name, reader in readers.items() if (own := reader.matches(line[:_LONGEST_LINE]))})
+        if (
+            by_name := {
+                name: matches for name, reader in readers.items() if (matches := reader.matches(line[:_LONGEST_LINE]))
+            }
+        )
     ]
     # Python writes a line and its end apart, so ranks' lines run together. One line alone has the fewest matches.
-    each = {name: min((len(found[name]) for _, found in matching if name in found), default=1) for name in readers}
-    for line, found in matching:
-        turns = {name: own[:: each[name]] if shared else own[:1] for name, own in found.items()}
+    each = {
+        name: min((len(by_name[name]) for _, by_name in matching if name in by_name), default=1) for name in readers
+    }
+    for line, by_name in matching:
+        turns = {name: matches[:: each[name]] if shared else matches[:1] for name, matches in by_name.items()}
         end = 0
         for turn in range(max(map(len, turns.values()))):
-            one = {name: matches[turn] for name, matches in turns.items() if turn < len(matches)}
-            places = [match.place for match in one.values()]
-            yield _printed({name: match.number for name, match in one.items()}, line[end : min(places)])
+            of_turn = {name: matches[turn] for name, matches in turns.items() if turn < len(matches)}
+            places = [match.place for match in of_turn.values()]
+            yield _printed({name: match.number for name, match in of_turn.items()}, line[end : min(places)])
             end = max(places)
 
 
@@ -124,26 +130,26 @@ class _Pattern:
         # Beside `nan`, a loose pattern would take the line's next number.
         if not ("nan" in small or "inf" in small or (not plain and ("none" in small or "null" in small))):
             return plain
-        words: dict[int, str] = {}
+        replaced: dict[int, str] = {}
         grown = 0
 
-        def stand_in(found: re.Match[str]) -> str:
+        def stand_in(match: re.Match[str]) -> str:
             nonlocal grown
-            if plain and _number(found[1]) is None:
-                return found[0]
-            start = found.start() + grown
-            words.update(dict.fromkeys(range(start, start + len(digits)), found[1]))
-            grown += len(digits) - len(found[0])
+            if plain and _number(match[1]) is None:
+                return match[0]
+            start = match.start() + grown
+            replaced.update(dict.fromkeys(range(start, start + len(digits)), match[1]))
+            grown += len(digits) - len(match[0])
             return digits
 
-        return self._in(_NO_NUMBER.sub(stand_in, line), words) or plain
+        return self._in(_NO_NUMBER.sub(stand_in, line), replaced) or plain
 
-    def _in(self, line: str, words: Mapping[int, str]) -> list[_Match]:
+    def _in(self, line: str, replaced: Mapping[int, str]) -> list[_Match]:
         matches = []
-        for found in self._compiled.finditer(line):
+        for match in self._compiled.finditer(line):
             with contextlib.suppress(ValueError, AttributeError):
-                matches.append(_Match(found.start(1), _number(words.get(found.start(1), found[1]))))
-                self._digits = self._digits if _NO_NUMBER.fullmatch(found[1]) else found[1][:32]
+                matches.append(_Match(match.start(1), _number(replaced.get(match.start(1), match[1]))))
+                self._digits = self._digits if _NO_NUMBER.fullmatch(match[1]) else match[1][:32]
         return matches
 
 
@@ -195,11 +201,11 @@ def _without_nulls(records: Sequence[Values]) -> Iterable[dict[str, float]]:
     failed_from = {}
     for name in WATCHED:
         places = [place for place, record in enumerate(records) if name in record]
-        told = [turn for turn, place in enumerate(places) if records[place][name] is not None]
-        if len(told) > 1:
-            pause = max(later - earlier for earlier, later in zip([-1, *told], told, strict=False))
-            if told[-1] + pause < len(places):
-                failed_from[name] = places[told[-1] + pause]
+        printed = [turn for turn, place in enumerate(places) if records[place][name] is not None]
+        if len(printed) > 1:
+            pause = max(later - earlier for earlier, later in zip([-1, *printed], printed, strict=False))
+            if printed[-1] + pause < len(places):
+                failed_from[name] = places[printed[-1] + pause]
     for place, record in enumerate(records):
         failed = {name: math.nan for name, start in failed_from.items() if place >= start and name in record}
         yield {name: value for name, value in record.items() if value is not None} | failed

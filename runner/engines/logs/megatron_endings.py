@@ -86,11 +86,11 @@ def _ending(line: str) -> Ending | None:
             elif status == "oom":
                 text = f"a sign that the host ran out of memory: {text}"
             return Ending(status, text, weight, fatal=True)
-    found = _RAISED.search(line) or _NO_MEMORY.search(line) or _TRACEBACK.search(line)
-    if found is None or _WARNING.search(line, 0, found.start()):
+    match = _RAISED.search(line) or _NO_MEMORY.search(line) or _TRACEBACK.search(line)
+    if match is None or _WARNING.search(line, 0, match.start()):
         return None
-    if found.re is _TRACEBACK:
+    if match.re is _TRACEBACK:
         return Ending("crashed", "a traceback", _UNNAMED, fatal=False)
-    text = (found[1] if found.re is _RAISED else line).strip()
+    text = (match[1] if match.re is _RAISED else line).strip()
     status = "diverged" if _DIVERGED.search(text) else status_of(text)
     return Ending(status, text[:300], _CAUSE if status == "crashed" else _FINDING, fatal=False)

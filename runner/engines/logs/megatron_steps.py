@@ -28,10 +28,10 @@ def unreadable(log: MegatronLog) -> str | None:
     """Why the lines that were read cannot stand for the run. Other output may break a few of them."""
     if len(log.unread) <= (max(1, MOST_UNREAD_SHARE * len(log.iterations)) if log.iterations else 0):
         return None
-    return f"{_unread_words(log)} A step's line needs `elapsed time per iteration (ms): 1234.5 |`, or NeMo's time."
+    return f"{_unread_note(log)} A step's line needs `elapsed time per iteration (ms): 1234.5 |`, or NeMo's time."
 
 
-def _unread_words(log: MegatronLog) -> str:
+def _unread_note(log: MegatronLog) -> str:
     lines = len(log.unread) + len(log.iterations)
     return scrub(
         f"No time can be read in {len(log.unread)} of {lines} steps' lines, the first being `{log.unread[0].text}`."
@@ -47,15 +47,19 @@ def measure_log(log: MegatronLog, warmup: int) -> Measurement:
     size = next((it.global_batch for it in reversed(log.iterations) if it.global_batch), None)
     measured = measure_steps(_steps([it for it in log.iterations if it.global_batch in (size, None)]), warmup)
     if log.unread:
-        measured.method.update(unread_lines=len(log.unread), note=_unread_words(log))
+        measured.method.update(unread_lines=len(log.unread), note=_unread_note(log))
     ranks = [{"rank": rank, **peaks} for rank, peaks in sorted(log.memory.items())]
     return with_rank_totals(measured.model_copy(update={"ranks": ranks}), ())
 
 
 def _steps(iterations: Sequence[Iteration]) -> list[Step]:
     def values(iteration: Iteration) -> dict[str, float]:
-        found = {"loss": iteration.loss, "grad_norm": iteration.grad_norm, "megatron_tflops_per_gpu": iteration.tflops}
-        return {name: value for name, value in found.items() if value is not None}
+        figures = {
+            "loss": iteration.loss,
+            "grad_norm": iteration.grad_norm,
+            "megatron_tflops_per_gpu": iteration.tflops,
+        }
+        return {name: value for name, value in figures.items() if value is not None}
 
     return [Step(iteration.seconds, values(iteration), iteration.skipped) for iteration in iterations]
 
@@ -63,9 +67,9 @@ def _steps(iterations: Sequence[Iteration]) -> list[Step]:
 def _judge(log: MegatronLog, warmup: int) -> None:
     if log.error and log.error[0] in ("oom", "diverged"):
         raise RunFailed(log.error[0], f"The log ends with {log.error[1]}")
-    told = [iteration for iteration in log.iterations if iteration.loss is not None]
-    if told and not math.isfinite(told[-1].loss or 0):
-        raise RunFailed("diverged", f"At iteration {told[-1].number} the loss is not a number, or is left out.")
+    with_loss = [iteration for iteration in log.iterations if iteration.loss is not None]
+    if with_loss and not math.isfinite(with_loss[-1].loss or 0):
+        raise RunFailed("diverged", f"At iteration {with_loss[-1].number} the loss is not a number, or is left out.")
     scales = [iteration.loss_scale for iteration in log.iterations if iteration.loss_scale]
     if scales and scales[-1] <= 1 < max(scales):
         raise RunFailed("diverged", f"The loss scale fell from {max(scales):g} to {scales[-1]:g}: steps overflow.")

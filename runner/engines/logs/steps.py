@@ -66,9 +66,9 @@ def measure_steps(steps: Sequence[Step], warmup: int) -> Measurement:
 
 def _stopped(name: str, steps: Sequence[Step]) -> bool:
     """Whether a loss has gone unprinted for longer than it ever did before."""
-    told = [number for number, step in enumerate(steps) if name in step.values] if name in WATCHED else []
-    pauses = [later - earlier for earlier, later in zip([-1, *told], told, strict=False)]
-    return bool(told) and told[-1] + max(pauses) < len(steps)
+    printed = [number for number, step in enumerate(steps) if name in step.values] if name in WATCHED else []
+    pauses = [later - earlier for earlier, later in zip([-1, *printed], printed, strict=False)]
+    return bool(printed) and printed[-1] + max(pauses) < len(steps)
 
 
 def _summarised(name: str, values: list[float]) -> float:

@@ -37,7 +37,7 @@ def lines_with(block: str, marks: Sequence[str]) -> Iterator[str]:
     spans = set()
     for mark in marks:
         end = 0
-        while (found := block.find(mark, end)) >= 0:
-            end = block.find("\n", found) % (len(block) + 1)
-            spans.add((block.rfind("\n", 0, found) + 1, end))
+        while (at := block.find(mark, end)) >= 0:
+            end = block.find("\n", at) % (len(block) + 1)
+            spans.add((block.rfind("\n", 0, at) + 1, end))
     return (block[start:end] for start, end in sorted(spans))

@@ -20,7 +20,7 @@ from runner.engines.collect import collect_steps
 from runner.engines.megatron import checks
 from runner.engines.megatron.deepspeed import deepspeed_config
 from runner.engines.megatron.extra_args import unmodelled_flags
-from runner.engines.megatron.flags import as_words, measuring_flags, megatron_flags, optional_flags, training_flags
+from runner.engines.megatron.flags import as_argv, measuring_flags, megatron_flags, optional_flags, training_flags
 from runner.engines.megatron.kernels import check_kernels, choose_kernels, expected_kernels, with_kernels
 from runner.engines.megatron.libraries import installed
 from runner.engines.megatron.options import MegatronOptions
@@ -126,7 +126,7 @@ class Megatron(Engine):
             kind=options.kind,
             code_base=options.code_base,
             packages=self.needs(spec),
-            flags=as_words(training_flags(spec) | measuring_flags(spec, steps)),
+            flags=as_argv(training_flags(spec) | measuring_flags(spec, steps)),
             optional_flags=optional_flags(options),
             extra_args=options.extra_args,
             deepspeed=deepspeed_config(spec),

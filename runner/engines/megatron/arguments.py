@@ -47,14 +47,14 @@ class Arguments(dict[str, str]):
 
 
 class Flag(NamedTuple):
-    words: tuple[str, ...]
+    argv: tuple[str, ...]
     """As they were typed, with the flag's values."""
     name: str
     value: str
 
     @property
     def option(self) -> str:
-        return self.words[0].partition("=")[0]
+        return self.argv[0].partition("=")[0]
 
 
 def spelling(value: str) -> str:
@@ -67,24 +67,24 @@ def switches_on(value: str) -> bool:
     return value not in _WITHOUT_THE_KERNEL
 
 
-def parse_flags(words: Sequence[str]) -> dict[str, Flag]:
+def parse_flags(argv: Sequence[str]) -> dict[str, Flag]:
     """By argument. As in argparse, the last of a repeated flag counts. Megatron takes no abbreviation."""
     groups: list[list[str]] = []
-    for word in words:
+    for word in argv:
         if word.startswith("--") or not groups:
             groups.append([])
         groups[-1].append(word)
     return {flag.name: flag for flag in map(_flag, groups)}
 
 
-def _flag(words: Sequence[str]) -> Flag:
-    option, *values = *words[0].split("=", 1), *words[1:]
+def _flag(argv: Sequence[str]) -> Flag:
+    option, *values = *argv[0].split("=", 1), *argv[1:]
     name, _, value = _tables()["flags"].get(option, "").partition("=")
     if not name:
         name = option.removeprefix("--").replace("-", "_")
         if not declared(name) and (negated := _NEGATION.fullmatch(name)):
             name, value = negated[1], "false"
-    return Flag(tuple(words), name, spelling(" ".join(values)) if values else value or "true")
+    return Flag(tuple(argv), name, spelling(" ".join(values)) if values else value or "true")
 
 
 def declared(name: str) -> Declared | None:

@@ -32,10 +32,10 @@ def check_extra_args(spec: RunSpec, options: MegatronOptions) -> None:
 
 def unmodelled_flags(spec: RunSpec) -> list[str]:
     """With those that are refused, which a run that an earlier release queued or stored may have."""
-    if not (words := getattr(spec.engine, "extra_args", None)):
+    if not (argv := getattr(spec.engine, "extra_args", None)):
         return []
-    options, flags = MegatronOptions.of(spec), parse_flags(words).values()
-    return [shlex.join(flag.words) for flag in flags if not _is_known(flag) or _override_for(flag, spec, options)]
+    options, flags = MegatronOptions.of(spec), parse_flags(argv).values()
+    return [shlex.join(flag.argv) for flag in flags if not _is_known(flag) or _override_for(flag, spec, options)]
 
 
 def _is_known(flag: Flag) -> bool:

@@ -27,10 +27,10 @@ def megatron_flags(spec: RunSpec) -> list[str]:
     the routing, which would keep a real job's router from learning.
     """
     extra = [word for word in MegatronOptions.of(spec).extra_args if word != BALANCE_FLAG]
-    return [*as_words(training_flags(spec)), *extra]
+    return [*as_argv(training_flags(spec)), *extra]
 
 
-def as_words(flags: Flags) -> list[str]:
+def as_argv(flags: Flags) -> list[str]:
     given = {flag: value for flag, value in flags.items() if value is not None and value is not False}
     return [word for flag, value in given.items() for word in ([flag] if value is True else [flag, str(value)])]
 

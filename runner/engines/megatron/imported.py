@@ -33,6 +33,7 @@ from runner.engines.megatron.options import MegatronOptions
 from runner.engines.megatron.unmodelled import unmodelled_arguments
 from runner.engines.worker_protocol import RunFailed
 
+ENGINE = "megatron"
 FOR_CALIBRATION = ("arch", "hardware", "gpus", "seq_len", "global_batch")
 FOR_PREDICTION = (*FOR_CALIBRATION, "micro_batch", "precision", "zero", "recompute")
 _KEYS = (
@@ -58,7 +59,7 @@ def import_log(path: Path, values: Mapping[str, Any], typed: Collection[str]) ->
     if not log.error and (fault := unreadable(log)):
         raise BadInput(f"{path}: {fault}")
     options = _typed_options(values, typed)
-    args = logged_arguments(log, MegatronOptions.parse(with_keys({"name": "megatron"}, options), "engine.").extra_args)
+    args = logged_arguments(log, MegatronOptions.parse(with_keys({"name": ENGINE}, options), "engine.").extra_args)
     unmodelled = unmodelled_arguments(args)
     untrue = set(unmodelled.values())
     run = {key: value for key, value in logged_run(log, args).items() if key not in untrue}
@@ -104,7 +105,7 @@ def _given(values: Mapping[str, Any]) -> dict[str, Any]:
     given = {key: value for key, value in values.items() if value not in (None, "auto", {}) and key not in _GROUPS}
     if given.get("workload") == "train":
         del given["workload"]
-    checked = RunSpec.parse(given | {"arch": _ANY_MODEL, "engine": PluginConfig(name="megatron")})
+    checked = RunSpec.parse(given | {"arch": _ANY_MODEL, "engine": PluginConfig(name=ENGINE)})
     for key in given.keys() - _KEYS:
         raise BadInput(f"{key}={given[key]} means nothing to the log of a training run. Leave it out.")
     return {key: getattr(checked, key) for key in given}
@@ -133,7 +134,7 @@ def _edits(group: str, values: Mapping[str, Any], typed: Collection[str]) -> dic
 
 def _typed_options(values: Mapping[str, Any], typed: Collection[str]) -> dict[str, Any]:
     """By their dotted keys under `engine.`."""
-    if (engine := values["engine"].get("name")) != "megatron":
+    if (engine := values["engine"].get("name")) != ENGINE:
         raise BadInput(f"`import` reads Megatron's logs, and not those of engine={engine}. Leave engine out.")
     options = _edits("engine", values, typed)
     if isinstance(options.get("fusions"), Mapping):
@@ -147,7 +148,7 @@ def _engine(log: MegatronLog, args: Arguments, options: Mapping[str, Any]) -> Pl
         del switches["transformer_engine"]  # each framework that is described with it has it by default
     if routing := logged_routing(args):
         _agreed(options, {"balanced_routing": routing == "balanced"}, "engine.")
-    named = {"name": "megatron"} | ({"framework": framework} if (framework := logged_framework(log, args)) else {})
+    named = {"name": ENGINE} | ({"framework": framework} if (framework := logged_framework(log, args)) else {})
     return PluginConfig(**with_keys(named, _agreed(options, switches, "engine.")))
 
 

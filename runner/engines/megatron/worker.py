@@ -107,7 +107,7 @@ def _accepted(job: Job, arguments: ModuleType) -> list[str]:
             f"{job.code_base or job.kind} does not know {', '.join(unknown)}, which this run needs. "
             "Use a newer Megatron, or leave out the setting that asks for it."
         )
-    return [*job.flags, *(word for words in job.optional_flags if words[0] in known for word in words)]
+    return [*job.flags, *(word for flag in job.optional_flags if flag[0] in known for word in flag)]
 
 
 if __name__ == "__main__":

@@ -50,9 +50,9 @@ def _keep_tensors_here() -> None:
 
     def type_for_megatron(self: torch.Tensor, *values: Any, **named: Any) -> Any:
         """Its optimizers tell precisions apart by names such as 'torch.cuda.FloatTensor'."""
-        found = true_type(self, *values, **named)
-        asked_by_megatron = isinstance(found, str) and sys._getframe(1).f_globals["__name__"].startswith("megatron")
-        return found.replace("torch.", "torch.cuda.") if asked_by_megatron else found
+        kind = true_type(self, *values, **named)
+        asked_by_megatron = isinstance(kind, str) and sys._getframe(1).f_globals["__name__"].startswith("megatron")
+        return kind.replace("torch.", "torch.cuda.") if asked_by_megatron else kind
 
     torch.Tensor.type = type_for_megatron
 

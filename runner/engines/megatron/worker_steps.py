@@ -56,8 +56,8 @@ def _values(outcome: tuple[Any, ...], model: Any, job: Job) -> dict[str, Support
         return None
     # Megatron-LM puts three values about checkpoints before the norm, since its version 0.10.
     grad_norm = model.get_global_grad_norm() if job.deepspeed else outcome[5 if len(outcome) > 4 else 2]
-    found = {"loss": losses.get("lm loss", losses.get("loss")), "grad_norm": grad_norm}
-    return {name: value for name, value in found.items() if value is not None}
+    figures = {"loss": losses.get("lm loss", losses.get("loss")), "grad_norm": grad_norm}
+    return {name: value for name, value in figures.items() if value is not None}
 
 
 def _facts(job: Job, training: ModuleType, args: Any) -> dict[str, Any]:

@@ -15,8 +15,8 @@ from estimator_refit import TABLES
 from left_out import left_out, parser_with_data
 
 from runner.calibration.calibrate import calibrate
-from runner.calibration.posterior import Observation
 from runner.estimate.constants import Calibration
+from runner.estimate.fit import Observation
 from runner.tables.csv_files import Row
 from runner.tables.predict import predict_rows
 from runner.tables.runs import run_of
@@ -42,12 +42,12 @@ def main() -> None:
     for workload, source, all_rows, base in left_out(arguments):
         time = TABLES[workload][1]
         rows = [row for row in all_rows if row[time]]
-        evidence, after = [Observation(run_of(row)) for row in rows], []
+        observations, after = [Observation(run_of(row)) for row in rows], []
         for seed in range(arguments.seeds):
             given = random.Random(seed).sample(range(len(rows)), arguments.runs)
-            fitted = calibrate([evidence[index] for index in given], base).calibration
+            fitted = calibrate([observations[index] for index in given], base).calibration
             after.append(median(errors([row for i, row in enumerate(rows) if i not in given], time, fitted, base)))
-        floor = calibrate(evidence, base).checks[time].after
+        floor = calibrate(observations, base).checks[time].after
         lines[workload].append(line := (median(errors(rows, time, base, base)), mean(after), floor))
         print(f"{source:20}{len(rows):6}{line[0]:9.1%}{line[1]:9.1%}{line[2]:13.1%}", flush=True)
     for workload, own in lines.items():

@@ -8,19 +8,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runner.calibration.posterior import OOM_LOAD, Fit, Observation, Posterior
-from runner.calibration.prior import Prior
-from runner.engines.profile.one_rank import RANK_TIME
+from runner.core.metrics import METRICS
+from runner.core.workloads import WORKLOADS
 from runner.estimate.constants import Calibration, definitions
-from runner.estimate.fit import Floats
+from runner.estimate.fit import Fit, Observation, Posterior
+from runner.estimate.prior import Floats, Prior
+from runner.estimate.residuals import OOM, OOM_LOAD
 from runner.estimate.setting import interval_scale
-from runner.tables.columns import MEASUREMENTS
 
 FOLDS, MANY_RUNS = 10, 300
 """Many runs are cut into fewer folds, which tell the same sooner."""
 FEWEST_FOR_INTERVALS = 10
-OUTLIER_SCATTERS, LEAST_OUTLIER = 4.0, 1.2
-"""An outlier is off by so many times its scatter, and by this factor."""
+OUTLIER_SIGMAS, LEAST_OUTLIER = 4.0, 1.2
+"""An outlier is off by so many times its sigma, and by this factor."""
 
 
 class Check(NamedTuple):
@@ -60,27 +60,29 @@ class Calibrated:
     @cached_property
     def checks(self) -> dict[str, Check]:
         """For each kind of measurement."""
-        fit, unseen, found = self.fit, self._unseen_errors, {}
-        for name in (*MEASUREMENTS, RANK_TIME):
-            if (own := fit.names == name).any():
-                after = _median_error(unseen[own]) if len(set(fit.layouts[own])) > 1 else None
-                before, fitted = _median_error(fit.errors_before[own]), _median_error(self.posterior.errors[own])
-                found[name] = Check(int(own.sum()), before, after, fitted)
-        return found
+        fit, unseen, checks = self.fit, self._unseen_errors, {}
+        for name in METRICS:
+            if (rows := fit.names == name).any():
+                after = _median_error(unseen[rows]) if len(set(fit.layouts[rows])) > 1 else None
+                before, fitted = _median_error(fit.errors_before[rows]), _median_error(self.posterior.errors[rows])
+                checks[name] = Check(int(rows.sum()), before, after, fitted)
+        return checks
 
     @property
     def ooms_foreseen(self) -> tuple[int, int, int]:
         """Runs that were out of memory, and how many of them were predicted not to fit before and after."""
-        own, limit = self.fit.names == "oom", -math.log(OOM_LOAD)
-        before, after = (int((errors[own] > limit).sum()) for errors in (self.fit.errors_before, self.posterior.errors))
-        return int(own.sum()), before, after
+        rows, limit = self.fit.names == OOM, -math.log(OOM_LOAD)
+        before, after = (
+            int((errors[rows] > limit).sum()) for errors in (self.fit.errors_before, self.posterior.errors)
+        )
+        return int(rows.sum()), before, after
 
     @property
     def outliers(self) -> list[Outlier]:
         """The worst first."""
         errors, names = self.posterior.errors, self.fit.names
-        far = abs(errors) > np.maximum(OUTLIER_SCATTERS * self.posterior.scatter, math.log(LEAST_OUTLIER))
-        ratios = np.exp(errors) * np.where(names == "oom", OOM_LOAD, 1)
+        far = abs(errors) > np.maximum(OUTLIER_SIGMAS * self.posterior.residual_sigmas, math.log(LEAST_OUTLIER))
+        ratios = np.exp(errors) * np.where(names == OOM, OOM_LOAD, 1)
         order = [index for index in np.argsort(-abs(errors)) if far[index]]
         return [Outlier(self.evidence[self.fit.runs[i]], str(names[i]), float(ratios[i])) for i in order]
 
@@ -88,18 +90,20 @@ class Calibrated:
     def moved(self) -> list[Moved]:
         """The constants that moved by a third of their prior's spread or more, the furthest first."""
         posterior, names = self.posterior, list(definitions())
-        sizes, doubts = abs(posterior.moves / posterior.prior.spreads), np.sqrt(np.diag(posterior.covariance))
+        sizes, sigmas = abs(posterior.moves / posterior.prior.spreads), np.sqrt(np.diag(posterior.covariance))
         before, after = posterior.prior.base.constants, self.calibration.constants
         order = [index for index in np.argsort(-sizes) if sizes[index] > 1 / 3]
-        return [Moved(names[i], before[names[i]], after[names[i]], float(doubts[i])) for i in order]
+        return [Moved(names[i], before[names[i]], after[names[i]], float(sigmas[i])) for i in order]
 
     def _interval_scales(self) -> dict[str, float]:
         """So that 90% of unseen runs lie inside. They narrow only part way, since other work will be less alike."""
         fit, scales = self.fit, {}
-        for workload, time in (("train", "step_time_s"), ("generate", "latency_s")):
-            own = fit.names == time
-            if len(set(fit.layouts[own])) >= FEWEST_FOR_INTERVALS:
-                shown = float(np.quantile(abs(self._unseen_errors[own]) / fit.reach[own], 0.9))
+        workloads = np.array([observation.run.spec.workload for observation in self.evidence])[fit.runs]
+        for workload in dict.fromkeys(kind.calibrated_as for kind in WORKLOADS.values()):
+            alike = [name for name, kind in WORKLOADS.items() if kind.calibrated_as == workload]
+            rows = np.isin(workloads, alike) & (fit.names == WORKLOADS[workload].time_metric)
+            if len(set(fit.layouts[rows])) >= FEWEST_FOR_INTERVALS:
+                shown = float(np.quantile(abs(self._unseen_errors[rows]) / fit.reach[rows], 0.9))
                 factor = max(shown, math.hypot(1, shown) / math.sqrt(2))
                 scales[workload] = round(min(interval_scale(fit.prior.base, workload) * factor, 100), 3)
         return scales
@@ -113,21 +117,25 @@ class Calibrated:
         return errors
 
 
-def calibrate(evidence: Sequence[Observation], base: Calibration) -> Calibrated:
+def calibrate(observations: Sequence[Observation], base: Calibration) -> Calibrated:
     """The runs are all of CPUs or all of GPUs."""
-    hardware = evidence[0].run.spec.hardware
-    fit = Fit(evidence, Prior.around(base, cpu=hardware is not None and hardware.vendor == "cpu", runs=len(evidence)))
-    return Calibrated(evidence, fit, fit.posterior())
+    hardware = observations[0].run.spec.hardware
+    fit = Fit(
+        observations, Prior.around(base, cpu=hardware is not None and hardware.vendor == "cpu", runs=len(observations))
+    )
+    return Calibrated(observations, fit, fit.posterior())
 
 
-def stamped(calibration: Calibration, evidence: Sequence[Observation]) -> Calibration:
+def stamped(calibration: Calibration, observations: Sequence[Observation]) -> Calibration:
     """For the hardware of these runs, and no other."""
-    names, profiled = hardware_of(evidence), any(one.run.spec.profile for one in evidence)
-    return Calibration(**calibration.model_dump() | {"hardware": names, "runs": len(evidence), "profiled": profiled})
+    names, profiled = hardware_of(observations), any(observation.run.spec.profile for observation in observations)
+    return Calibration(
+        **calibration.model_dump() | {"hardware": names, "runs": len(observations), "profiled": profiled}
+    )
 
 
-def hardware_of(evidence: Sequence[Observation]) -> list[str]:
-    return sorted({one.run.spec.hardware.name for one in evidence if one.run.spec.hardware})
+def hardware_of(observations: Sequence[Observation]) -> list[str]:
+    return sorted({observation.run.spec.hardware.name for observation in observations if observation.run.spec.hardware})
 
 
 def _median_error(errors: Floats) -> float:

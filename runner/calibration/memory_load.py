@@ -1,23 +1,5 @@
-"""How near a layout is to running out of memory, as one smooth number."""
+"""The name under which `tuning` takes a layout's memory load."""
 
-import numpy as np
+from runner.estimate.memory_load import memory_load
 
-from runner.estimate.cost import Estimate
-from runner.estimate.layouts import Layouts
-from runner.estimate.setting import Setting, capacity_gib
-from runner.estimate.values import Values
-
-
-def memory_load(setting: Setting, layouts: Layouts, found: Estimate) -> Values:
-    """What the fullest rank needs over what it may have, so that a layout fits up to 1.
-
-    An estimate's own total is no such measure: near the limit it gives back caches, or serves a batch in waves.
-    """
-    parts, has_gib = found.memory_gib, capacity_gib(setting, layouts.gpus)
-    if setting.workload != "generate":
-        fragments_gib = setting.constants.fragmentation * (parts["activations"] + parts["logits"])
-        return (found.allocated_gib + parts["context"] + np.minimum(fragments_gib, parts["reserve"])) / has_gib
-    requests, room = np.ceil(layouts.batch / layouts.dp), found.largest_batch / layouts.dp
-    waiting = np.where(room > 0, np.maximum(requests / np.maximum(room, 1) - 1, 0), 0)
-    needs_gib = found.device_gib + waiting * (parts["kv_cache"] + parts["logits"])
-    return needs_gib / (setting.framework.memory_share * has_gib)
+__all__ = ["memory_load"]

@@ -3,33 +3,33 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from runner.calibration.one_rank import run_of_rank
-from runner.calibration.posterior import Observation
 from runner.core.errors import BadInput
+from runner.core.metrics import fitted_metrics
 from runner.core.result import Result
-from runner.core.software import KERNELS_OFF
+from runner.core.software import KERNELS_OFF, stands_for
 from runner.core.statistics import Z_975
 from runner.core.store import RESULT_FILE, read_result
 from runner.core.sweep import load_results
-from runner.engines.megatron.imported import FOR_CALIBRATION
-from runner.engines.profile.one_rank import ENGINE as PROFILING
-from runner.engines.profile.one_rank import RANK_TIME
 from runner.estimate.constants import priors
-from runner.tables.columns import other_device, result_row
+from runner.estimate.fit import Observation
+from runner.estimate.residuals import RANK_TIME, fitted_names
+from runner.estimate.runs import Run
+from runner.tables.columns import other_device
 from runner.tables.csv_files import Row
-from runner.tables.routing import router_had_collapsed, routing_is_untold
-from runner.tables.runs import Run, read_runs, run_of, unusable_measurements
+from runner.tables.measurements import measurements
+from runner.tables.routing import COLLAPSED, router_had_collapsed, routing_is_untold
+from runner.tables.runs import read_runs, run_of, run_of_result
+from runner.tables.settings import refuse_absent, without_ignored
+from runner.tables.unpredicted import why_undescribed
 
 MOST_RUNS = 5000
 _HOST_MEMORY = re.compile(r"host memory|host ran out of memory|DefaultCPUAllocator|\bMemoryError")
-_COLLAPSED = (
-    "its routing was not balanced, and with random weights a router sends nearly all tokens to a few experts; "
-    "run it again with engine.balanced_routing=true"
-)
+_NEEDED_OF_A_LOG = ("arch", "hardware", "gpus", "seq_len", "global_batch")
 _UNMEASURED = {
     "estimated": "it is a prediction, not a measurement",
     **dict.fromkeys(("pruned", "invalid"), "it never ran"),
@@ -38,66 +38,70 @@ _UNMEASURED = {
 
 @dataclass
 class Gathered:
-    evidence: list[Observation] = field(default_factory=list)
+    observations: list[Observation] = field(default_factory=list)
     skipped: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     """The names of the runs that were left out, by reason."""
+    rows: list[Row] = field(default_factory=list)
+    """All those of the tables."""
 
 
-def gather(paths: Sequence[Path]) -> Gathered:
-    """Each path is a table of runs, a result, or a folder with results anywhere below it."""
-    found, seen = Gathered(), dict[object, Path]()
+def gather(paths: Sequence[Path], ignored: Collection[str] = ()) -> Gathered:
+    """Each path is a table of runs, a result, or a folder with results anywhere below it.
+
+    `ignored` names the columns that the user says do not matter.
+    """
+    runs, first_paths = Gathered(), dict[object, Path]()
     for path in dict.fromkeys(paths):
         for name, source in _sources(path):
             try:
                 if isinstance(source, BadInput):
                     raise source
-                one = of_result(source, name) if isinstance(source, Result) else Observation(_usable(source), name)
+                if isinstance(source, Result):
+                    observation = of_result(source, name)
+                else:
+                    runs.rows.append(source)
+                    observation = Observation(_of_row(without_ignored(source, ignored)), name)
             except BadInput as error:
-                found.skipped[" ".join(str(error).split()).rstrip(".")].append(name)
+                runs.skipped[" ".join(str(error).split()).rstrip(".")].append(name)
                 continue
-            # As when a sweep's folder and its table are both given.
-            run = one.run
-            if (
-                seen.setdefault(
-                    (run.spec.model_dump_json(exclude={"calibration"}), *sorted(run.measured.items())), path
-                )
-                != path
-            ):
-                found.skipped["it was given twice"].append(name)
+            run = observation.run
+            measured = [(metric, run.measured[metric]) for metric in fitted_names(run)]
+            if first_paths.setdefault((run.job_key(), *measured), path) != path:
+                runs.skipped["it was given twice"].append(name)  # as in a sweep's folder and its table
             else:
-                found.evidence.append(one)
-            if len(found.evidence) > MOST_RUNS:
+                runs.observations.append(observation)
+            if len(runs.observations) > MOST_RUNS:
                 raise BadInput(f"A calibration takes at most {MOST_RUNS:,} runs, and these are more. Give a sample.")
-    if not all(map(_on_cpu, found.evidence)):
-        for one in filter(_on_cpu, found.evidence):
-            found.skipped["it ran on a CPU, and the other runs on GPUs"].append(one.name)
-        found.evidence = [one for one in found.evidence if not _on_cpu(one)]
-    return found
+    refuse_absent(ignored, {column for row in runs.rows for column in row})
+    if not all(map(_on_cpu, runs.observations)):
+        for observation in filter(_on_cpu, runs.observations):
+            runs.skipped["it ran on a CPU, and the other runs on GPUs"].append(observation.name)
+        runs.observations = [observation for observation in runs.observations if not _on_cpu(observation)]
+    return runs
 
 
 def of_result(result: Result, name: str = "") -> Observation:
     """Raises BadInput, with the reason, for a result that the estimator cannot learn from."""
-    spec, seen = result.spec, result.environment
     _refuse_unmeasured(result.status)
     if router_had_collapsed(result):
-        raise BadInput(_COLLAPSED)
+        raise BadInput(COLLAPSED)
     if _ran_unfused_adam(result):
         raise BadInput("Meshrunner 0.1 ran it with no Transformer Engine and an unfused Adam; run it again")
-    of_one_rank = run_of_rank(result)
-    if "imported_from" in seen:
-        if missing := [f"{key}=" for key in FOR_CALIBRATION if key not in spec]:
+    if "imported_from" in result.environment:
+        if missing := [f"{key}=" for key in _NEEDED_OF_A_LOG if key not in result.spec]:
             raise BadInput(f"its log does not say all; import it again with {' '.join(missing)}")
-    elif not spec.get("hardware"):
+    elif not result.spec.get("hardware"):
         raise BadInput("its hardware is unknown; run it with hardware=PRESET")
-    elif spec["engine"]["name"] == PROFILING and not of_one_rank:
-        raise BadInput("it timed operators, which are in the profile")
-    elif not (result.predicted or of_one_rank):
-        raise BadInput("its engine ran something that the estimator does not describe")
-    if of_one_rank:
+    if reason := why_undescribed(result):
+        raise BadInput(reason)
+    if of_one_rank := run_of_rank(result):
         _refuse_misleading(of_one_rank, other_device(result), result.reason)
         return Observation(of_one_rank, name, noise_of(result, RANK_TIME))
-    cells = result_row(result) | {"calibration": None}
-    run = _usable({column: "" if cell is None else str(cell) for column, cell in cells.items()})
+    if stands_for(result.spec):
+        raise BadInput("it timed operators, which are in the profile")
+    run = run_of_result(result)
+    _refuse_misleading(run, other_device(result), result.reason)
+    _refuse_untimed(run)
     return Observation(run, name, noise_of(result, result.time_key))
 
 
@@ -131,21 +135,22 @@ def _sources(path: Path) -> Iterator[tuple[str, Result | Row | BadInput]]:
         yield from ((f"{path} line {line}", row) for line, row in zip(table.lines, table.rows, strict=True))
 
 
-def _usable(row: Row) -> Run:
-    status = row.get("status", "").strip().lower() or "ok"
-    _refuse_unmeasured(status)
-    if row.get("overrides") and not (row.get("predicted_step_time_s") or row.get("predicted_latency_s")):
-        raise BadInput("its sweep had no prediction for it, so the row may not describe what ran")
+def _of_row(row: Row) -> Run:
+    _refuse_unmeasured(row.get("status", "").strip().lower() or "ok")
+    if routing_is_untold(row) and row.get("experts", "0") not in ("", "0"):
+        raise BadInput(COLLAPSED)
     run = run_of(row)
-    if run.spec.arch.experts and routing_is_untold(row):
-        raise BadInput(_COLLAPSED)
     _refuse_misleading(run, row.get("ran_on"), row.get("notes"))
-    telling = (
-        ("latency_s", "ttft_s", "tpot_s") if run.spec.workload == "generate" else ("step_time_s", "peak_memory_gib")
-    )
-    if status == "ok" and not run.measured.keys() & telling:
-        raise BadInput(unusable_measurements(row) or f"it has no {telling[0]}")
+    faults = measurements(row).faults if run.status == "ok" else {}
+    if unread := [faults[name] for name in fitted_metrics(run.spec.workload) if name in faults]:
+        raise BadInput(unread[0])
+    _refuse_untimed(run)
     return run
+
+
+def _refuse_untimed(run: Run) -> None:
+    if run.status == "ok" and not run.measured.keys() & set(metrics := fitted_metrics(run.spec.workload)):
+        raise BadInput(f"it has no {metrics[0]}")
 
 
 def _ran_unfused_adam(result: Result) -> bool:
@@ -168,6 +173,6 @@ def _refuse_unmeasured(status: str) -> None:
         raise BadInput(_UNMEASURED.get(status, f"its status is {status[:40]}, which says nothing of speed or memory"))
 
 
-def _on_cpu(evidence: Observation) -> bool:
-    hardware = evidence.run.spec.hardware
+def _on_cpu(observation: Observation) -> bool:
+    hardware = observation.run.spec.hardware
     return hardware is not None and hardware.vendor == "cpu"

@@ -20,6 +20,8 @@ FORMAT = 1
 LARGEST_BYTES = 2**20
 _DATA = Path(__file__).parent / "data"
 SHIPPED = _DATA / "shipped.json"
+RETIRED: dict[str, str | None] = {}
+"""Constants that stored calibrations may still set: each one's new name, or None where it was removed."""
 
 
 class Constants(SimpleNamespace):
@@ -52,7 +54,7 @@ class Calibration(Record):
     """Whether their predictions used a profile. If not, it makes up for the same errors as a profile would."""
     constants: dict[str, Positive]
     interval_scale: dict[str, Annotated[Positive, Field(le=100)]] = {}  # noqa: RUF012 (pydantic copies it)
-    """By workload (`train`, `generate`): what the doubts of runner.estimate.intervals are multiplied by."""
+    """By workload (`train`, `generate`): what the sigmas of runner.estimate.intervals are multiplied by."""
 
     @cached_property
     def values(self) -> Constants:
@@ -94,12 +96,13 @@ def load_calibration(path: str | Path | None) -> Calibration:
 
 @lru_cache(maxsize=8)
 def _load(path: Path, _modified_ns: int) -> Calibration:
-    own, base = Calibration.parse(read_versioned(path, FORMAT), f"{path} is not a calibration: "), shipped()
-    for name in own.constants.keys() - base.constants.keys():
+    stored, base = Calibration.parse(read_versioned(path, FORMAT), f"{path} is not a calibration: "), shipped()
+    constants = {new: value for name, value in stored.constants.items() if (new := RETIRED.get(name, name)) is not None}
+    for name in constants.keys() - base.constants.keys():
         raise BadInput(f"{path} sets {name[:80]}, which is not a constant. {suggest(name[:80], base.constants)}")
-    for name, value in own.constants.items():
+    for name, value in constants.items():
         least, most = definitions()[name].extremes
         if not least <= value <= most:
             raise BadInput(f"{path} sets {name}={value}, which must be from {least:g} to {most:g}. Calibrate again.")
-    merged = {"constants": base.constants | own.constants, "interval_scale": base.interval_scale | own.interval_scale}
-    return Calibration(**own.model_dump() | merged)
+    merged = {"constants": base.constants | constants, "interval_scale": base.interval_scale | stored.interval_scale}
+    return Calibration(**stored.model_dump() | merged)

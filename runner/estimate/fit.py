@@ -1,70 +1,170 @@
-"""Fits the constants to measured runs: a robust least squares in logarithms, held near a prior and inside bounds."""
+"""Fits the constants to measured runs: the mode of their posterior, and Laplace's Gaussian around that.
 
+Prior and likelihood are both Student's t, in logarithms. Each is a Gaussian whose variance is itself unknown, so the
+mode is found by Gauss-Newton steps that re-estimate those variances as they go (expectation-maximisation).
+"""
+
+import math
+from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from runner.estimate.constants import Calibration, Constants, definitions
-from runner.estimate.cost import evaluate
+from runner.core.metrics import metric_of
+from runner.core.workloads import WORKLOADS
+from runner.estimate.constants import Calibration, definitions
+from runner.estimate.cost import Estimate, estimate
+from runner.estimate.intervals import PART_SIGMA
 from runner.estimate.layouts import Layouts
-from runner.estimate.predict import figures
-from runner.estimate.setting import Setting, capacity_gib
+from runner.estimate.prior import PRIOR_TAILS, Floats, Prior, nudged
+from runner.estimate.residuals import OOM, Residuals
+from runner.estimate.runs import Run
 from runner.estimate.values import Values
-from runner.tables.columns import MEMORY_KEYS
-from runner.tables.predict import gathered
-from runner.tables.runs import Run
 
-Floats = NDArray[np.float64]
-NOISE = 0.05
-"""The error, in logarithms, past which a run counts for less and less."""
-# First-token and per-token times repeat what the latency says, so together they weigh no more than it.
-_WEIGHTS = {"ttft_s": 0.5, "tpot_s": 0.5}
-_STEP = 1e-5
+__all__ = ["Fit", "Floats", "Observation", "Posterior", "fit", "part_sigmas"]
+
+TAILS = 3.0
+TIME_SIGMA, MEMORY_SIGMA = 0.025, 0.02
+"""Standard deviations of the part of a run's error, in logarithms, that no choice of constants explains."""
+PART_SHARE = 0.4
+"""Times a part's own sigma and its share of the time: runs that are mostly communication scatter more."""
+SIGMA_RUNS = 8
+"""These sigmas count as so many runs, against the spread that the runs themselves show."""
+LOAD_SIGMA = 0.2
+"""What a served load adds, whose queue the cost model takes to be in a steady state. It is a guess."""
+FAR_SIGMAS = 5.0
+INDEPENDENT_RUNS = 25
+"""The model errs alike on like runs, so past this many the weight of all grows only as the root of their count."""
+MOST_STEPS, FIRST_STEPS, LONGEST_STEP, SLOPE_STEP, SETTLED = 40, 8, 1.0, 0.01, 0.02
 
 
-class Errors:
-    """log(predicted / measured) for each measurement of some runs, at any constants.
+@dataclass(frozen=True)
+class Observation:
+    run: Run
+    name: str = ""
+    """Where a user finds it."""
+    noise: float = 0.0
+    """The standard deviation of its time's logarithm, from its own samples."""
 
-    A run that was out of memory has the one error `oom`: how far its predicted memory falls short of the device's.
-    """
 
-    def __init__(self, runs: Sequence[Run], calibration: Calibration) -> None:
-        self.labels: list[tuple[int, str]] = []
-        """Each error's run, as a position in `runs`, and its measurement."""
-        self._groups = []
-        settings = [run.setting(calibration) for run in runs]
-        kinds = [(setting.workload, setting.kernels) for setting in settings]
-        for kind in dict.fromkeys(kinds):
-            positions = [position for position, own_kind in enumerate(kinds) if own_kind == kind]
-            own = [runs[position] for position in positions]
-            setting, layouts = gathered(own, [settings[position] for position in positions])
-            limits_gib = np.broadcast_to(capacity_gib(setting, layouts.gpus), len(own))
-            targets: dict[tuple[str, str], list[tuple[int, float]]] = {}
-            for column, (run, limit_gib) in enumerate(zip(own, limits_gib, strict=True)):
-                for name, key, value in self.targets(run, limit_gib):
-                    targets.setdefault((name, key), []).append((column, value))
-            self.labels += [(positions[column], name) for (name, _), found in targets.items() for column, _ in found]
-            arrays = {key: [np.array(side) for side in zip(*found, strict=True)] for key, found in targets.items()}
-            self._groups.append((setting, layouts, len(own), arrays))
+@dataclass(frozen=True)
+class Posterior:
+    prior: Prior
+    moves: Floats
+    """Each constant's log offset at the mode."""
+    variances: Floats
+    """Of the prior of each constant, once the runs have told which lie in its tails."""
+    covariance: Floats
+    errors: Floats
+    """log(predicted / measured) of each measurement, fitted or not, at the mode."""
+    residual_sigmas: Floats
+    """The standard deviation that each error is held against."""
 
-    def at(self, constants: Constants, trials: int = 1) -> Floats:
-        """A row for each trial; a constant that differs among the trials is a column of as many values."""
-        errors = [np.empty((trials, 0))]
-        for setting, layouts, count, targets in self._groups:
-            found = self.figures(replace(setting, constants=constants), layouts)
-            for (name, key), (columns, measured) in targets.items():
-                error = np.log(np.broadcast_to(found[key], (trials, count))[:, columns] / measured)
-                errors.append(np.minimum(error, 0) if name == "oom" else error)
-        return np.concatenate(errors, axis=1)
+    @property
+    def calibration(self) -> Calibration:
+        return self.prior.calibration(self.moves)
 
-    def figures(self, setting: Setting, layouts: Layouts) -> dict[str, Values]:
-        """With `targets`, where a subclass adds measurements of its own."""
-        return figures(setting.workload, evaluate(setting, layouts))
 
-    def targets(self, run: Run, limit_gib: float) -> list[tuple[str, str, float]]:
-        return _targets(run, limit_gib)
+class Fit:
+    """Some runs, ready to be fitted whole or in part."""
+
+    def __init__(
+        self, observations: Sequence[Observation], prior: Prior, weights: Sequence[float] | None = None
+    ) -> None:
+        """With no `weights`, repeats count as one run, and many runs count for less each."""
+        self.prior, runs = prior, [observation.run for observation in observations]
+        self._residuals, self._weighted = Residuals(runs, prior.base), weights is not None
+        self.runs = np.array([run for run, _ in self._residuals.labels], int)
+        self.names = np.array([name for _, name in self._residuals.labels], str)
+        """With `runs`, each measurement's place among the observations and its name."""
+        numbers: dict[Any, int] = {}
+        self.layouts = np.array([numbers.setdefault(run.job_key(), len(numbers)) for run in runs], int)[self.runs]
+        """Equal for the measurements of runs that repeat one another."""
+
+        self._sized = np.array([metric_of(name).unit == "gib" for _, name in self._residuals.labels], bool)
+        self._timed = ~self._sized & (self.names != OOM)
+        before = [estimate(run.setting(prior.base), Layouts.of(run.spec)) for run in runs]
+        self.reach = np.log([cost.high_s / cost.time_s for cost in before])[self.runs]
+        """How far the 90% interval of each run's time goes either way, before the fit."""
+        time_sigmas = np.array([_time_sigma(*pair) for pair in zip(observations, before, strict=True)])
+        self._sigmas = np.where(self._timed, time_sigmas[self.runs], MEMORY_SIGMA)
+        # Repeats share their layout's error, and a latency is made of the first token's time and the others'.
+        alike = list(zip((self.runs if self._weighted else self.layouts).tolist(), self._timed.tolist(), strict=True))
+        counts = Counter(alike)
+        totals = 1.0 if weights is None else np.array(weights, float)[self.runs]
+        self._weights = totals / np.array([counts[key] for key in alike], float)
+        self._at_prior = self._linearised(np.zeros(len(prior.spreads)))
+
+    @property
+    def errors_before(self) -> Floats:
+        return self._at_prior[0]
+
+    def posterior(self, kept: Values = True) -> Posterior:
+        """Given the measurements that a mask keeps.
+
+        A run far from its prediction is an outlier, news of some constant, or one of many that are all as far off.
+        Each reading has a mode of its own.
+        """
+        weights = self._weights * kept
+        for kind in () if self._weighted else (self._timed, ~self._timed):
+            weights[kind] *= math.sqrt(INDEPENDENT_RUNS / max(weights[kind].sum(), INDEPENDENT_RUNS))
+        modes = [self._climb(weights, trusting=True)]
+        far = (weights > 0) & (abs(self.errors_before) > FAR_SIGMAS * self._sigmas)
+        if far.any():
+            modes.append(self._climb(weights, trusting=False))
+        if 2 * weights[far & self._timed].sum() > weights[self._timed].sum():
+            slowdown = -float(np.median(self.errors_before[self._timed & (weights > 0)]))
+            modes.append(self._climb(weights, trusting=False, slowdown=slowdown))
+        return min(modes, key=lambda mode: self._surprise(mode.moves, mode.errors, weights))
+
+    def _climb(self, weights: Floats, *, trusting: bool, slowdown: float = 0.0) -> Posterior:
+        """From the prior's constants but for `slowdown`. Unless `trusting`, runs that miss there begin as outliers."""
+        prior, sigmas = self.prior, self._sigmas
+        log_offsets = np.clip([slowdown * (name == "slowdown") for name in definitions()], prior.least, prior.most)
+        errors, slopes = self._linearised(log_offsets) if slowdown else self._at_prior
+        variances = np.maximum(prior.spreads**2, _variance(log_offsets**2, prior.spreads, PRIOR_TAILS))
+        noise = sigmas**2 if trusting else _variance(errors**2, sigmas, TAILS)
+        for count in range(MOST_STEPS):
+            weighted = slopes.T * (weights / noise)
+            precision = weighted @ slopes + np.diag(1 / variances)
+            pull = -weighted @ errors - log_offsets / variances
+            free = ~(((log_offsets <= prior.least) & (pull < 0)) | ((log_offsets >= prior.most) & (pull > 0)))
+            step = np.zeros(len(log_offsets))
+            step[free] = np.linalg.solve(precision[np.ix_(free, free)], pull[free])
+            # The model has kinks, which whole steps would cross back and forth.
+            cut = min(1.0, LONGEST_STEP * 0.85 ** max(count - FIRST_STEPS, 0) / max(abs(step).max(), 1e-12))
+            log_offsets = np.clip(log_offsets + cut * step, prior.least, prior.most)
+            errors, slopes = self._linearised(log_offsets)
+            covariance = np.linalg.inv(precision).astype(float)
+            if cut < 1 and count < FIRST_STEPS:  # a run is no outlier for a step that was not taken to its end
+                continue
+            squares = errors**2 + ((slopes @ covariance) * slopes).sum(axis=1)
+            sigmas = self._rescaled(squares * sigmas**2 / noise, weights)
+            noise = _variance(squares, sigmas, TAILS)
+            variances = _variance(log_offsets**2 + np.diag(covariance), prior.spreads, PRIOR_TAILS)
+            if abs(cut * step / prior.spreads).max() < SETTLED:
+                break
+        return Posterior(prior, log_offsets, variances, covariance, errors, sigmas)
+
+    def _rescaled(self, squares: Floats, weights: Floats) -> Floats:
+        """The sigmas of times and those of memory, each as large as the runs show it to be."""
+        sigmas = self._sigmas.copy()
+        for kind in (self._timed, self._sized):
+            shown = (weights * squares / self._sigmas**2)[kind].sum()
+            sigmas[kind] *= math.sqrt((SIGMA_RUNS + shown) / (SIGMA_RUNS + weights[kind].sum()))
+        return sigmas
+
+    def _surprise(self, log_offsets: Floats, errors: Floats, weights: Floats) -> float:
+        """The negative logarithm of the posterior's density, but for a constant."""
+        of_runs = weights @ _student_loss(errors / self._sigmas, TAILS)
+        return float(of_runs + _student_loss(log_offsets / self.prior.spreads, PRIOR_TAILS).sum())
+
+    def _linearised(self, log_offsets: Floats) -> tuple[Floats, Floats]:
+        rows = nudged(log_offsets, SLOPE_STEP)
+        errors = self._residuals.at(self.prior.constants(rows), len(rows))
+        return errors[0], (errors[1:] - errors[0]).T / SLOPE_STEP
 
 
 def fit(
@@ -73,51 +173,29 @@ def fit(
     *,
     weights: Sequence[float] | None = None,
     free: Collection[str] | None = None,
-    slack: float = 1.0,
 ) -> Calibration:
-    """The most probable constants given the runs. All else is as in `prior`.
+    """The most probable constants given the runs, inside their physical bounds. All else is as in `prior`.
 
-    A run of weight 1 counts as one independent measurement. `free` names the constants that may move (all, unless
-    given). `slack` widens each prior's spread and bounds, for hardware or software unlike any that we know.
+    A run of weight 1 counts as one independent measurement. `free` names the constants that may move; by default all.
     """
-    from scipy.optimize import least_squares
-
-    movable = [name for name, definition in definitions().items() if len(set(definition.bounds)) > 1]
-    names = [name for name in movable if free is None or name in free]
-    start = np.log([prior.constants[name] for name in names])
-    spread = slack * np.array([definitions()[name].spread for name in names])
-    centre = np.log([definitions()[name].prior for name in names])
-    low, high = centre + slack * (np.log([definitions()[name].bounds for name in names]).T - centre)
-    least, most = np.log([definitions()[name].extremes for name in names]).T
-    low, high = np.maximum(low, least + 1e-3), np.minimum(high, most - 1e-3)
-    errors = Errors(runs, prior)
-    scale = np.sqrt([(weights[run] if weights else 1) * _WEIGHTS.get(name, 1) for run, name in errors.labels])
-
-    def residuals(moves: Floats) -> Floats:
-        """Each row of `moves` has the constants' distances from the prior, in spreads."""
-        values = np.exp(start + spread * moves)
-        tried = {name: values[:, [column]] for column, name in enumerate(names)}
-        standard = errors.at(Constants(**prior.constants | tried), len(moves)) / NOISE
-        # The square of this is Cauchy's loss. The prior stays quadratic, so no run can wreck it.
-        return np.hstack([scale * np.sign(standard) * np.sqrt(2 * np.log1p(standard**2 / 2)), moves])
-
-    def jacobian(moves: Floats) -> Floats:
-        here, *stepped = residuals(np.vstack([moves, moves + _STEP * np.eye(len(moves))]))
-        return np.array((np.array(stepped) - here).T / _STEP)
-
-    bounds = np.minimum((low - start) / spread, -_STEP), np.maximum((high - start) / spread, _STEP)
-    best = least_squares(lambda moves: residuals(moves[None])[0], np.zeros(len(names)), jacobian, bounds, ftol=1e-4)
-    fitted = {name: float(f"{value:.4g}") for name, value in zip(names, np.exp(start + spread * best.x), strict=True)}
-    return Calibration(**prior.model_dump() | {"constants": prior.constants | fitted, "runs": len(runs)})
+    fitted = Fit([Observation(run) for run in runs], Prior.bounded(prior, free), weights).posterior().calibration
+    return Calibration(**fitted.model_dump() | {"runs": len(runs)})
 
 
-def _targets(run: Run, limit_gib: float) -> list[tuple[str, str, float]]:
-    """Each measurement's name, the figure that predicts it, and its value."""
-    if run.status == "oom":
-        return [("oom", "device_memory_gib", limit_gib)]
-    if run.status != "ok":
-        return []
-    # A server's memory is what it was told to take, which says nothing of the model.
-    names = ("latency_s", "ttft_s", "tpot_s") if run.spec.workload == "generate" else ("step_time_s", "peak_memory_gib")
-    keys = {"peak_memory_gib": MEMORY_KEYS.get(run.memory_kind or "", "peak_memory_gib")}
-    return [(name, keys.get(name, name), run.measured[name]) for name in names if name in run.measured]
+def part_sigmas(cost: Estimate) -> list[Values]:
+    """For each part of the time, the standard deviation that it gives the whole time's logarithm."""
+    return [PART_SIGMA[name] * seconds / cost.time_s for name, seconds in cost.breakdown_s.items()]
+
+
+def _time_sigma(observation: Observation, cost: Estimate) -> float:
+    of_load = LOAD_SIGMA * WORKLOADS[observation.run.spec.workload].has("load")
+    return math.hypot(TIME_SIGMA, observation.noise, PART_SHARE * math.hypot(*part_sigmas(cost)), of_load)
+
+
+def _variance(squares: Floats, scale: Floats, tails: float) -> Floats:
+    """Of the Gaussian that a draw of this size from Student's t most likely came from."""
+    return (tails * scale**2 + squares) / (tails + 1)
+
+
+def _student_loss(standard: Floats, tails: float) -> Floats:
+    return (tails + 1) / 2 * np.log1p(standard**2 / tails)

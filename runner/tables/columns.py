@@ -1,39 +1,83 @@
-"""The columns of a table of runs, and a result as one of its rows."""
+"""The columns that describe a run, derived from the declarations, and a result as a row of them."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, get_args
+
+from pydantic import BaseModel
 
 from runner.core.errors import BadInput
 from runner.core.hardware import Hardware, load_preset
-from runner.core.model import Model, Vision
+from runner.core.kinds import Kind, kind_of_records
+from runner.core.knobs import Knob
+from runner.core.metrics import METRICS
+from runner.core.model import Model
 from runner.core.paths import CONF, config_folders
 from runner.core.result import Result
-from runner.core.software import FUSIONS
-from runner.core.spec import LAYOUT_KEYS, LOAD_KEYS, RLHF_KEYS
-from runner.estimate.setting import SOFTWARE_KEYS, software
-from runner.tables.routing import router_had_collapsed
+from runner.core.software import Software
+from runner.core.spec import KNOBS, RLHF_KEYS, RunSpec
+from runner.core.workloads import WORKLOADS
+from runner.estimate.runs import HARDWARE_LABELS, MEMORY_KEYS, MODEL_LABELS
+from runner.estimate.setting import software
+from runner.tables.routing import COLLAPSED, router_had_collapsed
+from runner.tables.unpredicted import UNPREDICTED, why_undescribed
 
-LABELS = ("source", "sweep", "model", "status", "notes", "ran_on", "routing")
-MEASUREMENTS = ("step_time_s", "latency_s", "ttft_s", "tpot_s", "peak_memory_gib")
-WORK = ("seq_len", "global_batch", "visual_tokens", "images", "batch", "input_len", "output_len")
-RUN = ("workload", "gpus", *LAYOUT_KEYS, *WORK, "precision", "calibration", "profile")
-DECODER = tuple(
-    key for key in Model.model_fields if key not in ("name", "small", "typical", "vision", "source", "hf_config")
+REASON, ASSUMED = "prediction_reason", "prediction_assumed"
+GRAPH = "rlhf"
+"""The column that holds, as JSON, the keys of a workload with a graph of calls."""
+IGNORE = "ignore"
+"""The column in which a row lists, with commas, those of its other columns that do not matter."""
+COMPARED = tuple(
+    name for name, metric in METRICS.items() if metric.fitted or (metric.predicted and metric.shown != "file")
 )
-VISION = {f"vision_{key}": key for key in Vision.model_fields}
-FUSION = {f"fusions_{key}": key for key in FUSIONS}
-SOFTWARE = (*(key for key in SOFTWARE_KEYS if key != "fusions"), *FUSION)
-_NETWORK = ("gpus_per_node", "internode_gbps_per_node")
-HARDWARE = {
-    key if key in _NETWORK else f"gpu_{key}": key
-    for key in Hardware.model_fields
-    if key not in ("name", "peak_tflops", "driver_names")
-}
-PEAKS = {f"gpu_{precision}_tflops": precision for precision in ("fp32", "fp16", "bf16", "fp8", "int8")}
-REASON = "prediction_reason"
+"""The measurements that a table's predictions are held against."""
 
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    path: tuple[str, ...]
+    """The keys that lead to its value in a dumped spec."""
+    kind: Kind
+    knob: Knob | None = None
+
+
+def _fields(record: type[BaseModel], path: tuple[str, ...], prefix: str, labels: set[str]) -> Iterator[Column]:
+    """A column for each field. Those of an inner record carry its name, as `vision_layers` does."""
+    for key in (key for key in record.model_fields if key not in labels):
+        kind, inner = kind_of_records(record).under(key), (*path, key)
+        if kind.records:
+            yield from _fields(kind.records[0], inner, f"{prefix}{key}_", set())
+        else:
+            yield Column(prefix + key, inner, kind, KNOBS.get(".".join(inner)))
+
+
+def _hardware_columns() -> Iterator[Column]:
+    kind = kind_of_records(Hardware)
+    yield Column("gpu", ("hardware", "name"), kind.under("name"))
+    for key in (key for key in Hardware.model_fields if key not in (*HARDWARE_LABELS, "peak_tflops")):
+        yield Column(key if key in _NETWORK else f"gpu_{key}", ("hardware", key), kind.under(key))
+    for precision in get_args(get_args(Hardware.model_fields["peak_tflops"].annotation)[0]):
+        path = ("peak_tflops", precision)
+        yield Column(f"gpu_{precision}_tflops", ("hardware", *path), kind.at(path))
+
+
+_NETWORK = ("gpus_per_node", "internode_gbps_per_node")
+_RUN_KEYS = {"workload", "gpus", "calibration", "profile", *KNOBS.keys() - set(RLHF_KEYS)}
+COLUMNS = {
+    column.name: column
+    for column in (
+        *_fields(RunSpec, (), "", RunSpec.model_fields.keys() - _RUN_KEYS),
+        *_fields(Model, ("arch",), "", MODEL_LABELS),
+        *_fields(Software, ("engine",), "", set()),
+        *_hardware_columns(),
+    )
+}
+"""All that an estimate depends on."""
+
+# A results.csv begins with these, in this order, which programs may rely on. Any other column follows them.
 TRAINING = (
     *("source", "sweep", "framework", "year", "gpu", "gpus", *_NETWORK, "model"),
     *("layers", "hidden", "ffn_hidden", "heads", "kv_heads", "head_dim", "vocab", "gated_mlp", "tied_embeddings"),
@@ -48,26 +92,6 @@ INFERENCE = (
     *("latency_s", "ttft_s", "tpot_s", "notes", "status"),
 )
 
-KNOWN = frozenset((*LABELS, *MEASUREMENTS, *RUN, *DECODER, *VISION, *HARDWARE, *PEAKS, *SOFTWARE, "gpu", "memory_kind"))
-WORDS = frozenset(
-    (
-        *(*LABELS, "gpu", "memory_kind", "workload", "recompute", "precision", "kv_precision", "calibration"),
-        *("profile", "framework", "norm", "positions", "vision_norm", "vision_projector", "gpu_vendor", "gpu_link"),
-        "family",
-    )
-)
-FLAGS = frozenset(
-    (
-        *(key for key in DECODER if Model.model_fields[key].annotation is bool),
-        *(column for column, key in VISION.items() if Vision.model_fields[key].annotation is bool),
-        *("sequence_parallel", "flash_attention", "tp_overlap", "optimizer_offload", "eager"),
-        *("transformer_engine", "overlap", "balanced_routing", *FUSION),
-    )
-)
-NUMBERS = KNOWN - WORDS - FLAGS
-
-MEMORY_KEYS = {"reserved": "reserved_memory_gib", "device": "device_memory_gib"}
-
 
 def result_row(result: Result) -> dict[str, Any]:
     """A row of results.csv: all that the estimate depends on, what was measured, and what was predicted."""
@@ -76,10 +100,15 @@ def result_row(result: Result) -> dict[str, Any]:
         row["ran_on"] = device
     if routing := result.method.get("routing"):
         row["routing"] = routing
-    if router_had_collapsed(result):
+    if collapsed := router_had_collapsed(result):
         row["balanced_routing"] = False
-    workload = result.spec.get("workload")
-    return row | result.metrics | prediction_cells(result.predicted, workload == "generate", result.memory_kind)
+    # A script or a plugin names its own metrics, and one of those may be named like a setting.
+    metrics = {f"measured_{name}" if name in COLUMNS else name: value for name, value in result.metrics.items()}
+    if undeclared := [name for name in metrics if name not in METRICS]:
+        row[IGNORE] = ",".join(undeclared)
+    row[UNPREDICTED] = COLLAPSED if collapsed else why_undescribed(result)
+    predicted = {} if row[UNPREDICTED] else result.predicted
+    return row | metrics | prediction_cells(predicted, _has(result.spec, "latency"), result.memory_kind)
 
 
 def other_device(result: Result) -> str | None:
@@ -96,52 +125,67 @@ def other_device(result: Result) -> str | None:
 
 def spec_row(spec: Mapping[str, Any]) -> dict[str, Any]:
     """Of a dumped RunSpec, or of as much of one as an invalid point has."""
-    arch, engine, hardware = (_mapping(spec.get(group)) for group in ("arch", "engine", "hardware"))
-    workload, vision = spec.get("workload"), _mapping(arch.get("vision"))
-    cells = {key: spec.get(key) for key in (*RUN, *LOAD_KEYS)} | {key: arch.get(key) for key in DECODER}
-    cells |= {column: vision.get(key) for column, key in VISION.items()} if vision else {}
-    cells |= (_software_cells(engine, str(workload)) if "name" in engine else {}) | _hardware_cells(hardware)
-    cells["rlhf"] = json.dumps({key: spec.get(key) for key in RLHF_KEYS}) if workload == "rlhf" else None
-    given = {key: value for key, value in cells.items() if value is not None}
-    return (
-        dict.fromkeys(INFERENCE if workload in ("generate", "serve") else TRAINING)
-        | {"model": arch.get("name")}
-        | given
+    engine, workload = _mapping(spec.get("engine")), str(spec.get("workload"))
+    switches = (
+        software(engine, workload if workload in WORKLOADS else next(iter(WORKLOADS))) if "name" in engine else {}
     )
+    cells = _cells({**spec, "engine": switches})
+    # Of the hardware, only the name, the network and what is not as in the shipped preset of that name.
+    for name, value in _preset_cells(str(cells.get("gpu"))).items():
+        if cells.get(name) == value:
+            del cells[name]
+    if _has(spec, "graph"):
+        cells[GRAPH] = json.dumps({key: spec.get(key) for key in RLHF_KEYS})
+    first = dict.fromkeys(INFERENCE if _has(spec, "latency") else TRAINING)
+    return first | {"model": _mapping(spec.get("arch")).get("name")} | cells
 
 
 def prediction_cells(predicted: Mapping[str, Any], generates: bool, memory_kind: str | None) -> dict[str, Any]:
     """The prediction columns of a `predicted` block; empty cells for an empty one."""
-    time = "latency_s" if generates else "step_time_s"
-    times = (time, f"{time}_low", f"{time}_high", *(("ttft_s", "tpot_s") if generates else ()))
-    return {f"predicted_{key}": predicted.get(key) for key in times} | {
-        "predicted_peak_memory_gib": predicted.get(MEMORY_KEYS.get(memory_kind or "", "peak_memory_gib")),
-        "predicted_fits": predicted.get("fits"),
-        "would_prune": predicted.get("would_prune"),
-    }
+    cells = {column: predicted.get(key) for column, key in _first_predictions(generates)}
+    cells["predicted_peak_memory_gib"] = predicted.get(MEMORY_KEYS[memory_kind or "allocated"])
+    cells |= {"predicted_fits": predicted.get("fits"), "would_prune": predicted.get("would_prune")}
+    return cells | {column: predicted[key] for column, key in PREDICTIONS if key in predicted and column not in cells}
+
+
+PREDICTIONS = [(f"predicted_{name}{end}", name + end) for name in COMPARED for end in ("", "_low", "_high")]
+
+
+@cache
+def _first_predictions(generates: bool) -> list[tuple[str, str]]:
+    workload = next(workload for workload in WORKLOADS.values() if workload.has("latency") == generates)
+    time = workload.time_metric
+    others = [name for name in (INFERENCE if generates else ()) if name in METRICS and name != time]
+    return [(f"predicted_{key}", key) for key in (time, f"{time}_low", f"{time}_high", *others)]
+
+
+def _has(spec: Mapping[str, Any], trait: Any) -> bool:
+    workload = WORKLOADS.get(str(spec.get("workload")))
+    return workload is not None and workload.has(trait)
 
 
 def _mapping(value: object) -> Mapping[str, Any]:
     return value if isinstance(value, Mapping) else {}
 
 
-def _software_cells(engine: Mapping[str, Any], workload: str) -> dict[str, Any]:
-    cells = software(engine, workload)
-    fusions = cells.pop("fusions", {})
-    return cells | {column: fusions.get(key) for column, key in FUSION.items()}
+@cache
+def _by_group() -> dict[tuple[str, ...], list[tuple[str, str]]]:
+    groups: dict[tuple[str, ...], list[tuple[str, str]]] = {}
+    for column in COLUMNS.values():
+        groups.setdefault(column.path[:-1], []).append((column.name, column.path[-1]))
+    return groups
 
 
-def _hardware_cells(hardware: Mapping[str, Any]) -> dict[str, Any]:
-    """Its name and network, and whatever else is not as in the shipped preset of that name."""
-    preset, cells = _preset_cells(str(hardware.get("name"))), _all_hardware_cells(hardware)
-    own = {column: value for column, value in cells.items() if column in _NETWORK or value != preset.get(column)}
-    return {"gpu": hardware.get("name")} | own
-
-
-def _all_hardware_cells(hardware: Mapping[str, Any]) -> dict[str, Any]:
-    peaks = _mapping(hardware.get("peak_tflops"))
-    cells = {column: hardware.get(key) for column, key in HARDWARE.items()}
-    return cells | {column: peaks.get(precision) for column, precision in PEAKS.items()}
+def _cells(spec: Mapping[str, Any]) -> dict[str, Any]:
+    cells = {}
+    for path, columns in _by_group().items():
+        group = spec
+        for key in path:
+            group = _mapping(group.get(key))
+        for name, key in columns if group else ():
+            if (value := group.get(key)) is not None:
+                cells[name] = ",".join(map(str, value)) if type(value) in (list, tuple) else value
+    return cells
 
 
 @cache
@@ -149,6 +193,7 @@ def _preset_cells(name: str) -> dict[str, Any]:
     if any((folder / "hardware" / f"{name}.yaml").exists() for folder in config_folders() if folder != CONF):
         return {}  # the table must hold where the user's own file is absent, or has since changed
     try:
-        return _all_hardware_cells(load_preset(name).model_dump())
+        cells = _cells({"hardware": load_preset(name).model_dump()})
     except BadInput:
         return {}
+    return {column: value for column, value in cells.items() if column not in ("gpu", *_NETWORK)}

@@ -3,14 +3,12 @@
 import csv
 import io
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from runner.core.errors import BadInput
-from runner.core.kinds import kind_of_records
-from runner.core.model import Model
-from runner.core.spec import RunSpec
 from runner.core.store import write_atomically
 from runner.core.user_files import read_at_most
 
@@ -20,6 +18,8 @@ _SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 50
 _MISSING = frozenset(("", "-", "na", "n/a", "#n/a", "nan", "null"))
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
+_MARKED = re.compile(r"[\d.,]{0,400}([.,])\d+([eE].*)?")
+_WITH_UNIT = re.compile(r"([\d.,]{0,40}\d)([a-zµμ]{1,8})", re.IGNORECASE)
 _FORMULA_STARTS = frozenset("=+-@\t\r")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
@@ -32,10 +32,11 @@ class Table:
     """Where in the file each row ends."""
 
 
-def read_table(path: Path, known: Collection[str], numeric: Collection[str]) -> Table:
+def read_table(path: Path, known: Container[str], numeric: Container[str], fractions: Container[str] = ()) -> Table:
     """The header is the first line with a few `known` columns, however they are capitalised or spaced.
 
     Those columns get their proper names, and `numeric` cells Python's spelling. All else is kept as it is.
+    `fractions` are the numeric columns in which 2,250 could be two and a quarter.
     """
     lines = _read_lines(path)
     start, separator = _find_header(path, lines, known)
@@ -59,7 +60,7 @@ def read_table(path: Path, known: Collection[str], numeric: Collection[str]) -> 
     unnamed = [name for name, typed in zip(columns, header[0], strict=True) if not typed.strip()]
     empty = {name for name in unnamed if not any(row[name].strip() for row in rows)}
     table = Table([name for name in columns if name not in empty], rows, numbers)
-    _respell(path, table, [name for name in columns if name in numeric], separator)
+    _respell(path, table, [name for name in columns if name in numeric], fractions, separator)
     return table
 
 
@@ -94,13 +95,15 @@ def _read_lines(path: Path) -> list[str]:
         raise BadInput(f"{path} is not UTF-8 text (see byte {error.start}). Save it as 'CSV UTF-8'.") from None
 
 
-def _proper(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip(" \t\r\n\"'\xa0").lower())
+@lru_cache(maxsize=4096)
+def proper_name(name: str) -> str:
+    """Such as step_time_ms, for `Step time (ms)`."""
+    return re.sub(r"[-\s_()\[\]]+", "_", name.strip(" \t\r\n\"'\xa0").lower()).strip("_")
 
 
-def _find_header(path: Path, lines: list[str], known: Collection[str]) -> tuple[int, str]:
+def _find_header(path: Path, lines: list[str], known: Container[str]) -> tuple[int, str]:
     for start, line in enumerate(lines[:_MOST_TITLE_LINES]):
-        counts = {mark: sum(_proper(cell) in known for cell in line[:65536].split(mark)) for mark in _SEPARATORS}
+        counts = {mark: sum(proper_name(cell) in known for cell in line[:65536].split(mark)) for mark in _SEPARATORS}
         if max(counts.values()) >= 3:
             return start, max(counts, key=counts.__getitem__)
     raise BadInput(
@@ -109,43 +112,45 @@ def _find_header(path: Path, lines: list[str], known: Collection[str]) -> tuple[
     )
 
 
-def _name_columns(path: Path, typed: list[str], known: Collection[str]) -> list[str]:
+def _name_columns(path: Path, typed: list[str], known: Container[str]) -> list[str]:
     columns: dict[str, None] = {}
     for position, name in enumerate(typed, start=1):
-        name = _proper(name) if _proper(name) in known else name.strip() or f"column_{position}"
+        name = proper_name(name) if proper_name(name) in known else name.strip() or f"column_{position}"
         if name in columns and name in known:
             raise BadInput(f"{path} has two columns named {name}. Remove or rename one.")
         columns[f"{name}_{position}" if name in columns else name] = None
     return list(columns)
 
 
-def _respell(path: Path, table: Table, columns: list[str], separator: str) -> None:
-    """Takes out thousands separators, turns decimal commas into points, and writes out lengths such as 8k."""
-    distinct = {row[name] for row in table.rows for name in columns}
-    bare = {cell: re.sub(r"[\s'\u2019_]", "", cell) for cell in distinct}
-    # 1,234 is either; any other number with a mark, or commas between the cells, says which the file uses.
-    marks = {found[1] for cell in bare.values() if (found := re.fullmatch(r"[\d.,]*([.,])\d+([eE].*)?", cell))
-             and not _GROUPED.fullmatch(cell) and cell.count(found[1]) == 1}  # fmt: skip
-    decimal = next(iter(marks)) if len(marks) == 1 else "." if separator == "," and not marks else None
+def _respell(path: Path, table: Table, columns: list[str], fractions: Container[str], separator: str) -> None:
+    """Takes out thousands separators, and turns decimal commas into points. A unit stays after its number."""
+    distinct = {name: {row[name] for row in table.rows} for name in columns}
+    parts = {cell: _number_and_unit(cell) for cells in distinct.values() for cell in cells}
+    # 1,234 is either; any other number with a mark says which the file uses.
+    marks = {match[1] for number, _ in parts.values() if (match := _MARKED.fullmatch(number))
+             and not _GROUPED.fullmatch(number) and number.count(match[1]) == 1}  # fmt: skip
+    decimal = next(iter(marks)) if len(marks) == 1 else None
 
-    def respelled(cell: str) -> str:
-        number = bare[cell]
+    def respelled(name: str, cell: str) -> str:
+        (number, unit), mark = parts[cell], decimal
         if number.lower() in _MISSING:
             return ""
-        mark = decimal or ("," if number.rfind(",") > number.rfind(".") else ".")
-        if decimal is None and _GROUPED.fullmatch(number):
-            line = next(line for row, line in zip(table.rows, table.lines, strict=True) if cell in row.values())
+        # With commas between the cells a point is decimal, and a comma in a whole number parts thousands.
+        if separator == "," and not marks and not (name in fractions and "," in number and _GROUPED.fullmatch(number)):
+            mark = "."
+        if mark is None and _GROUPED.fullmatch(number):
+            line = next(line for row, line in zip(table.rows, table.lines, strict=True) if row[name] == cell)
             raise BadInput(f"{path}, line {line}: {cell} may have decimals or thousands. Use no thousands separators.")
+        mark = mark or ("," if number.rfind(",") > number.rfind(".") else ".")
         number = number.replace("." if mark == "," else ",", "").replace(",", ".")
-        return number if _NUMBER.fullmatch(number) else cell
+        return cell if not _NUMBER.fullmatch(number) or (unit and number in cell) else f"{number} {unit}".rstrip()
 
-    changed = {cell: number for cell in sorted(distinct) if (number := respelled(cell)) != cell}
-    for row in table.rows if changed else ():
-        for name in columns:
+    for name, cells in distinct.items():
+        changed = {cell: number for cell in sorted(cells) if (number := respelled(name, cell)) != cell}
+        for row in table.rows if changed else ():
             row[name] = changed.get(row[name], row[name])
-    words = {cell for cell in distinct if cell not in changed and not _NUMBER.fullmatch(cell)} - {""}
-    for name in columns if words else ():
-        kind = kind_of_records(RunSpec, Model).under(name)
-        written_out = {cell: str(kind.read(cell)) for cell in words.intersection(row[name] for row in table.rows)}
-        for row in table.rows if written_out else ():
-            row[name] = written_out.get(row[name], row[name])
+
+
+def _number_and_unit(cell: str) -> tuple[str, str]:
+    bare = re.sub(r"[\s'\u2019_]", "", cell)
+    return (match[1], match[2]) if (match := _WITH_UNIT.fullmatch(bare)) else (bare, "")

@@ -1,6 +1,7 @@
 """Which measured runs of a mixture of experts had a router that had collapsed.
 
-With random weights a router sends nearly all tokens to a few experts, unless the engine forces the balance.
+With random weights a router sends nearly all tokens to a few experts, unless the engine forces the balance. The
+engines named here are those of Meshrunner 0.1, whose results and tables do not say what the weights were.
 """
 
 from collections.abc import Mapping
@@ -8,9 +9,14 @@ from typing import Any
 
 from runner.core.result import Result
 from runner.core.software import own_engine
+from runner.tables.unpredicted import is_first_format
 
 BALANCE_FLAG = "--moe-router-force-load-balancing"
 """Megatron's."""
+COLLAPSED = (
+    "its routing was not balanced, and with random weights a router sends nearly all tokens to a few experts; "
+    "run it again with engine.balanced_routing=true"
+)
 
 
 def router_had_collapsed(result: Result) -> bool:
@@ -27,14 +33,14 @@ def router_had_collapsed(result: Result) -> bool:
 
 
 def routing_is_untold(row: Mapping[str, str]) -> bool:
-    """Whether a row of a sweep's own table may be such a run, as in a table that Meshrunner 0.1 wrote."""
-    words = row.get("overrides", "")
+    """Whether a row may be such a run, in a results.csv that Meshrunner 0.1 wrote."""
+    overrides = row.get("overrides", "")
     return (
-        bool(words)
+        is_first_format(row)
         and row.get("framework", "").startswith(("megatron", "vllm"))
         and not row.get("routing")
-        and "engine.weights=real" not in words
-        and BALANCE_FLAG not in words
+        and "engine.weights=real" not in overrides
+        and BALANCE_FLAG not in overrides
     )
 
 

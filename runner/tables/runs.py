@@ -1,208 +1,152 @@
-"""A row of a table as a run: what it asks for, and what was measured."""
+"""A row of a table, or a result, as a run: what it asked for, and what was measured."""
 
-import math
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
-from runner.core.errors import BadInput, suggest
+from runner.core.errors import BadInput, either, suggest
 from runner.core.hardware import Hardware, load_preset, match_preset, preset_names
-from runner.core.layout import COMMON_RULES, enforce
+from runner.core.knobs import with_keys
 from runner.core.model import Model
 from runner.core.record import PluginConfig
-from runner.core.spec import RunSpec, foreign_keys
-from runner.estimate.constants import Calibration, priors
-from runner.estimate.cost import estimate
-from runner.estimate.frameworks import framework_for
-from runner.estimate.layouts import Layouts
-from runner.estimate.setting import Setting
-from runner.tables import columns
+from runner.core.result import Result
+from runner.core.spec import RLHF_KEYS, RunSpec, foreign_keys
+from runner.core.workloads import WORKLOADS
+from runner.estimate.frameworks import framework_for, is_listed
+from runner.estimate.runs import MEMORY_KEYS, Run
+from runner.tables import headers
+from runner.tables.assumptions import complete_run
+from runner.tables.columns import COLUMNS, GRAPH
 from runner.tables.csv_files import Row, Table, read_table
+from runner.tables.measurements import measurements
+from runner.tables.settings import read_settings, refuse_switched_off
+from runner.tables.unpredicted import refuse_undescribed
 
-_TRUTH = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "on"), True)
-_TRUTH |= dict.fromkeys(("false", "f", "no", "n", "0", "0.0", "off"), False)
-_NEEDED = ("gpu", "layers", "hidden", "heads", "vocab")
-_NOT_INPUTS = frozenset((*columns.LABELS, *columns.MEASUREMENTS, "memory_kind"))
+Cells = tuple[tuple[str, Any], ...]
+_NEEDED = ("gpu", "layers", "hidden", "heads", "vocab", "seq_len", "batch", "input_len", "output_len")
+"""Of a row, where they mean something to its workload."""
 _GPT_LIKE = {"norm": "layer", "positions": "fixed", "qkv_bias": True, "out_bias": True, "mlp_bias": True}
-
-
-@dataclass(frozen=True)
-class Run:
-    spec: RunSpec
-    guesses: int = 0
-    """How many facts that matter were unknown, and filled in."""
-    measured: Mapping[str, float] = field(default_factory=dict)
-    """By the names of `columns.MEASUREMENTS`."""
-    memory_kind: str | None = None
-    status: str = "ok"
-
-    def setting(self, calibration: Calibration) -> Setting:
-        setting = Setting.of(self.spec, calibration)
-        return replace(setting, guesses=self.guesses) if self.guesses else setting
-
-    def setting_key(self) -> tuple[object, ...]:
-        """Equal for two runs, while both exist, only if their settings are. Rows that are alike share their parts."""
-        spec = self.spec
-        parts = id(spec.arch), id(spec.hardware), id(spec.engine)
-        return (*parts, spec.workload, spec.precision, spec.visual_tokens, spec.images, spec.profile, self.guesses)
+_DERIVED = ("ffn_hidden", "kv_heads", "gated_mlp", "tied_embeddings")
+"""What is worth saying of a model whose row leaves it out."""
+_GROUPS = {name: column.path[0] if len(column.path) > 1 else "" for name, column in headers.INPUTS.items()}
+_GRAPH_SIZES = ("global_batch", "input_len", "output_len")
 
 
 def read_runs(path: Path) -> Table:
-    return read_table(path, columns.KNOWN, columns.NUMBERS)
-
-
-def generates(row: Mapping[str, Any]) -> bool:
-    workload = str(row.get("workload") or "").strip().lower()
-    return workload == "generate" if workload else bool(row.get("input_len") or row.get("output_len"))
+    return read_table(path, headers.KNOWN, headers.NUMBERS, headers.FRACTIONS)
 
 
 def run_of(row: Row) -> Run:
-    """Raises BadInput for a row that does not describe a valid run."""
-    inputs = [(name, cell) for name, cell in row.items() if cell and name in _INPUTS]
-    given = {name: value for name, cell in inputs if (value := _value(name, cell)) is not None}
-    spec, guesses = _spec(given, "generate" if generates(row) else given.get("workload", "train"))
+    """Raises BadInput for a row that does not describe a valid run, or that has a setting which would be dropped."""
+    given = read_settings(row)
+    graph = WORKLOADS[given["workload"]].has("graph")
+    run = _graph_run(given, row.get(GRAPH, "")) if graph else _single_run(given)
+    refuse_undescribed(row)
+    assert run.spec.hardware
+    facts = given.get("framework"), given.get("year"), run.spec.precision, run.spec.hardware.vendor
+    refuse_switched_off(row, framework_for(*facts))
     kind, status = (row.get(name, "").strip().lower() for name in ("memory_kind", "status"))
-    return Run(spec, guesses, measurements(row), kind or None, status or "ok")
+    if kind and kind not in MEMORY_KEYS:
+        raise BadInput(f"memory_kind={kind[:40]} is not {either(MEMORY_KEYS)}.")
+    measured = {} if row.get("ran_on") else measurements(row).values
+    return Run(run.spec, run.guesses, measured, kind or None, status or "ok", run.assumed)
 
 
-def measurements(row: Row) -> dict[str, float]:
-    """Those of the row's `gpu` that are positive numbers. They are no inputs, so a bad one stops no prediction."""
-    if row.get("ran_on"):
-        return {}
-    found = {name: _number(row[name]) for name in columns.MEASUREMENTS if row.get(name)}
-    return {name: value for name, value in found.items() if 0 < value < math.inf}
+def run_of_result(result: Result) -> Run:
+    """Of one that names its model, hardware and work. An imported log may leave the rest unstated."""
+    values = {key: value for key, value in result.spec.items() if value is not None and key != "calibration"}
+    run = complete_run(values)
+    return replace(run, measured=result.metrics, memory_kind=result.memory_kind, status=result.status)
 
 
-def unusable_measurements(row: Row) -> str | None:
-    """A sentence that names what `measurements` passed over."""
-    if row.get("ran_on"):
-        return f"Not compared: it ran on {row['ran_on'][:80]}, and the prediction is for {row.get('gpu', '')[:80]}."
-    usable = measurements(row)
-    cells = [f"{name}={row[name][:40]}" for name in columns.MEASUREMENTS if row.get(name) and name not in usable]
-    return f"Not compared with {', '.join(cells)}: a measurement is a bare positive number." if cells else None
-
-
-def _number(cell: str) -> float:
-    try:
-        return float(cell)
-    except ValueError:
-        return math.nan
-
-
-@lru_cache(maxsize=4096)
-def _value(name: str, cell: str) -> Any:
-    word = cell.strip() if name in ("calibration", "profile", "gpu") else cell.strip().lower()
-    if word in ("", "n/a", "na", "null", "nan", "unknown"):
-        return None
-    if name in columns.WORDS:
-        return word
-    if name in columns.FLAGS:
-        if word not in _TRUTH:
-            raise BadInput(f"{name}={cell[:80]} is neither true nor false.")
-        return _TRUTH[word]
-    if not math.isfinite(number := _number(word)):
-        raise BadInput(f"{name}={cell[:80]} is not a number.")
-    return int(number) if number.is_integer() else number
-
-
-def _spec(given: dict[str, Any], workload: str) -> tuple[RunSpec, int]:
-    needed = (*_NEEDED, *(("batch", "input_len", "output_len") if workload == "generate" else ("seq_len",)))
-    if missing := [name for name in needed if name not in given]:
+def _single_run(given: Mapping[str, Any]) -> Run:
+    foreign = foreign_keys(given["workload"])
+    missing = [name for name in _NEEDED if name not in given and name not in foreign]
+    missing += ["rate or concurrency"] * ("rate" not in foreign and not given.keys() & {"rate", "concurrency"})
+    if missing:
         raise BadInput(f"The row needs {', '.join(missing)}.")
-    foreign = foreign_keys(workload)
-    values = {key: given[key] for key in columns.RUN if key in given and key not in foreign}
-    values |= {
-        "workload": workload,
-        "arch": _model(_subset(given, (*columns.DECODER, *columns.VISION))),
-        "hardware": _hardware(_subset(given, ("gpu", *columns.HARDWARE, *columns.PEAKS))),
-        "engine": _engine(_subset(given, columns.SOFTWARE)),
-    }
-    spec = RunSpec.parse(values)
-    facts = _usual(spec, given)
-    spec = spec.model_copy(update=facts | _degrees(spec, given, facts))
-    enforce(COMMON_RULES, spec)
-    # The row may well have run, so where the usual choice cannot fit, what it leaves open saves more memory.
-    for key, value in (("recompute", "selective"), ("recompute", "full"), ("zero", 3 if spec.pp == 1 else 1)):
-        if key in facts:
-            if not estimate(Setting.of(spec, priors()), Layouts.of(spec)).would_prune:
-                break
-            spec = spec.model_copy(update={key: value})
-    assert spec.hardware
-    network_unknown = "internode_gbps_per_node" not in given and spec.gpus > _domain(spec.hardware)
-    return spec, len(facts) + network_unknown
+    groups: dict[str, list[tuple[str, Any]]] = {"": [], "arch": [], "hardware": [], "engine": []}
+    for name, value in given.items():
+        groups[_GROUPS[name]].append((name, value))
+    values = dict(groups[""])
+    nodes, accumulation = (_count(values, name) for name in ("nodes", "gradient_accumulation_steps"))
+    if (checkpointing := values.pop("gradient_checkpointing", None)) is not None:
+        recompute = values.setdefault("recompute", "full" if checkpointing else "none")
+        if checkpointing == (recompute == "none"):
+            raise BadInput(f"gradient_checkpointing={str(checkpointing).lower()} and recompute={recompute} disagree.")
+    model, hardware = _model(tuple(groups["arch"])), _hardware(tuple(groups["hardware"]))
+    values |= {"arch": model, "hardware": hardware, "engine": _engine(tuple(groups["engine"]))}
+    run = complete_run(
+        values, network_stated="internode_gbps_per_node" in given, nodes=nodes, accumulation=accumulation
+    )
+    assumed = {name: getattr(model, name) for name in _DERIVED if name not in given}
+    assumed |= {} if is_listed(given.get("framework")) else {"framework": "unknown"}
+    return replace(run, assumed={**run.assumed, **assumed}) if assumed else run
 
 
-def _domain(hardware: Hardware) -> int:
-    return hardware.link_domain or hardware.gpus_per_node
+def _graph_run(given: Mapping[str, Any], graph_json: str) -> Run:
+    try:
+        graph = {key: json.loads(graph_json)[key] for key in RLHF_KEYS} | {key: given[key] for key in _GRAPH_SIZES}
+    except (KeyError, TypeError, ValueError, RecursionError):
+        raise BadInput(f"The row needs {', '.join(_GRAPH_SIZES)}, and {GRAPH} as results.csv has it.") from None
+    # The other columns say what they do of a training run.
+    trained = {key: value for key, value in given.items() if key not in _GRAPH_SIZES}
+    training = next(name for name, workload in WORKLOADS.items() if workload.has("backward"))
+    run = _single_run(trained | {"workload": training, "seq_len": graph["input_len"] + graph["output_len"]})
+    spec = RunSpec.parse(
+        dict(run.spec) | graph | {"workload": given["workload"], "seq_len": None, "visual_tokens": None}
+    )
+    if unset := [key for key in RLHF_KEYS if getattr(spec, key) is None]:
+        raise BadInput(f"The row's {GRAPH} needs {unset[0]}.")
+    return Run(
+        spec, assumed={name: value for name, value in run.assumed.items() if _GROUPS.get(name) or name == "precision"}
+    )
 
 
-def _usual(spec: RunSpec, given: Mapping[str, Any]) -> dict[str, Any]:
-    """What people most often choose for the keys that the row leaves open."""
-    assert spec.hardware
-    year = getattr(spec.engine, "year", None)
-    framework = framework_for(getattr(spec.engine, "framework", None), year, spec.precision, spec.hardware.vendor)
-    usual: dict[str, Any] = {"precision": "bf16" if "bf16" in spec.hardware.peak_tflops else "fp16"}
-    if spec.workload != "generate":
-        usual |= {"micro_batch": 1} | ({"sequence_parallel": (year or 9999) >= 2023} if spec.tp > 1 else {})
-    if spec.workload == "train":
-        usual |= {"zero": 3 if framework.fsdp else 1, "recompute": "none"}
-    return {key: value for key, value in usual.items() if key not in given}
+def _count(values: dict[str, Any], name: str) -> int | None:
+    count: int | None = values.pop(name, None)
+    if count is not None and count < 1:
+        raise BadInput(f"{name}={count} is not valid: it should be at least 1.")
+    return count
 
 
-def _degrees(spec: RunSpec, given: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, Any]:
-    replica = spec.tp * spec.pp * spec.cp * spec.sp
-    dp = spec.dp if "dp" in given or "gpus" not in given else max(spec.gpus // replica, 1)
-    if given.get("gpus", replica * dp) != replica * dp:
-        raise BadInput(f"gpus={spec.gpus} is not tp * pp * cp * sp * dp, which is {replica * dp}.")
-    degrees = {"dp": dp, "gpus": replica * dp}
-    if spec.workload == "generate" or spec.global_batch:
-        return degrees
-    return degrees | {"global_batch": dp * (spec.micro_batch or facts["micro_batch"])}
-
-
-def _subset(given: Mapping[str, Any], names: tuple[str, ...]) -> tuple[tuple[str, Any], ...]:
-    return tuple([(name, given[name]) for name in names if name in given])
+def _nested(cells: Cells) -> dict[str, Any]:
+    """The values of one group of a spec."""
+    return with_keys({}, {".".join(COLUMNS[name].path[1:]): value for name, value in cells})
 
 
 @lru_cache(maxsize=1024)
-def _engine(cells: tuple[tuple[str, Any], ...]) -> PluginConfig:
-    options = {name: value for name, value in cells if name not in columns.FUSION}
-    if fusions := {columns.FUSION[name]: value for name, value in cells if name in columns.FUSION}:
-        options["fusions"] = fusions
-    return PluginConfig(name="estimator", **{"framework": "unknown"} | options)
+def _engine(cells: Cells) -> PluginConfig:
+    """No engine runs a row. Its framework is all that the estimator needs."""
+    return PluginConfig(name="table", **{"framework": "unknown"} | _nested(cells))
 
 
 @lru_cache(maxsize=1024)
-def _model(cells: tuple[tuple[str, Any], ...]) -> Model:
-    values = {name: value for name, value in cells if name not in columns.VISION}
-    if vision := {columns.VISION[name]: value for name, value in cells if name in columns.VISION}:
-        values["vision"] = vision
+def _model(cells: Cells) -> Model:
+    values = _nested(cells)
     gated = values.setdefault("gated_mlp", values.get("ffn_hidden") != 4 * values["hidden"])
-    if not values.get("experts"):
+    if values.get("experts") == 0:
         values = {key: value for key, value in values.items() if key != "top_k" and "expert" not in key}
     return Model.parse(values if gated else _GPT_LIKE | values)
 
 
 @lru_cache(maxsize=1024)
-def _hardware(cells: tuple[tuple[str, Any], ...]) -> Hardware:
-    given = dict(cells)
-    own = {key: given[column] for column, key in columns.HARDWARE.items() if column in given}
-    peaks = {precision: given[column] for column, precision in columns.PEAKS.items() if column in given}
-    described = peaks and "memory_gib" in own and "memory_gb_s" in own
-    preset = None if described and given["gpu"] not in preset_names() else _preset(given["gpu"].lower())
+def _hardware(cells: Cells) -> Hardware:
+    stated = _nested(cells)
+    name, peaks = stated.pop("name"), stated.pop("peak_tflops", {})
+    described = peaks and "memory_gib" in stated and "memory_gb_s" in stated
+    preset = None if described and name not in preset_names() else _preset(name.lower())
     if preset is None and not peaks:
-        raise BadInput(f"gpu={given['gpu'][:80]} is not a preset. {suggest(given['gpu'][:80], preset_names())}")
-    values: dict[str, Any] = preset.model_dump() if preset else {"name": given["gpu"], "peak_tflops": {}}
-    if preset and "gpus_per_node" in own:
-        values["internode_gbps_per_node"] *= max(own["gpus_per_node"], 1) / preset.gpus_per_node
-    return Hardware.parse(values | own | {"peak_tflops": values["peak_tflops"] | peaks})
+        raise BadInput(f"gpu={name[:80]} is not a preset. {suggest(name[:80], preset_names())}")
+    values: dict[str, Any] = preset.model_dump() if preset else {"name": name, "peak_tflops": {}}
+    if preset and "gpus_per_node" in stated:
+        values["internode_gbps_per_node"] *= max(stated["gpus_per_node"], 1) / preset.gpus_per_node
+    return Hardware.parse(values | stated | {"peak_tflops": values["peak_tflops"] | peaks})
 
 
 @cache
 def _preset(name: str) -> Hardware | None:
     return load_preset(name) if name in preset_names() else match_preset(name)
-
-
-_INPUTS = columns.KNOWN - _NOT_INPUTS

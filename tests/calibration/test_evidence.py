@@ -10,7 +10,7 @@ from runner.estimate.predict import predict
 from runner.tables.columns import result_row
 from runner.tables.csv_files import write_table
 
-NEWER_KEYS = ("balanced_routing", "kernels_off")
+NEWER_KEYS = ("balanced_routing", "kernels_off", "unpredicted")
 WORK = {"megatron": {"ep": 8, "zero": 1, "pp": 4, "device": "cuda"}, "vllm": {"tp": 2, "device": "cuda"}}
 
 
@@ -27,7 +27,7 @@ def measured(engine, method, *, arch="mixtral-8x7b", old=False, **options):
 
 def skipped(path):
     found = gather([path])
-    assert len(found.evidence) + len(found.skipped) == 1
+    assert len(found.observations) + len(found.skipped) == 1
     return "".join(found.skipped)
 
 

@@ -92,9 +92,9 @@ def test_a_row_that_cannot_be_answered_gets_a_reason_and_the_others_go_on(predic
 
 def test_labels_and_measurements_are_no_inputs(predicted):
     labels = {"source": "x", "sweep": "y", "model": "deepseek-v3", "notes": "=1", "status": "oom"}
-    plain, labelled = predicted([row(step_time_s=""), row(step_time_s="9 s", peak_memory_gib="3", **labels)])
+    plain, labelled = predicted([row(step_time_s=""), row(step_time_s="fast", peak_memory_gib="3", **labels)])
     assert all(plain[key] == labelled[key] for key in plain if key.startswith(("predicted", "would")))
-    assert "step_time_s=9 s" in labelled["prediction_reason"]
+    assert "step_time_s=fast" in labelled["prediction_reason"]
 
 
 def test_memory_is_predicted_in_the_kind_that_was_measured(predicted):

@@ -1,25 +1,28 @@
 """`predict`: adds predictions to a table of runs, and prints their error where it has measurements."""
 
+import argparse
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from runner.cli.verbs.parser import parser_for
 from runner.core.errors import BadInput
+from runner.core.overrides import by_key
 from runner.core.secrets import without_secrets
 from runner.estimate.constants import load_calibration
 from runner.tables.accuracy import accuracy
-from runner.tables.columns import REASON
-from runner.tables.csv_files import Table, write_table
+from runner.tables.columns import ASSUMED, PREDICTIONS, REASON
+from runner.tables.csv_files import Row, Table, write_table
 from runner.tables.predict import predict_rows
 from runner.tables.runs import read_runs
+from runner.tables.settings import refuse_absent, without_ignored
+from runner.tables.summary import assumed_lines, ignored_lines
 
 MOST_REASONS = 10
 
 
-def main(words: list[str]) -> int:
+def main(argv: list[str]) -> int:
     parser = parser_for("predict")
     parser.add_argument("runs", type=Path, metavar="RUNS.csv", help="a row a run; see docs/predict.md for the columns")
     parser.add_argument("--out", type=Path, required=True, metavar="OUT.csv", help="the table with its predictions")
@@ -27,45 +30,63 @@ def main(words: list[str]) -> int:
     parser.add_argument(
         "--profile", nargs="?", const="", metavar="FOLDER", help="use the newest timings of a store, or of your own"
     )
-    arguments = parser.parse_args(words)
+    add_ignore_option(parser)
+    arguments = parser.parse_args(argv)
 
     calibration = load_calibration(arguments.calibration) if arguments.calibration else None
     table = read_runs(arguments.runs)
     if not table.rows:
         raise BadInput(f"{arguments.runs} has a header and no runs.")
+    refuse_absent(arguments.ignore, table.columns)
+    rows, profiles = [without_ignored(row, arguments.ignore) for row in table.rows], []
     if arguments.profile is not None:
         from runner.tables.profiles import with_profiles
 
-        table = replace(
-            table, columns=[*table.columns, "profile"], rows=with_profiles(table.rows, arguments.profile or None)
-        )
-    predictions = predict_rows(table.rows, calibration)
-    columns = dict.fromkeys([*table.columns, *(key for cells in predictions for key in cells)])
-    rows = [without_secrets(row) | cells for row, cells in zip(table.rows, predictions, strict=True)]
-    write_table(arguments.out, rows, columns)
+        rows, profiles = with_profiles(rows, arguments.profile or None), ["profile"]
+    predictions = predict_rows(rows, calibration)
+    columns = dict.fromkeys([*table.columns, *profiles, *(key for cells in predictions for key in cells)])
+    # An earlier prediction must not stand beside a new one, or beside a refusal.
+    outdated = dict.fromkeys(name for name, _ in PREDICTIONS if name in table.columns)
+    written = zip(table.rows, rows, predictions, strict=True)
+    write_table(
+        arguments.out, [without_secrets(whole | read) | outdated | cells for whole, read, cells in written], columns
+    )
 
     answered = sum(cells["would_prune"] is not None for cells in predictions)
     print(f"Predicted {answered} of {len(table.rows)} rows: {arguments.out}")
-    _print_reasons(table, predictions)
-    _print_errors(table, predictions)
+    assumed = (by_key(cells[ASSUMED].split()) for cells in predictions if cells[ASSUMED])
+    for line in (*_reasons(table, predictions), *ignored_lines(table.rows, arguments.ignore), *assumed_lines(assumed)):
+        print("".join(letter if letter.isprintable() else "?" for letter in line))
+    _print_errors(rows, predictions)
     return 0
 
 
-def _print_reasons(table: Table, predictions: Sequence[Mapping[str, Any]]) -> None:
+def add_ignore_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--ignore",
+        type=lambda names: [name for name in names.split(",") if name.strip()],
+        action="extend",
+        default=[],
+        metavar="COLUMN,...",
+        help="columns of your own that do not change the job",
+    )
+
+
+def _reasons(table: Table, predictions: Sequence[Mapping[str, Any]]) -> list[str]:
     lines = defaultdict(list)
     for line, cells in zip(table.lines, predictions, strict=True):
         if cells[REASON]:
             lines[cells[REASON]].append(line)
-    for reason, (first, *others) in list(lines.items())[:MOST_REASONS]:
-        shown = "".join(letter if letter.isprintable() else "?" for letter in reason)
-        print(f"  line {first}{f' and {len(others)} more' if others else ''}: {shown}")
-    if len(lines) > MOST_REASONS:
-        print(f"  The other reasons are in the column {REASON}.")
+    shown = [
+        f"  line {first}{f' and {len(others)} more' if others else ''}: {reason}"
+        for reason, (first, *others) in list(lines.items())[:MOST_REASONS]
+    ]
+    return shown + [f"  The other reasons are in the column {REASON}."] * (len(lines) > MOST_REASONS)
 
 
-def _print_errors(table: Table, predictions: Sequence[Mapping[str, Any]]) -> None:
-    if found := accuracy(table.rows, predictions):
+def _print_errors(rows: Sequence[Row], predictions: Sequence[Mapping[str, Any]]) -> None:
+    if scores := accuracy(rows, predictions):
         print(f"\n{'measured':16}{'runs':>6}{'median error':>14}{'90th percentile':>17}{'bias':>8}{'in interval':>13}")
-    for name, one in found.items():
-        inside = "" if one.inside is None else f"{one.inside:13.0%}"
-        print(f"{name:16}{one.runs:6}{one.median_error:14.1%}{one.p90_error:17.1%}{one.median_bias:+8.1%}{inside}")
+    for name, score in scores.items():
+        errors = f"{score.median_error:14.1%}{score.p90_error:17.1%}{score.median_bias:+8.1%}"
+        print(f"{name:16}{score.runs:6}{errors}{'' if score.inside is None else f'{score.inside:13.0%}'}")

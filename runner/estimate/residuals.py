@@ -1,0 +1,79 @@
+"""How far the cost model is from some runs' measurements, at many values of the constants at once."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from runner.core.metrics import fitted_metrics
+from runner.core.workloads import WORKLOADS
+from runner.estimate.constants import Calibration, Constants
+from runner.estimate.cost import evaluate
+from runner.estimate.layouts import Layouts
+from runner.estimate.memory_load import memory_load
+from runner.estimate.predict import figures
+from runner.estimate.prior import Floats
+from runner.estimate.runs import MEMORY_KEYS, Run, stack_runs
+from runner.estimate.setting import Setting
+from runner.estimate.values import Values
+
+OOM = "oom"
+OOM_LOAD = 1.04
+"""A run that was out of memory is fitted as needing this much at least, which puts it clearly past the limit."""
+RANK_TIME = "rank_compute_s"
+"""Of one rank that ran alone: a step's time but for its collectives."""
+
+
+class Residuals:
+    """log(predicted / measured) for each measurement of some runs.
+
+    A run that was out of memory has the one residual `oom`: how far its predicted memory falls short of OOM_LOAD.
+    """
+
+    def __init__(self, runs: Sequence[Run], calibration: Calibration) -> None:
+        self.labels: list[tuple[int, str]] = []
+        """Each residual's run, as a position in `runs`, and its measurement."""
+        self._groups = []
+        settings = [run.setting(calibration) for run in runs]
+        kinds = [(setting.workload, setting.kernels) for setting in settings]
+        for kind in dict.fromkeys(kinds):
+            positions = [position for position, its_kind in enumerate(kinds) if its_kind == kind]
+            group = [runs[position] for position in positions]
+            targets: dict[tuple[str, str], list[tuple[int, float]]] = {}
+            for column, run in enumerate(group):
+                for name, figure, value in _targets(run):
+                    targets.setdefault((name, figure), []).append((column, value))
+            self.labels += [(positions[column], name) for (name, _), pairs in targets.items() for column, _ in pairs]
+            arrays = {key: [np.array(side) for side in zip(*pairs, strict=True)] for key, pairs in targets.items()}
+            self._groups.append((*stack_runs(group, [settings[place] for place in positions]), len(group), arrays))
+
+    def at(self, constants: Constants, trials: int = 1) -> Floats:
+        """A row for each trial; a constant that differs among the trials is a column of as many values."""
+        residuals = [np.empty((trials, 0))]
+        for setting, layouts, count, targets in self._groups:
+            predicted = _figures(replace(setting, constants=constants), layouts)
+            for (name, figure), (columns, measured) in targets.items():
+                residual = np.log(np.broadcast_to(predicted[figure], (trials, count))[:, columns] / measured)
+                residuals.append(np.minimum(residual, 0) if name == OOM else residual)
+        return np.concatenate(residuals, axis=1)
+
+
+def fitted_names(run: Run) -> list[str]:
+    """Those of its measurements that a fit uses."""
+    return [name for name in (*fitted_metrics(run.spec.workload), RANK_TIME) if name in run.measured]
+
+
+def _targets(run: Run) -> list[tuple[str, str, float]]:
+    """Each measurement's name, the figure that predicts it, and its value."""
+    if run.status != "ok":
+        return [(OOM, OOM, OOM_LOAD)] * (run.status == OOM)
+    other_figure = {"peak_memory_gib": MEMORY_KEYS[run.memory_kind or "allocated"]}
+    return [(name, other_figure.get(name, name), run.measured[name]) for name in fitted_names(run)]
+
+
+def _figures(setting: Setting, layouts: Layouts) -> dict[str, Values]:
+    cost = evaluate(setting, layouts)
+    predicted = figures(setting.workload, cost) | {OOM: memory_load(setting, layouts, cost)}
+    if WORKLOADS[setting.workload].has("passes"):
+        predicted[RANK_TIME] = sum(cost.breakdown_s[part] for part in ("compute", "host", "optimizer"))
+    return predicted

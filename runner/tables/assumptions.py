@@ -1,0 +1,95 @@
+"""Completes the spec of a run that leaves some keys unstated, and says what it assumed."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from runner.core.errors import BadInput
+from runner.core.hardware import Hardware
+from runner.core.layout import COMMON_RULES, enforce, fill_degrees
+from runner.core.spec import DEGREES, KNOBS, RunSpec, foreign_keys
+from runner.core.workloads import WORKLOADS
+from runner.estimate.constants import priors
+from runner.estimate.cost import estimate
+from runner.estimate.frameworks import framework_for
+from runner.estimate.layouts import Layouts
+from runner.estimate.runs import Run
+from runner.estimate.setting import Setting, software
+
+_SPLITS = [key for key in DEGREES if key != "dp"]
+
+
+def complete_run(
+    values: Mapping[str, Any], *, network_stated: bool = True, nodes: int | None = None, accumulation: int | None = None
+) -> Run:
+    """`values` has the keys of a RunSpec that are known. The rest are as a command's, or else what is most usual."""
+    spec = RunSpec.parse(values)
+    assert spec.hardware
+    settings = {key: getattr(spec, key) for key in values} | {"workload": spec.workload}
+    if nodes and not settings.keys() & {"gpus", "dp"}:
+        settings["gpus"] = nodes * spec.hardware.gpus_per_node
+    fill_degrees(settings)
+    if nodes and -(-settings["gpus"] // spec.hardware.gpus_per_node) != nodes:
+        raise BadInput(
+            f"nodes={nodes} does not go with gpus={settings['gpus']} and gpus_per_node={spec.hardware.gpus_per_node}. "
+            "Give gpus_per_node."
+        )
+    if accumulation:
+        _fill_batches(settings, accumulation)
+    guessed = {key: value for key, value in _usual(spec).items() if key not in settings}
+    settings |= guessed
+    WORKLOADS[spec.workload].load("defaults").fill_work(settings)
+    spec = spec.model_copy(update=settings)
+    enforce(COMMON_RULES, spec)
+    # The run may well have run, so where the usual choice cannot fit, what it leaves open saves more memory.
+    for key, value in (("recompute", "selective"), ("recompute", "full"), ("zero", 3 if spec.pp == 1 else 1)):
+        if key in guessed:
+            if not estimate(Setting.of(spec, priors()), Layouts.of(spec)).would_prune:
+                break
+            spec = spec.model_copy(update={key: value})
+    assert spec.hardware
+    assumed = {key: getattr(spec, key) for key in (*guessed, *_defaults_that_matter(spec, values, nodes, accumulation))}
+    if network_guessed := not network_stated and spec.gpus > _link_domain(spec.hardware):
+        assumed["internode_gbps_per_node"] = spec.hardware.internode_gbps_per_node
+    if spec.arch.layers % (spec.pp * spec.vpp):
+        assumed["stages"] = "balanced"
+    return Run(spec, len(guessed) + network_guessed, assumed=assumed)
+
+
+def _link_domain(hardware: Hardware) -> int:
+    return hardware.link_domain or hardware.gpus_per_node
+
+
+def _fill_batches(settings: dict[str, Any], accumulation: int) -> None:
+    """Each of `global_batch` and `micro_batch` from the other."""
+    passes, total = settings["dp"] * accumulation, settings.get("global_batch")
+    micro_batch = settings.get("micro_batch") or (total or 0) // passes
+    if total and total != micro_batch * passes:
+        sizes = f"micro_batch={micro_batch}" if "micro_batch" in settings else "any micro_batch"
+        raise BadInput(
+            f"global_batch={total} is not gradient_accumulation_steps={accumulation} times dp={settings['dp']} "
+            f"times {sizes}."
+        )
+    settings |= {"global_batch": (micro_batch or 1) * passes} | ({"micro_batch": micro_batch} if micro_batch else {})
+
+
+def _usual(spec: RunSpec) -> dict[str, Any]:
+    """What people most often choose. A command's default is a choice of ours, and says nothing of someone's run."""
+    assert spec.hardware
+    switches, vendor = software(dict(spec.engine), spec.workload), spec.hardware.vendor
+    framework = framework_for(switches["framework"], year := switches.get("year"), spec.precision, vendor)
+    peaks = () if vendor == "cpu" else spec.hardware.peak_tflops
+    usual: dict[str, Any] = {"precision": next((name for name in ("bf16", "fp16") if name in peaks), "fp32")}
+    usual |= {"micro_batch": 1} | ({"sequence_parallel": (year or 9999) >= 2023} if spec.tp > 1 else {})
+    if WORKLOADS[spec.workload].has("backward"):
+        usual |= {"zero": 3 if framework.fsdp else 1, "recompute": "none"}
+    return {key: value for key, value in usual.items() if key not in foreign_keys(spec.workload)}
+
+
+def _defaults_that_matter(
+    spec: RunSpec, values: Mapping[str, Any], nodes: int | None, accumulation: int | None
+) -> list[str]:
+    """The unstated keys, left as a command leaves them, that this run could have had otherwise."""
+    keys = ["gpus"] * (not nodes and "dp" not in values) + ["global_batch"] * (not accumulation)
+    keys += _SPLITS * (spec.dp > 1 and "dp" not in values) + ["vpp"] * (spec.pp > 1)
+    keys += ["ep"] * bool(spec.arch.experts and spec.gpus > 1) + ["visual_tokens"] * bool(spec.arch.vision)
+    return [key for key in keys if key not in values and (key not in KNOBS or KNOBS[key].serves(spec.workload))]

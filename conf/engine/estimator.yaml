@@ -1,6 +1,6 @@
 # Predicts time and memory, and runs nothing. docs/estimator.md explains each key.
 name: estimator
-framework: null  # megatron-core, or vllm for generation
+framework: null  # megatron-core, or vllm for generation and serving
 year: null
 transformer_engine: null
 flash_attention: null
@@ -19,4 +19,5 @@ optimizer_offload: null
 loss_tile: null
 kv_precision: null
 eager: null
+memory_share: null
 balanced_routing: null

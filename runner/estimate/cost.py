@@ -78,7 +78,7 @@ def estimate(setting: Setting, layouts: Layouts) -> Estimate:
 def evaluate(setting: Setting, layouts: Layouts) -> Estimate:
     """In one piece, so the setting may hold arrays too. A value that all layouts share may stay a plain number."""
     layouts = layouts.as_floats()
-    setting = setting.switched(layouts)
+    setting = with_timings(setting).switched(layouts)
     costs: Costs = WORKLOADS[setting.workload].load("cost").cost(setting, layouts)
     time_s = sum(costs.breakdown_s.values())
     profiled_share = _profiled_share(setting, costs) if setting.profiled else None
@@ -101,6 +101,15 @@ def evaluate(setting: Setting, layouts: Layouts) -> Estimate:
         metrics=costs.metrics,
         profiled_share=profiled_share,
     )
+
+
+def with_timings(setting: Setting) -> Setting:
+    """With its profile's times in its kernels and network, if it has a profile."""
+    if not setting.profiled:
+        return setting
+    from runner.estimate.measured.applied import with_profile  # late: most estimates have no profile
+
+    return with_profile(setting)
 
 
 def _profiled_share(setting: Setting, costs: Costs) -> Values:

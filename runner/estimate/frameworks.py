@@ -1,12 +1,13 @@
-"""What a training or serving framework fuses, overlaps and keeps. The frameworks are data, in data/frameworks.toml."""
+"""What a training or serving framework fuses, overlaps and keeps. Each framework is an entry in a TOML file."""
 
+import json
 import math
-import re
-import tomllib
-from dataclasses import dataclass
-from functools import cache, lru_cache
-from pathlib import Path
+from dataclasses import dataclass, fields
+from functools import cache
 from typing import Any
+
+from runner.core.errors import suggest
+from runner.estimate.framework_entries import FrameworkEntry, entry_for, is_listed, lineage
 
 
 @dataclass(frozen=True)
@@ -29,21 +30,21 @@ class Framework:
     fused_residual: bool = True
     """Whether a bias, dropout and the residual sum are one kernel, as in Megatron's fused_bias_dropout.py."""
     grouped_experts: bool = True
-    """Whether a rank's experts are one grouped product, or run one after another, as in Megatron's SequentialMLP."""
+    """Whether a rank's experts are one grouped GEMM, or run one after another, as in Megatron's SequentialMLP."""
     fused_permutation: bool = True
     """Whether experts' outputs are summed as they are read, or by a scatter_add, as in Megatron's `unpermute`."""
     fused_accumulation: bool = True
-    """Whether the product that gives a weight's gradient also adds it to the sum over micro-batches."""
+    """Whether the GEMM that gives a weight's gradient also adds it to the sum over micro-batches."""
     fused_cast: bool = False
     """Whether an input is made 8-bit by the kernel that produces it."""
     dropout: bool = False
-    """Whether models of GPT's kind, which have a plain MLP and no rotation, train with dropout."""
+    """Whether models of GPT's kind, which have a plain MLP and no RoPE, train with dropout."""
     dispatches: float = 1.0
     """Work of the host for each operator, where 1 is that of PyTorch modules with custom autograd functions."""
     selective: str = "attention"
-    """What selective recompute does again: `attention`, `pointwise` operators, or `alternate` products too."""
+    """What selective recompute does again: `attention`, `pointwise` operators, or `alternate` GEMMs too."""
     recompute_stops_early: bool = False
-    """Whether full recompute leaves out the last product, whose output nothing needs, as PyTorch's own does."""
+    """Whether full recompute leaves out the last GEMM, whose output nothing needs, as PyTorch's own does."""
     loss_traffic_bytes: float = 52
     """Read and written for each logit, forward and backward."""
     loss_peak_bytes: float = 6
@@ -70,7 +71,7 @@ class Framework:
     """Whether what a tensor-parallel group gathers stays reserved until the device catches up with the host."""
 
     tp_overlap: float = 0
-    """Whether sequence-parallel collectives overlap their own product, in chunks; 0.5 where runs go either way."""
+    """Whether sequence-parallel collectives overlap their own GEMM, in chunks; 0.5 where runs go either way."""
     tp_backward_overlap: bool = True
     """Whether an input's gradient is reduced while the weight's is computed."""
     dp_overlap: bool = True
@@ -101,42 +102,31 @@ class Framework:
     """The share of the device that a server lets itself use."""
 
 
+FACTS = {field.name: field.type for field in fields(Framework) if field.name != "known"}
+"""What an entry may state, with its type."""
+_NOT_FACTS = ("names", "like", "when", "before", "rules", "lacks")
+
+
 @cache
 def framework_for(
     framework: str | None, year: int | None, precision: str, vendor: str, *, transformer_engine: bool = True
 ) -> Framework:
     """A framework as it was in a year (today's, unless given). One that is not listed gets the defaults."""
-    listed = _entry_name(framework)
-    where = {"precision": precision, "vendor": vendor, "transformer_engine": transformer_engine}
-    return Framework(known=listed is not None, **_facts(listed or "unknown", year or 9999, where))
+    conditions = {"precision": precision, "vendor": vendor, "transformer_engine": transformer_engine}
+    facts: dict[str, Any] = {}
+    for entry in lineage(entry_for(framework)):
+        for case in (entry.keys, *entry.keys.get("when", ())):
+            stated = {key: value for key, value in case.items() if key not in (*conditions, *_NOT_FACTS)}
+            _check(entry, stated)
+            in_time = (year or 9999) < case.get("before", 10_000)
+            if in_time and all(case.get(key, value) == value for key, value in conditions.items()):
+                facts |= stated
+    return Framework(known=is_listed(framework), **facts)
 
 
-def frameworks() -> list[str]:
-    return [name for name in _entries() if name != "unknown"]
-
-
-def is_listed(framework: str | None) -> bool:
-    return _entry_name(framework) is not None
-
-
-@lru_cache(maxsize=256)
-def _entry_name(framework: str | None) -> str | None:
-    name = re.sub(r"[^a-z0-9]+", "-", (framework or "").lower())
-    return next((key for key, entry in _entries().items() if re.fullmatch(entry["names"], name)), None)
-
-
-def _facts(name: str, year: int, where: dict[str, Any]) -> dict[str, Any]:
-    entry = _entries()[name]
-    facts = _facts(entry["like"], year, where) if "like" in entry else {}
-    for case in (entry, *entry.get("when", ())):
-        if year < case.get("before", 10_000) and all(case.get(key, value) == value for key, value in where.items()):
-            facts |= {key: value for key, value in case.items() if key not in (*where, *_NOT_FACTS)}
-    return facts
-
-
-@cache
-def _entries() -> dict[str, dict[str, Any]]:
-    return tomllib.loads((Path(__file__).parent / "data" / "frameworks.toml").read_text(encoding="utf-8"))
-
-
-_NOT_FACTS = ("names", "like", "when", "before")
+def _check(entry: FrameworkEntry, facts: dict[str, Any]) -> None:
+    for key, value in facts.items():
+        if key not in FACTS:
+            raise entry.fault(f"has {key}, which is no fact of a framework. {suggest(key, FACTS)}")
+        if type(value) is not FACTS[key] and not (FACTS[key] is float and type(value) in (int, bool)):
+            raise entry.fault(f"has {key} = {value!r}. Give a value like {json.dumps(getattr(Framework, key))}.")

@@ -1,17 +1,19 @@
 """All that an estimate depends on besides the layout."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self, cast
+from typing import Any, NoReturn, Self
 
 from runner.core.errors import BadInput, either
+from runner.core.knobs import Knob
 from runner.core.software import FUSIONS, KERNELS_OFF, Software
-from runner.core.spec import LAYOUT_KNOBS, RunSpec
+from runner.core.spec import KNOBS, LAYOUT_KNOBS, RunSpec
 from runner.core.workloads import WORKLOADS
 from runner.estimate.collectives import Network
 from runner.estimate.constants import Calibration, Constants, load_calibration
 from runner.estimate.device import Device, describe
-from runner.estimate.frameworks import Framework, framework_for
+from runner.estimate.framework_entries import framework_of
+from runner.estimate.frameworks import FACTS, Framework, framework_for
 from runner.estimate.kernels import Kernels
 from runner.estimate.layouts import Layouts
 from runner.estimate.shape import Shape, Tower, decoder_shape, tower
@@ -19,6 +21,40 @@ from runner.estimate.values import GIB, Values, stack_records, where
 
 FUSED_LOSS_TRAFFIC_BYTES = 28
 """Megatron's fused_cross_entropy.py is compiled, but still works over fp32 logits."""
+SOFTWARE_KEYS = tuple(Software.model_fields)
+_SWITCHES = [(knob, knob.key.split(".")[1:]) for knob in KNOBS.values() if knob.role == "software"]
+_SEARCHED = tuple(knob for knob in LAYOUT_KNOBS if knob.role == "software")
+_FACT_NAMES = {
+    "overlap": "dp_overlap",
+    "fusions_masked_softmax": "fused_softmax",
+    "fusions_bias_activation": "fused_activation",
+    "fusions_bias_dropout": "fused_residual",
+    "fusions_rotary": "fused_rotation",
+    "fusions_gradient_accumulation": "fused_accumulation",
+    "fusions_grouped_experts": "grouped_experts",
+    "fusions_expert_permutation": "fused_permutation",
+}
+"""Where a switch sets a field of Framework that has another name than its own."""
+_READ_APART = ("transformer_engine", "kv_precision", "balanced_routing", "fusions_cross_entropy")
+"""The switches that are no single field of Framework."""
+_LOSS_FACTS = ("loss_traffic_bytes", "loss_peak_bytes")
+
+
+@dataclass(frozen=True)
+class PendingProfile:
+    """Says which timings a setting is to have. Its user builds them with `cost.with_timings`, as `evaluate` does."""
+
+    pin: str
+    hardware_json: str
+    precision: str
+    workload: str
+    framework_name: str
+    framework: Framework
+    device: Device
+    shape: Shape
+
+    def __call__(self, *_: object) -> NoReturn:
+        raise TypeError("This setting's timings are not built yet. Pass it through cost.with_timings.")
 
 
 @dataclass(frozen=True)
@@ -36,6 +72,7 @@ class Setting:
     network: Callable[[Device, Constants], Network] = Network
     """With `kernels`, where measured times take the place of analytic ones."""
     profiled: bool = False
+    """Whether they do. Until the timings are built, both are a PendingProfile."""
 
     @classmethod
     def of(cls, spec: RunSpec, calibration: Calibration | None = None) -> Self:
@@ -52,7 +89,8 @@ class Setting:
                 f"calibration={spec.calibration} was fitted on {', '.join(calibration.hardware)}, not on "
                 f"hardware={spec.hardware.name}. Leave it out, or calibrate on runs of this hardware."
             )
-        options = Software.parse(software(dict(spec.engine), spec.workload), prefix="engine.")
+        given = software(dict(spec.engine), spec.workload)
+        options = Software.parse(given, prefix="engine.")
         if spec.arch.experts and options.balanced_routing is False:
             raise BadInput(
                 "engine.balanced_routing=false cannot be predicted: the estimator takes tokens to go about evenly to "
@@ -63,28 +101,39 @@ class Setting:
             shape=decoder_shape(spec.arch),
             tower=tower(spec.arch, spec.visual_tokens, spec.images),
             device=describe(spec.hardware, spec.precision, options.kv_precision, training=workload.has("backward")),
-            framework=_framework(options, spec.precision, spec.hardware.vendor),
+            framework=_framework(options, given_switches(given), spec.precision, spec.hardware.vendor),
             constants=calibration.values,
             interval_scale=interval_scale(calibration, spec.workload),
         )
         if spec.profile is None:
             return setting
-        from runner.estimate.measured.applied import with_profile  # late: it builds on this module
+        from runner.estimate.measured import location  # late: most estimates have no profile
 
-        return cast(Self, with_profile(setting, spec))
+        if (pin := location.find(spec.profile, spec.hardware)) is None:
+            return setting
+        pending = PendingProfile(
+            pin=pin,
+            hardware_json=spec.hardware.model_dump_json(),
+            precision=spec.precision,
+            workload=spec.workload,
+            framework_name=str(options.framework),
+            framework=setting.framework,
+            device=setting.device,
+            shape=setting.shape,
+        )
+        return replace(setting, kernels=pending, network=pending, profiled=True)
 
     def switched(self, layouts: Layouts) -> Self:
         """With the switches of the software that these layouts choose for themselves."""
-        chosen = {name: value for name in _SEARCHED if (value := getattr(layouts, name)) is not None}
-        facts = {_FACTS_OF_OPTIONS.get(name, name): value for name, value in chosen.items()}
+        facts = _facts((knob, getattr(layouts, knob.name)) for knob in _SEARCHED)
         return replace(self, framework=replace(self.framework, **facts)) if facts else self
 
     @classmethod
     def gathered(cls, settings: Sequence[Self]) -> Self:
         """One for many runs of a workload, to go with Layouts of as many. They share constants and kernels."""
         columns = stack_records(settings)
-        own = ("shape", "tower", "device", "framework", "guesses")
-        return replace(settings[0], **{name: getattr(columns, name) for name in own})
+        varied = ("shape", "tower", "device", "framework", "guesses")
+        return replace(settings[0], **{name: getattr(columns, name) for name in varied})
 
 
 def software(engine: Mapping[str, Any], workload: str) -> dict[str, Any]:
@@ -95,11 +144,39 @@ def software(engine: Mapping[str, Any], workload: str) -> dict[str, Any]:
         return {key: value for key in keys if (value := False if key in off else values.get(key)) is not None}
 
     given = decided({**engine, "fusions": decided(engine.get("fusions") or {}, FUSIONS) or None}, SOFTWARE_KEYS)
-    usual = WORKLOADS[workload].framework
-    return {"framework": usual if engine["name"] == "estimator" else engine["name"]} | given
+    return {"framework": given.get("framework") or framework_of(engine["name"], workload)} | given
 
 
-def _framework(options: Software, precision: str, vendor: str) -> Framework:
+def given_switches(engine: Mapping[str, Any]) -> Iterator[tuple[Knob, Any]]:
+    """Those of an engine's options that are switches and are not null, with their values."""
+    for knob, (option, *parts) in _SWITCHES:
+        value = engine.get(option)
+        for part in parts:
+            value = (value or {}).get(part)
+        if value is not None:
+            yield knob, value
+
+
+def refuse_idle_switches(engine: Mapping[str, Any], workloads: Collection[str], whose: str) -> None:
+    """Raises BadInput for a switch that means nothing to any of these workloads."""
+    for knob, _ in given_switches(engine):
+        if not any(map(knob.serves, workloads)):
+            raise BadInput(f"{knob.key} means nothing to {whose}. Leave it out.")
+
+
+def _facts(switches: Iterable[tuple[Knob, Values]]) -> dict[str, Values]:
+    """The fields of Framework that these switches set. Raises BadInput for one that the cost model would not hear."""
+    facts = {}
+    for knob, value in switches:
+        if value is None or knob.name in _READ_APART:
+            continue
+        if (fact := _FACT_NAMES.get(knob.name, knob.name)) not in FACTS:
+            raise BadInput(f"The estimator does not know what {knob.key} does. Leave it out.")
+        facts[fact] = value
+    return facts
+
+
+def _framework(options: Software, switches: Iterable[tuple[Knob, Any]], precision: str, vendor: str) -> Framework:
     framework = framework_for(options.framework, options.year, precision, vendor)
     if options.transformer_engine is not None:
         plain = framework_for(options.framework, options.year, precision, vendor, transformer_engine=False)
@@ -111,13 +188,11 @@ def _framework(options: Software, precision: str, vendor: str) -> Framework:
         if not options.transformer_engine and plain != framework and precision == "fp8":
             raise BadInput("precision=fp8 needs Transformer Engine, and this run has none. Try precision=bf16.")
         framework = framework if options.transformer_engine else plain
-    chosen = {fact: getattr(options, key) for key, fact in _FACTS_OF_OPTIONS.items()}
-    chosen |= {fact: getattr(options.fusions, key) for key, fact in _FACTS_OF_FUSIONS.items()}
+    chosen = _facts(switches)
     if options.fusions.cross_entropy:
         chosen["loss_traffic_bytes"] = min(framework.loss_traffic_bytes, FUSED_LOSS_TRAFFIC_BYTES)
     elif options.fusions.cross_entropy is False:  # the defaults are those of Megatron's cross_entropy.py
         chosen |= {fact: max(getattr(framework, fact), getattr(Framework, fact)) for fact in _LOSS_FACTS}
-    chosen = {fact: value for fact, value in chosen.items() if value is not None}
     return replace(framework, **chosen) if chosen else framework
 
 
@@ -128,23 +203,3 @@ def capacity_gib(setting: Setting, gpus: Values) -> Values:
 
 def interval_scale(calibration: Calibration, workload: str) -> float:
     return calibration.interval_scale.get(WORKLOADS[workload].calibrated_as, 1.0)
-
-
-_SEARCHED = [knob.name for knob in LAYOUT_KNOBS if knob.role == "software"]
-SOFTWARE_KEYS = tuple(Software.model_fields)
-_FACTS_OF_OPTIONS = {
-    **{
-        key: key for key in ("flash_attention", "tp_overlap", "optimizer_offload", "loss_tile", "eager", "memory_share")
-    },
-    "overlap": "dp_overlap",
-}
-_FACTS_OF_FUSIONS = {
-    "masked_softmax": "fused_softmax",
-    "bias_activation": "fused_activation",
-    "bias_dropout": "fused_residual",
-    "rotary": "fused_rotation",
-    "gradient_accumulation": "fused_accumulation",
-    "grouped_experts": "grouped_experts",
-    "expert_permutation": "fused_permutation",
-}
-_LOSS_FACTS = ("loss_traffic_bytes", "loss_peak_bytes")

@@ -4,27 +4,26 @@ from dataclasses import replace
 from functools import lru_cache
 
 from runner.core.hardware import Hardware
-from runner.core.spec import RunSpec
 from runner.estimate.device import Device
 from runner.estimate.frameworks import Framework
-from runner.estimate.measured import location, store
+from runner.estimate.measured import store
 from runner.estimate.measured.kernels import Measured, operator_tables
 from runner.estimate.measured.layers import LAYERS, block_kind, layers_variant, with_layers
 from runner.estimate.measured.network import MeasuredLinks, link_tables
 from runner.estimate.measured.shapes import Variants
-from runner.estimate.setting import Setting, software
+from runner.estimate.setting import PendingProfile, Setting
 
 NUDGE = 1e-4
 
 
-def with_profile(setting: Setting, spec: RunSpec) -> Setting:
-    assert spec.hardware
-    if (pin := location.find(spec.profile, spec.hardware)) is None:
+def with_profile(setting: Setting) -> Setting:
+    """With its timings built, if it waits for any."""
+    if not isinstance(pending := setting.kernels, PendingProfile):
         return setting
-    layers = layers_variant(software(dict(spec.engine), spec.workload)["framework"], spec.precision, spec.workload)
-    described = spec.hardware.model_dump_json(), spec.precision, setting.device, setting.framework
-    kernels, network = _measured(pin, *described, layers, block_kind(setting.shape))
-    return replace(setting, kernels=kernels, network=network, profiled=True)
+    layers = layers_variant(pending.framework_name, pending.precision, pending.workload)
+    described = pending.hardware_json, pending.precision, pending.device, pending.framework
+    kernels, network = _measured(pending.pin, *described, layers, block_kind(pending.shape))
+    return replace(setting, kernels=kernels, network=network)
 
 
 def nudged(setting: Setting) -> Setting:

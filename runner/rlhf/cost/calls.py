@@ -5,17 +5,24 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from runner.core.knobs import with_keys
+from runner.core.layout import COMMON_RULES, Rule
 from runner.core.record import PluginConfig
 from runner.core.rlhf import Call
 from runner.core.spec import RunSpec
 from runner.estimate.constants import Calibration
-from runner.estimate.cost import evaluate
+from runner.estimate.cost import evaluate, with_timings
+from runner.estimate.framework_rules import framework_rules
 from runner.estimate.layouts import Layouts
-from runner.estimate.setting import Setting, capacity_gib
+from runner.estimate.setting import Setting, capacity_gib, given_switches, refuse_idle_switches
 from runner.estimate.values import Values, ceil, maximum, where
 from runner.rlhf.cost.lengths import Lengths, lengths
 
 _WORKLOADS = {"generate": "generate", "score": "forward", "train": "train"}
+_OF_THE_TRAINER = ("engine.framework", "engine.flash_attention")
+"""Generation is the usual server's, whatever these say."""
+_PLACED = ("engine.optimizer_offload", "engine.memory_share")
+"""Each call's placement decides these, and takes them as its defaults."""
 
 
 class Cost(NamedTuple):
@@ -51,24 +58,26 @@ class Work:
         assert spec.algorithm and spec.global_batch and spec.input_len and spec.output_len and spec.max_output_len
         sequences = spec.global_batch * (call.samples or spec.samples or 1)
         steps = (spec.mini_batches or 1) if call.does == "train" else 1
-        engine = {key: value for key, value in spec.engine if key != "optimizer_offload"}
         if call.does == "generate":
             sizes = {"batch": sequences, "global_batch": None, "micro_batch": None}
-            engine |= dict.fromkeys(("framework", "flash_attention", "transformer_engine", "fusions"))
         else:
             sizes = {"seq_len": spec.input_len + spec.output_len, "global_batch": sequences // steps}
             sizes |= {"input_len": None, "output_len": None}
         model = (spec.roles or {}).get(call.role, spec.arch)
-        own = spec.model_copy(
-            update={"workload": _WORKLOADS[call.does], "arch": model, "engine": PluginConfig(**engine), **sizes}
+        alone = spec.model_copy(
+            update={"workload": _WORKLOADS[call.does], "arch": model, "engine": _software(spec, call), **sizes}
         )
-        setting = Setting.of(own, calibration)
+        setting = with_timings(Setting.of(alone, calibration))
         if call.role in spec.algorithm.scalar_heads:
             setting = replace(setting, shape=replace(setting.shape, vocab=1.0, tied_embeddings=0.0))
         answers = lengths(spec.output_len, spec.max_output_len, spec.output_spread or 0.0, sequences)
         repeats = steps * (spec.epochs or 1) if call.does == "train" else 1
         has_gib = capacity_gib(setting, spec.gpus)
-        return cls(call, own, setting, repeats, answers, spec.input_len + answers.longest, has_gib)
+        return cls(call, alone, setting, repeats, answers, spec.input_len + answers.longest, has_gib)
+
+    @property
+    def rules(self) -> tuple[Rule, ...]:
+        return (*COMMON_RULES, *framework_rules(self.spec))
 
     def cost(self, layouts: Layouts, memory_share: Values = 1.0, optimizer_offload: Values = False) -> Cost:
         framework = replace(self.setting.framework, memory_share=memory_share, optimizer_offload=optimizer_offload)
@@ -98,5 +107,15 @@ class Work:
         share_gib = setting.framework.memory_share * self.capacity_gib
         # Where even one answer has no room, it is told as more than the GPU has, so that it fits nowhere.
         total_gib = np.where(alone.fits, share_gib, maximum(alone.device_gib, 1.001 * self.capacity_gib))
-        doubt = whole.high_s / whole.time_s
-        return Cost(run_s, run_s / doubt, run_s * doubt, total_gib, whole.memory_gib["weights"], waves=most_waves)
+        spread = whole.high_s / whole.time_s
+        return Cost(run_s, run_s / spread, run_s * spread, total_gib, whole.memory_gib["weights"], waves=most_waves)
+
+
+def _software(spec: RunSpec, call: Call) -> PluginConfig:
+    """The options of one call. Raises BadInput for a switch that no call of the graph would hear."""
+    assert spec.algorithm
+    engine, workloads = dict(spec.engine), {_WORKLOADS[other.does] for other in spec.algorithm.calls}
+    refuse_idle_switches(engine, workloads, f"any call of algorithm={spec.algorithm.name}")
+    unheard = [knob.key for knob, _ in given_switches(engine) if not knob.serves(_WORKLOADS[call.does])]
+    unheard += [*_PLACED, *(_OF_THE_TRAINER if call.does == "generate" else ())]
+    return PluginConfig(**with_keys({"engine": engine}, dict.fromkeys(unheard))["engine"])

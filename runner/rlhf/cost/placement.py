@@ -1,18 +1,20 @@
 """The placement that a spec gives: its open keys filled in, its rules checked, and each call costed."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from runner.core.errors import BadInput
-from runner.core.layout import COMMON_RULES, enforce
+from runner.core.layout import COMMON_RULES, Rule, enforce
 from runner.core.rlhf import PLACEMENT_KEYS
-from runner.core.spec import LAYOUT_KEYS, PLAIN_LAYOUT, RunSpec
+from runner.core.spec import DEGREES, LAYOUT_KEYS, PLAIN_LAYOUT, RunSpec
 from runner.estimate.layouts import Layouts
 from runner.rlhf.cost.calls import Cost, Work
 from runner.rlhf.cost.iteration import USABLE_SHARE, Iteration, Placed, expert_ranks, resident_gib
 from runner.rlhf.cost.moves import Mesh, Shards
 
 MOST_GPUS = 16_384
+_REPLICA = tuple(key for key in DEGREES if key != "dp")
 
 
 def given_placement(iteration: Iteration) -> list[Placed]:
@@ -21,12 +23,14 @@ def given_placement(iteration: Iteration) -> list[Placed]:
     refuse_too_many(spec.gpus)
     top = {key: getattr(spec, key) for key in LAYOUT_KEYS}
     top["optimizer_offload"] = bool(getattr(spec.engine, "optimizer_offload", False))
+    if memory_share := getattr(spec.engine, "memory_share", None):
+        top["memory_share"] = memory_share
     # Generation comes last, since by default it takes the memory that the others leave.
     kinds = ("train", "score", "generate")
     for position, work in sorted(enumerate(iteration.works), key=lambda pair: kinds.index(pair[1].call.does)):
         call, home = work.call, iteration.works[iteration.homes[position]].call
-        own = given_keys(spec, call.name)
-        keys = top | (given_keys(spec, home.name) if call.does == "score" else {}) | own
+        explicit = given_keys(spec, call.name)
+        keys = top | (given_keys(spec, home.name) if call.does == "score" else {}) | explicit
         first_gpu = keys.get("first_gpu", 0)
         mesh = Mesh(first_gpu, keys.get("gpus", max(spec.gpus - first_gpu, 1)))
         refuse_misplaced(spec, call.name, mesh)
@@ -35,7 +39,7 @@ def given_placement(iteration: Iteration) -> list[Placed]:
             free = USABLE_SHARE - resident_gib(mesh, others) / iteration.capacity_gib
             keys.setdefault("memory_share", max(math.floor(100 * free + 1e-6) / 100, 0.01))
         layout = {key: keys[key] for key in PLACEMENT_KEYS[call.does] if key not in Mesh._fields}
-        placed[position] = _costed(work, mesh, layout)._replace(offload=bool(own.get("offload")))
+        placed[position] = _costed(work, mesh, layout)._replace(offload=bool(explicit.get("offload")))
     return [placed[position] for position in range(len(placed))]
 
 
@@ -57,22 +61,22 @@ def is_aligned(mesh: Mesh, node_gpus: int, all_gpus: int) -> bool:
 
 def refuse_misplaced(spec: RunSpec, call: str, mesh: Mesh) -> None:
     assert spec.hardware
-    told = f"placement.{call} has GPUs {mesh.first_gpu} to {mesh.end - 1}"
+    where = f"placement.{call} has GPUs {mesh.first_gpu} to {mesh.end - 1}"
     if mesh.end > spec.gpus:
-        raise BadInput(f"{told}, and there are gpus={spec.gpus}. Lower its first_gpu or gpus, or raise gpus.")
+        raise BadInput(f"{where}, and there are gpus={spec.gpus}. Lower its first_gpu or gpus, or raise gpus.")
     if not is_aligned(mesh, node := spec.hardware.gpus_per_node, spec.gpus):
-        raise BadInput(f"{told}. A mesh lies inside one node or is whole nodes: use multiples of {node}.")
+        raise BadInput(f"{where}. A mesh lies inside one node or is whole nodes: use multiples of {node}.")
 
 
-def call_spec(work: Work, gpus: int, layout: dict[str, Any]) -> RunSpec:
+def call_spec(work: Work, gpus: int, layout: dict[str, Any], rules: Sequence[Rule] = COMMON_RULES) -> RunSpec:
     """The call as a run of its own. Raises BadInput for a layout that is not valid."""
     values = PLAIN_LAYOUT | {key: value for key, value in layout.items() if key in LAYOUT_KEYS}
-    replica = math.prod(values[key] for key in ("tp", "pp", "cp", "sp"))
+    replica = math.prod(values[key] for key in _REPLICA)
     try:
         if gpus % replica:
-            raise BadInput(f"gpus={gpus} is not a multiple of tp * pp * cp * sp, which is {replica}.")
+            raise BadInput(f"gpus={gpus} is not a multiple of {' * '.join(_REPLICA)}, which is {replica}.")
         spec = work.spec.model_copy(update=values | {"gpus": gpus, "dp": gpus // replica})
-        enforce(COMMON_RULES, spec)
+        enforce(rules, spec)
     except BadInput as error:
         batch = " Here global_batch is the sequences of one step." * ("global_batch" in str(error))
         raise BadInput(f"In placement.{work.call.name}: {error}{batch}") from None
@@ -82,7 +86,7 @@ def call_spec(work: Work, gpus: int, layout: dict[str, Any]) -> RunSpec:
 def _costed(work: Work, mesh: Mesh, layout: dict[str, Any]) -> Placed:
     if "sequence_parallel" in layout:
         layout["sequence_parallel"] &= layout["tp"] > 1
-    layouts = Layouts.of(call_spec(work, mesh.gpus, layout))
+    layouts = Layouts.of(call_spec(work, mesh.gpus, layout, work.rules))
     cost = work.cost(layouts, layout.get("memory_share", 1.0), layout.get("optimizer_offload", False))
     shards = Shards(layout["tp"], layout["pp"], int(expert_ranks(work, layouts)), layout.get("zero") == 3)
     return Placed(mesh, layout, shards, Cost(*map(float, cost)))

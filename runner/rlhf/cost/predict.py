@@ -1,12 +1,14 @@
 """The prediction of an RLHF iteration, as a result and a plan carry it."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from runner.core.spec import RunSpec
+from runner.core.spec import DEGREES, RunSpec
+from runner.core.workloads import WORKLOADS
 from runner.estimate.constants import Calibration
 from runner.estimate.layouts import Layouts
 from runner.rlhf.cost.iteration import Iteration, Placed, ends_s, resident_gib
@@ -26,8 +28,7 @@ def predict_iteration(spec: RunSpec, calibration: Calibration | None = None) -> 
 def predicted(iteration: Iteration, placed: Sequence[Placed]) -> dict[str, Any]:
     """Memory is that of the fullest GPU, context included. `breakdown_s` is GPU time, divided by the GPUs."""
     spec, calls = iteration.spec, _timeline(iteration, placed)
-    assert spec.global_batch and spec.samples and spec.input_len and spec.output_len
-    time_s, waits = max(call["end_s"] for call in calls), iteration.waits([one.mesh for one in placed])
+    time_s, waits = max(call["end_s"] for call in calls), iteration.waits([place.mesh for place in placed])
     breakdown_s: Any = Counter()
     for call in calls:
         parts_s = {call["name"]: call["run_s"], "move": call["move_s"], "offload": call["load_s"] + call["offload_s"]}
@@ -39,14 +40,16 @@ def predicted(iteration: Iteration, placed: Sequence[Placed]) -> dict[str, Any]:
     def scaled(bound: str) -> float:
         """The calls share one cost model, so they err together."""
         pairs = zip(calls, placed, strict=True)
-        times_s = [(call["end_s"] - call["start_s"]) * getattr(one.cost, bound) / one.cost.run_s for call, one in pairs]
+        times_s = [
+            (call["end_s"] - call["start_s"]) * getattr(place.cost, bound) / place.cost.run_s for call, place in pairs
+        ]
         return max(ends_s(waits, times_s))
 
     return {
         "step_time_s": time_s,
         "step_time_s_low": scaled("low_s"),
         "step_time_s_high": scaled("high_s"),
-        "tokens_per_s": spec.global_batch * spec.samples * (spec.input_len + spec.output_len) / time_s,
+        "tokens_per_s": WORKLOADS[spec.workload].tokens(spec) / time_s,
         "idle_gpu_s": idle_s * spec.gpus,
         "idle_share": idle_s / time_s,
         "peak_memory_gib": peak_gib,
@@ -66,12 +69,12 @@ def _timeline(iteration: Iteration, placed: Sequence[Placed]) -> list[dict[str, 
     charges = [
         iteration.charge(position, placed[position], placed[home]) for position, home in enumerate(iteration.homes)
     ]
-    waits = iteration.waits([one.mesh for one in placed])
+    waits = iteration.waits([place.mesh for place in placed])
     ends = ends_s(waits, [charge.time_s for charge in charges])
     homes = [placed[home] for home in set(iteration.homes)]
     calls = []
-    for position, (work, one, charge) in enumerate(zip(iteration.works, placed, charges, strict=True)):
-        replica = one.layout["tp"] * one.layout["pp"] * one.layout.get("cp", 1) * one.layout.get("sp", 1)
+    for position, (work, place, charge) in enumerate(zip(iteration.works, placed, charges, strict=True)):
+        replica = math.prod(place.layout.get(key, 1) for key in DEGREES if key != "dp")
         calls.append(
             {
                 "name": work.call.name,
@@ -79,14 +82,14 @@ def _timeline(iteration: Iteration, placed: Sequence[Placed]) -> list[dict[str, 
                 "does": work.call.does,
                 "arch": work.spec.arch.name,
                 "after": [iteration.works[other].call.name for other in iteration.inputs[position]],
-                **one.mesh._asdict(),
-                "layout": {**one.layout, "dp": one.mesh.gpus // replica},
+                **place.mesh._asdict(),
+                "layout": {**place.layout, "dp": place.mesh.gpus // replica},
                 "offload": placed[iteration.homes[position]].offload,
                 "start_s": max((ends[other] for other in waits[position]), default=0.0),
                 "end_s": ends[position],
                 **charge._asdict(),
-                "resident_gib": resident_gib(one.mesh, homes),
-                **({"waves": int(one.cost.waves)} if work.call.does == "generate" else {}),
+                "resident_gib": resident_gib(place.mesh, homes),
+                **({"waves": int(place.cost.waves)} if work.call.does == "generate" else {}),
             }
         )
     return calls
@@ -96,10 +99,10 @@ def _host_gib(iteration: Iteration, placed: Sequence[Placed]) -> float:
     """On the fullest node: the models that wait there, and the optimizers that step there."""
     assert iteration.spec.hardware
     gib = np.zeros(iteration.spec.gpus)
-    for work, one in zip(iteration.works, placed, strict=True):
-        optimizer_gib = one.cost.optimizer_gib
-        if on_host := one.layout.get("optimizer_offload", False):
-            optimizer_gib = work.cost(Layouts.of(call_spec(work, one.mesh.gpus, dict(one.layout)))).optimizer_gib
-        own_gib = one.offload * one.cost.weights_gib + (one.offload or on_host) * optimizer_gib
-        gib[one.mesh.first_gpu : one.mesh.end] += own_gib
+    for work, place in zip(iteration.works, placed, strict=True):
+        optimizer_gib = place.cost.optimizer_gib
+        if on_host := place.layout.get("optimizer_offload", False):
+            optimizer_gib = work.cost(Layouts.of(call_spec(work, place.mesh.gpus, dict(place.layout)))).optimizer_gib
+        waiting_gib = place.offload * place.cost.weights_gib + (place.offload or on_host) * optimizer_gib
+        gib[place.mesh.first_gpu : place.mesh.end] += waiting_gib
     return float(np.add.reduceat(gib, range(0, len(gib), iteration.spec.hardware.gpus_per_node)).max())

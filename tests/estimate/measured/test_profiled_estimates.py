@@ -5,7 +5,7 @@ from made_up_profiles import H100, keep, linear, llama_8b_linears
 
 from runner.core.hardware import cpu_hardware
 from runner.estimate.constants import Calibration, shipped
-from runner.estimate.cost import estimate
+from runner.estimate.cost import estimate, with_timings
 from runner.estimate.layouts import Layouts
 from runner.estimate.measured.layers import layers_timing
 from runner.estimate.measured.network import fit_link, links_variant
@@ -16,12 +16,12 @@ from runner.estimate.setting import Setting
 
 
 def kernels_of(pin, calibration=None, **keys):
-    setting = Setting.of(spec_of("llama3-8b", profile=pin, **keys), calibration)
+    setting = with_timings(Setting.of(spec_of("llama3-8b", profile=pin, **keys), calibration))
     return setting.kernels(setting.device, setting.framework, setting.constants, 1.0)
 
 
 def network_of(pin, **changed):
-    setting = Setting.of(spec_of("llama3-8b", profile=pin, changed=changed))
+    setting = with_timings(Setting.of(spec_of("llama3-8b", profile=pin, changed=changed)))
     return setting.network(setting.device, setting.constants)
 
 

@@ -1,0 +1,88 @@
+"""The jobs that a framework cannot run. Its entry declares them, and they are rules like an engine's."""
+
+from functools import cache
+from typing import Any, Literal
+
+from runner.core.errors import BadInput, either, suggest
+from runner.core.layout import Rule
+from runner.core.overrides import format_value
+from runner.core.record import Record
+from runner.core.spec import KNOBS, LAYOUT_KEYS, RunSpec
+from runner.core.workloads import WORKLOADS, Trait
+from runner.estimate.framework_entries import entry_for, lineage
+from runner.estimate.setting import software
+
+_LACKING: dict[Trait, str] = {"backward": "train", "decoding": "generate"}
+
+
+class DeclaredRule(Record):
+    """One of an entry's `rules`."""
+
+    key: str
+    only: tuple[bool | int | str, ...] = ()
+    """The values that the knob may have."""
+    multiple_of: str | None = None
+    """Or it may be a multiple of this knob."""
+    beside: str | None = None
+    """The rule holds only where this knob is on."""
+    source: str
+    """Where the framework's code or docs say so."""
+
+
+class DeclaredLimits(Record):
+    rules: tuple[DeclaredRule, ...] = ()
+    lacks: Literal["backward", "decoding"] | None = None
+    """The entry describes no workload with this trait."""
+
+
+def framework_rules(spec: RunSpec) -> tuple[Rule, ...]:
+    """Those of the framework that the spec is costed as, for `enforce` or a search. The common ones are not among them.
+
+    A graph of calls has none: each call has its own.
+    """
+    if WORKLOADS[spec.workload].has("graph"):
+        return ()
+    framework = getattr(spec.engine, "framework", None) or software(dict(spec.engine), spec.workload)["framework"]
+    return _rules(framework, spec.workload)
+
+
+@cache
+def _rules(framework: str, workload: str) -> tuple[Rule, ...]:
+    """Raises BadInput for a workload that the framework cannot run in any layout."""
+    entry = entry_for(framework)
+    declared = {key: value for link in lineage(entry) for key, value in link.keys.items()}
+    limits = DeclaredLimits.parse(
+        {key: declared[key] for key in DeclaredLimits.model_fields if key in declared}, f"{entry.path}: {entry.name}."
+    )
+    if limits.lacks and WORKLOADS[workload].has(limits.lacks):
+        raise BadInput(
+            f"engine.framework={framework} does not {_LACKING[limits.lacks]} as it is described here, so it cannot "
+            f"run workload={workload}. Try engine.framework={WORKLOADS[workload].framework}."
+        )
+    for rule in limits.rules:
+        for key in (key for key in (rule.key, rule.multiple_of, rule.beside) if key and key not in LAYOUT_KEYS):
+            raise entry.fault(f"has a rule of {key}, which is no layout key. {suggest(key, LAYOUT_KEYS)}")
+    return tuple(_rule(rule, entry.name) for rule in limits.rules if KNOBS[rule.key].serves(workload))
+
+
+def _rule(declared: DeclaredRule, framework: str) -> Rule:
+    key, beside, multiple_of = declared.key, declared.beside, declared.multiple_of
+
+    def holds(s: Any) -> Any:
+        value = getattr(s, key)
+        allowed = sum(value == choice for choice in declared.only) > 0
+        if multiple_of:
+            allowed = allowed | (value % getattr(s, multiple_of) == 0)
+        return allowed | (getattr(s, beside) == KNOBS[beside].off) if beside else allowed
+
+    choices = [f"{key}={format_value(value)}" for value in declared.only]
+    needs = either([*choices, f"a multiple of {multiple_of}"] if multiple_of else choices)
+    other = beside or multiple_of
+    return Rule(
+        key,
+        f"{framework} needs {needs}" + (f" beside {beside}" if beside else ""),
+        holds,
+        f"engine.framework={framework} cannot run {key}={{s.{key}}}"
+        + (f" with {other}={{s.{other}}}" if other else "")
+        + f": it needs {needs}.",
+    )

@@ -112,4 +112,7 @@ def _read(path: Path) -> Iterator[FrameworkEntry]:
         for key in ("when", "rules"):
             if not isinstance(cases := keys.get(key, []), list) or not all(isinstance(case, dict) for case in cases):
                 raise entry.fault(f"{key} must be a list of tables, as in {key} = [{{ ... }}].")
+        for year in (case["before"] for case in (keys, *keys.get("when", ())) if "before" in case):
+            if type(year) is not int:
+                raise entry.fault(f"has before = {year!r}. Give a year, such as 2025.")
         yield entry

@@ -1,7 +1,9 @@
 """The jobs that a framework cannot run. Its entry declares them, and they are rules like an engine's."""
 
 from functools import cache
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
 
 from runner.core.errors import BadInput, either, suggest
 from runner.core.layout import Rule
@@ -19,7 +21,7 @@ class DeclaredRule(Record):
     """One of an entry's `rules`."""
 
     key: str
-    only: tuple[bool | int | str, ...] = ()
+    only: Annotated[tuple[bool | int | str, ...], Field(min_length=1)]
     """The values that the knob may have."""
     multiple_of: str | None = None
     """Or it may be a multiple of this knob."""
@@ -77,12 +79,14 @@ def _rule(declared: DeclaredRule, framework: str) -> Rule:
 
     choices = [f"{key}={format_value(value)}" for value in declared.only]
     needs = either([*choices, f"a multiple of {multiple_of}"] if multiple_of else choices)
+    # A format string would print a flag as Python does. One that breaks the rule has its other value.
+    shown = format_value(not declared.only[0]) if type(KNOBS[key].off) is bool else f"{{s.{key}}}"
     other = beside or multiple_of
     return Rule(
         key,
         f"{framework} needs {needs}" + (f" beside {beside}" if beside else ""),
         holds,
-        f"engine.framework={framework} cannot run {key}={{s.{key}}}"
+        f"engine.framework={framework} cannot run {key}={shown}"
         + (f" with {other}={{s.{other}}}" if other else "")
         + f": it needs {needs}.",
     )

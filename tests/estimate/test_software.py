@@ -1,11 +1,18 @@
 """The switches of kernels and routing, from the options to the prediction and through a table."""
 
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 from estimate_specs import spec_of
 
 from runner.core.errors import BadInput
+from runner.core.knobs import Knob, with_keys
 from runner.core.result import Result
 from runner.core.software import FUSIONS
+from runner.core.spec import KNOBS
+from runner.core.workloads import WORKLOADS
+from runner.estimate import setting
 from runner.estimate.frameworks import framework_for
 from runner.estimate.predict import predict
 from runner.tables.columns import REASON, result_row
@@ -74,3 +81,49 @@ def test_a_row_with_an_unbalanced_router_gets_the_reason_and_no_prediction():
 
 def test_vllm_takes_the_share_of_the_device_that_was_its_default_in_that_year():
     assert [framework_for("vllm", year, "bf16", "nvidia").memory_share for year in (2025, None)] == [0.9, 0.92]
+
+
+UNUSUAL = {"loss_tile": [512], "kv_precision": ["fp8"], "memory_share": [0.5]}
+SWITCHES = [knob for knob in KNOBS.values() if knob.role == "software"]
+
+
+@pytest.mark.parametrize("workload", WORKLOADS)
+@pytest.mark.parametrize("knob", SWITCHES, ids=lambda knob: knob.name)
+def test_a_switch_moves_the_prediction_or_is_refused_by_name(knob, workload):
+    """Among two models, one dense with biases and one with experts, it has something to act on."""
+    work = {"workload": workload, "tp": 2, "gpus": 16}
+    work |= {"sequence_parallel": True, "zero": 1} if WORKLOADS[workload].has("passes") else {}
+    usual = {"flash_attention": False} if knob.name == "fusions_masked_softmax" else {}
+
+    def moves(arch, value):
+        engine = with_keys({"engine": usual}, {knob.key: value})["engine"]
+        return predict(spec_of(arch, engine=engine, **work)) != predict(spec_of(arch, engine=usual, **work))
+
+    try:
+        values = UNUSUAL.get(knob.name, [False, True])
+        assert any(moves(arch, value) for arch in ("qwen3-30b-a3b", "gpt3-6.7b") for value in values)
+    except BadInput as error:
+        assert knob.key in str(error)
+        assert not knob.serves(workload) or knob.name == "balanced_routing"
+
+
+def test_a_graph_with_no_generation_refuses_a_servers_switch():
+    with pytest.raises(BadInput, match=r"engine\.eager means nothing to any call of algorithm=dpo"):
+        predict(spec_of("llama3-8b", engine={"eager": True}, workload="rlhf", algorithm="dpo", gpus=8))
+
+
+def test_a_servers_share_of_the_gpu_bounds_its_batch():
+    spec = spec_of("llama3-8b", engine={"memory_share": 0.3}, workload="generate", input_len=4000, output_len=1000)
+    predicted = predict(spec.model_copy(update={"batch": 80}))
+    # 0.3 of 79.6 GiB, less 15 GiB of weights, holds at most 14 caches of 5,000 tokens at 128 KiB each.
+    assert 11 <= predicted["largest_batch"] <= 14 and not predicted["fits"]
+    assert predicted["device_memory_gib"] <= 0.3 * spec.hardware.memory_gib
+
+
+def test_a_new_switch_reaches_the_fact_of_its_name_also_as_an_array(monkeypatch):
+    monkeypatch.setattr(setting, "_SEARCHED", [Knob("software", key="engine.pp_overlap")])
+    usual, choices = setting.Setting.of(spec_of("llama3-8b")), np.array([0.0, 1.0])
+    assert usual.switched(SimpleNamespace(pp_overlap=choices)).framework.pp_overlap is choices
+    monkeypatch.setattr(setting, "_SEARCHED", [Knob("software", key="engine.warp_drive")])
+    with pytest.raises(BadInput, match=r"does not know what engine\.warp_drive does"):
+        usual.switched(SimpleNamespace(warp_drive=choices))

@@ -22,7 +22,7 @@ class Costs(NamedTuple):
     """Its other figures, under the names of core/metrics.py."""
     device_s: Callable[[Setting], Values]
     """The time of the same work under another setting, before any slowdown."""
-    sigma: float = 0.0
+    sigma: Values = 0.0
     """The uncertainty that its own formula adds, as a standard deviation of the time's logarithm."""
 
 

@@ -14,8 +14,8 @@ from runner.estimate.values import Values, any_, ceil, floor, log, maximum, mini
 from runner.estimate.workloads import generate
 from runner.estimate.workloads.costs import QUEUE, Costs
 
-STEADY_STATE_SIGMA = 0.35
-"""A guess, and a wide one: no constant has been fitted to a served load."""
+CLIENTS_SIGMA, RATE_SIGMA = 0.35, 0.9
+"""Wide, as nothing is fitted to a served load. At a rate an error feeds itself: slower answers mean more at once."""
 
 
 class SteadyState(NamedTuple):
@@ -67,7 +67,7 @@ def cost(setting: Setting, layouts: Layouts) -> Costs:
         breakdown_s=state.batch.breakdown_s | {QUEUE: queue_s},
         fits=room >= clients,
         metrics=metrics,
-        sigma=STEADY_STATE_SIGMA,
+        sigma=where(at_a_rate, RATE_SIGMA, CLIENTS_SIGMA),
     )
 
 

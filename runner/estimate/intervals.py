@@ -12,7 +12,6 @@ PART_SIGMA = {
     **dict.fromkeys(("tp", "sp", "optimizer", "stragglers", "host"), 0.35),
     **dict.fromkeys(("cp", "ep", "pp", "dp", QUEUE), 0.6),
 }
-PART_DOUBT = PART_SIGMA
 COMMON_SIGMA = 0.06
 THROTTLE_SIGMA = 0.2
 """Times the share of ample power that the device lacks: cooling and the data decide how far its clock falls."""

@@ -152,7 +152,7 @@ def _series(metric: str, kind: FigureKind, pairs: list[Pair], threshold: float, 
     logs = [now.log_value - old.log_value for old, now in levels]
     noise = None
     if kind is not PREDICTED:
-        noise = Noise.of([one for both in levels for one in both], [log / math.sqrt(2) for log in logs], assumed)
+        noise = Noise.of([side for both in levels for side in both], [log / math.sqrt(2) for log in logs], assumed)
     variances = [noise.variance(*both) if noise else 0.0 for both in levels]
 
     def judged(log_ratio: float, variance: float) -> tuple[Ratio, Verdict]:

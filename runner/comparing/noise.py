@@ -54,7 +54,7 @@ class Level:
         logs = [math.log(result.metrics[metric]) for result in results]
         mean, degrees = statistics.fmean(logs), len(logs) - 1
         variance = sum((log - mean) ** 2 for log in logs) / max(degrees, 1)
-        unsure = statistics.fmean(_step_variance(one, metric, assumed, repeated=degrees > 0) for one in results)
+        unsure = statistics.fmean(_step_variance(run, metric, assumed, repeated=degrees > 0) for run in results)
         return cls(mean, len(logs), degrees, variance, unsure)
 
     @property
@@ -75,7 +75,7 @@ def _step_variance(result: Result, metric: str, assumed: float, *, repeated: boo
     mean = statistics.fmean(logs)
     variance = statistics.fmean((log - mean) ** 2 for log in logs) / _LEFT_BY_CLIPPING
     # What carries over from one step to the next may outlast the run, and only repeats can show that it does not.
-    lasting = max(statistics.fmean((one - mean) * (other - mean) for one, other in pairwise(logs)), 0.0)
+    lasting = max(statistics.fmean((log - mean) * (after - mean) for log, after in pairwise(logs)), 0.0)
     suggested = math.pi / 2 * variance / (len(logs) - 1) + lasting
     if suggested <= (STEADY * assumed) ** 2:
         return min(suggested, assumed**2)
@@ -98,7 +98,7 @@ class Noise:
             # One erratic point answers for itself, and must not blind the others.
             cap = _WILD * statistics.median(level.repeat_variance for level in repeated)
             degrees: float = sum(level.repeat_degrees for level in repeated)
-            variance = sum(min(one.repeat_variance, cap) * one.repeat_degrees for one in repeated) / degrees
+            variance = sum(min(level.repeat_variance, cap) * level.repeat_degrees for level in repeated) / degrees
         elif len(scatter) >= FEWEST_FOR_SPREAD:
             degrees, variance = len(scatter) - 1, min(_spread(scatter, assumed), LARGEST_SPREAD * assumed) ** 2
         else:
@@ -115,8 +115,8 @@ class Noise:
     def variance(self, old: Level, new: Level) -> float:
         """Of the ratio of two levels."""
         degrees = max(old.repeat_degrees + new.repeat_degrees, 1)
-        own = (old.repeat_variance * old.repeat_degrees + new.repeat_variance * new.repeat_degrees) / degrees
-        return sum(max(self.deviation**2, own, level.step_variance) / level.runs for level in (old, new))
+        pooled = (old.repeat_variance * old.repeat_degrees + new.repeat_variance * new.repeat_degrees) / degrees
+        return sum(max(self.deviation**2, pooled, level.step_variance) / level.runs for level in (old, new))
 
     def ratio(self, log_ratio: float, variance: float, among: int) -> "Ratio":
         """With an interval wide enough that `among` such hold together (Bonferroni)."""

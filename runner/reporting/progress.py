@@ -68,7 +68,7 @@ def state_table(
         Column("state", lambda n: states[n].state, left=True, style=lambda n: status_style(states[n].state)),
         Column("", detail, left=True),
     ]
-    totals = ", ".join(f"{count} {state}" for state, count in Counter(one.state for one in states).items())
+    totals = ", ".join(f"{count} {state}" for state, count in Counter(activity.state for activity in states).items())
     return Group(Table(columns, shown).for_terminal(), Text(totals))
 
 

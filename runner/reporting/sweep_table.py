@@ -18,7 +18,7 @@ MOST_FINDINGS = 16
 
 def show_sweep(results: Sequence[Result]) -> None:
     names = dict(zip(map(id, results), labels([result.overrides for result in results]), strict=True))
-    loads = [Entry([one], name=names[id(one)]) for one in results if one.workload.has("load") and is_ranked(one)]
+    loads = [Entry([run], name=names[id(run)]) for run in results if run.workload.has("load") and is_ranked(run)]
     for kind, alike in grouped(loads, lambda entry: kind_of(entry.first)).items():
         _loads(kind, alike).show()
     groups = rank(result for result in results if not result.workload.has("load"))

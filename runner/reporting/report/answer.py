@@ -57,7 +57,7 @@ def no_answer(entries: Sequence[Entry]) -> Answer:
 
 
 def totals(entries: Sequence[Entry]) -> str:
-    return ", ".join(f"{number:,} {status}" for status, number in Counter(one.status for one in entries).most_common())
+    return ", ".join(f"{number:,} {status}" for status, number in Counter(entry.status for entry in entries).most_common())
 
 
 def facts(entry: Entry) -> list[Fact]:
@@ -177,7 +177,7 @@ def _breach(ranked: Sequence[Entry]) -> list[str]:
     limited = limited_metrics()
 
     def keeps(entry: Entry) -> bool:
-        return all(entry.figures.get(one.name, 0) <= (entry.spec.get(one.limit_key) or math.inf) for one in limited)
+        return all(entry.figures.get(m.name, 0) <= (entry.spec.get(m.limit_key) or math.inf) for m in limited)
 
     if "goodput_per_s" in ranked[0].figures or keeps(ranked[0]):
         return []

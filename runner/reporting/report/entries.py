@@ -37,8 +37,8 @@ def entries_of(results: Sequence[Result]) -> tuple[list[list[Entry]], list[Entry
 def _stated(result: Result) -> dict[str, str]:
     overrides = result.overrides
     if log := result.environment.get("imported_from"):  # its log told what others have typed
-        told = {"gpus": result.spec.get("gpus")} | layout_of(result.spec)
-        logged = {key: value for key, value in told.items() if key in result.spec or "." in key}
+        described = {"gpus": result.spec.get("gpus")} | layout_of(result.spec)
+        logged = {key: value for key, value in described.items() if key in result.spec or "." in key}
         overrides = [*format_overrides({"log": Path(log).name} | logged), *overrides]
     return by_key(map(printable, overrides))
 

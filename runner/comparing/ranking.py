@@ -19,11 +19,11 @@ def rank(results: Iterable[Result]) -> list[list[Entry]]:
         entries = list(entries_by(ranked, lambda result: json.dumps([result.spec, result.unmodelled])).values())
     else:
         entries = [Entry([result]) for result in ranked]
-    knobs = [knob for key, knob in KNOBS.items() if knob.role == "work" and key not in _RANKED_ACROSS]
+    off = {key: knob.off for key, knob in KNOBS.items() if knob.role == "work" and key not in _RANKED_ACROSS]
 
     def work(entry: Entry) -> str:
         spec, method = entry.spec, (entry.kind, entry.unit, entry.first.method.get("routing"))
-        job = (entry.workload, *spec.get("arch", {}).values(), *(knob.of(spec) for knob in knobs))
+        job = (entry.workload, *spec.get("arch", {}).values(), *map(spec.get, off, off.values()))
         size = spec.get("global_batch") if entry.unit == STEPS else None  # steps that may differ in size do not compare
         return repr((job, method, size, sorted(entry.first.unmodelled)))
 

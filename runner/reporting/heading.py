@@ -4,20 +4,20 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from runner.comparing.entries import engine_of
-from runner.core.knobs import Role, with_keys
-from runner.core.overrides import format_overrides, layout_of, switched_on
+from runner.core.knobs import Role
+from runner.core.overrides import format_overrides, switched_on
 from runner.core.result import Result
 from runner.core.software import lacks_transformer_engine, own_engine
-from runner.core.spec import KNOBS
+from runner.core.spec import KNOBS, LAYOUT_KNOBS
 from runner.reporting.console import count, printable
 
 
 def layout_words(spec: Mapping[str, Any]) -> list[str]:
     """The overrides of its layout, searched switches included. `spec` may be a layout alone, with dotted keys."""
-    dotted = {key: value for key, value in spec.items() if "." in key}
-    layout = switched_on(layout_of(with_keys(spec, dotted) if dotted else spec))
+    layout = {knob.key: spec[knob.key] if knob.key in spec else knob.of(spec) for knob in LAYOUT_KNOBS}
     # Where null leaves the choice to a default, the least that can be chosen says nothing.
-    return format_overrides({key: value for key, value in layout.items() if not _is_least(key, value)})
+    chosen = {key: value for key, value in switched_on(layout).items() if not _is_least(key, value)}
+    return format_overrides(chosen)
 
 
 def _is_least(key: str, value: Any) -> bool:

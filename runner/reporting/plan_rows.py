@@ -1,5 +1,6 @@
 """A plan's layouts and placements as entries, for the terminal, the report and W&B."""
 
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from runner.rlhf.planning.plan import RlhfPlan
 from runner.tables.csv_files import read_table
 
 _PREFIX = "predicted_"
+_WORDS = {"true": True, "false": False, "": None}
 _RATE = "tokens_per_s_per_gpu"
 
 
@@ -49,14 +51,15 @@ def listed_entries(plan: Plan, folder: Path) -> list[Entry]:
     numeric = {_PREFIX + name for name in (*needed, *numbers, "gpu_hours", "cost")}
     entries = []
     try:
-        rows = read_table(path, ["status", *names.values(), *numeric], numeric).rows
-        for row in (row for row in rows if row["status"].strip().lower() == "estimated"):  # not a user's row of totals
-            layout = {key: _like(like.layout[key], row[name].strip().lower()) for key, name in names.items()}
-            figures = {
-                name.removeprefix(_PREFIX): float(cell) if name in numeric else _value(cell.strip().lower())
-                for name, cell in row.items()
-                if name.startswith(_PREFIX) and cell.strip()
-            }
+        table = read_table(path, ["status", *names.values(), *numeric], numeric)
+        predicted = [
+            (column, column.removeprefix(_PREFIX), float if column in numeric else _value)
+            for column in table.columns
+            if column.startswith(_PREFIX)
+        ]
+        for row in (row for row in table.rows if row["status"].strip().lower() == "estimated"):  # not a row of totals
+            layout = {key: _like(type(like.layout[key]), row[name]) for key, name in names.items()}
+            figures = {name: read(row[column]) for column, name, read in predicted if row[column]}
             figures |= {name: float(row[_PREFIX + name]) for name in needed}
             entry = _layout_entry(plan, layout, figures | {"tokens_per_s": figures[_RATE] * layout["gpus"]})
             if not (entry.rate > 0 and entry.rates):
@@ -67,17 +70,19 @@ def listed_entries(plan: Plan, folder: Path) -> list[Entry]:
     return entries
 
 
-def _like(example: object, cell: str) -> Any:
-    if isinstance(example, bool):
-        return cell == "true"
-    return type(example)(float(cell)) if isinstance(example, int | float) else _value(cell) if cell else None
+@functools.lru_cache(maxsize=1024)
+def _like(kind: type[object], cell: str) -> Any:
+    """A layout's cell, as a value of the kind that the plan's candidates have."""
+    return int(float(cell)) if kind is int else _value(cell)
 
 
 def _value(cell: str) -> Any:
+    if (word := cell.strip().lower()) in _WORDS:
+        return _WORDS[word]
     try:
-        return float(cell)
+        return float(word)
     except ValueError:
-        return {"true": True, "false": False}.get(cell, cell)
+        return word
 
 
 def _layout_entry(plan: Plan, layout: Mapping[str, Any], figures: dict[str, Any], remark: str | None = None) -> Entry:

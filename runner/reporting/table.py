@@ -56,7 +56,7 @@ class Table(Generic[Row]):
         filled = []
         for column in self.columns:
             values = list(map(column.value, self.rows))
-            texts = ["" if value is None else printable(column.written(value)) for value in values]
+            texts = ["" if value is None else column.written(value) for value in values]
             if any(texts) or not column.optional:
                 filled.append(Cells(column, values, texts))
         return filled
@@ -67,7 +67,10 @@ class Table(Generic[Row]):
             justify = "left" if column.left else "right"
             drawn.add_column(printable(column.title), justify=justify, overflow="fold", no_wrap=not column.wraps)  # type: ignore[arg-type]
         for number, row in enumerate(self.rows):
-            line = [Text(texts[number], column.style(row) if column.style else "") for column, _, texts in self.cells]
+            line = [
+                Text(printable(texts[number]), column.style(row) if column.style else "")
+                for column, _, texts in self.cells
+            ]
             drawn.add_row(*line, style=self.style(row) if self.style else None, end_section=number in self.group_ends)
         return drawn
 
@@ -81,7 +84,7 @@ class Table(Generic[Row]):
     def markdown(self) -> str:
         """GitHub's, in which no cell's text becomes markup."""
         body = [
-            [as_code(text).replace("|", "\\|") if column.code else escaped(text) for text in texts]
+            [as_code(text).replace("|", "\\|") if column.code else escaped(text) for text in map(printable, texts)]
             for column, _, texts in self.cells
         ]
         rule = ["---" if column.left else "---:" for column, _, _ in self.cells]

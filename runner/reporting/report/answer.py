@@ -57,7 +57,9 @@ def no_answer(entries: Sequence[Entry]) -> Answer:
 
 
 def totals(entries: Sequence[Entry]) -> str:
-    return ", ".join(f"{number:,} {status}" for status, number in Counter(entry.status for entry in entries).most_common())
+    return ", ".join(
+        f"{number:,} {status}" for status, number in Counter(entry.status for entry in entries).most_common()
+    )
 
 
 def facts(entry: Entry) -> list[Fact]:

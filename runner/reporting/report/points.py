@@ -1,6 +1,6 @@
 """The table of all points, and what is shown of the one that is picked."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from runner.comparing.entries import PREDICTED, Entry, kinds_of
@@ -19,11 +19,8 @@ MOST_DETAILED = 300
 def points_table(entries: Sequence[Entry], *, brief: bool = False) -> Table[Entry]:
     """With the columns that any entry has a value for. If `brief`, one name stands for the swept keys."""
 
-    def of_key(key: str) -> Column[Entry]:
-        return _words(key, lambda entry: entry.keys.get(key, ""), entries)
-
     keys = () if brief else dict.fromkeys(key for entry in entries for key in entry.keys)
-    shown = [columns.PLACE, *map(of_key, keys)]
+    shown = [columns.PLACE, *(_key_column(key, entries) for key in keys)]
     if not keys:
         shown.append(Column("point", lambda entry: entry.name, left=True, code=True))
     if not all(entry.rate for entry in entries):
@@ -39,15 +36,17 @@ def points_table(entries: Sequence[Entry], *, brief: bool = False) -> Table[Entr
     return Table(shown, entries)
 
 
-def _words(title: str, text_of: Callable[[Entry], str], entries: Sequence[Entry]) -> Column[Entry]:
-    """What was typed. Whole numbers sort as numbers."""
-
-    def value(entry: Entry) -> int | str | None:
-        text = text_of(entry)
-        return int(text) if text.isdecimal() and len(text) < 16 else text or None
-
-    left = any(isinstance(value(entry), str) for entry in entries)
-    return Column(title, text_of, left=left, optional=True, sorted_by=value)
+def _key_column(key: str, entries: Sequence[Entry]) -> Column[Entry]:
+    """Its values as they were typed. Whole numbers sort as numbers."""
+    texts = {entry.keys.get(key) for entry in entries}
+    values = {text: int(text) if text.isdecimal() and len(text) < 16 else text for text in texts if text}
+    return Column(
+        key,
+        lambda entry: entry.keys.get(key),
+        left=any(isinstance(value, str) for value in values.values()),
+        optional=True,
+        sorted_by=lambda entry: values.get(entry.keys.get(key, "")),
+    )
 
 
 class Detail(NamedTuple):

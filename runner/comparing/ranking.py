@@ -19,7 +19,7 @@ def rank(results: Iterable[Result]) -> list[list[Entry]]:
         entries = list(entries_by(ranked, lambda result: json.dumps([result.spec, result.unmodelled])).values())
     else:
         entries = [Entry([result]) for result in ranked]
-    off = {key: knob.off for key, knob in KNOBS.items() if knob.role == "work" and key not in _RANKED_ACROSS]
+    off = {key: knob.off for key, knob in KNOBS.items() if knob.role == "work" and key not in _RANKED_ACROSS}
 
     def work(entry: Entry) -> str:
         spec, method = entry.spec, (entry.kind, entry.unit, entry.first.method.get("routing"))

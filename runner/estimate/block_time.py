@@ -1,23 +1,21 @@
-"""The time that one micro-batch spends in each piece of the model: a layer, the embedding and tower, the head."""
+"""The time that one micro-batch spends in one layer of each kind, and in each end of the model."""
 
-from typing import NamedTuple
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
-from runner.estimate import operators
+from runner.estimate.block import BlockCost, Exposed, Passes, RankWork
 from runner.estimate.collectives import Network
 from runner.estimate.kernels import Kernels, Pass
-from runner.estimate.operators import LocalBatch, Operator
-from runner.estimate.shape import Shape
+from runner.estimate.shape import Layer
 from runner.estimate.step import ShardedStep
-from runner.estimate.values import Values, any_, maximum, where
+from runner.estimate.values import Values, added, any_, maximum, where
 
-ROUTING_KERNELS = 20.0
-"""Scores, top-k, the balancing loss, counts, sorts and copies."""
 ALTERNATE_SHARE = 0.4
-"""Of a block's products, the share of the work in every second one: keys, attention's output and the up projection."""
+"""Of a layer's GEMMs, the share of the work in every second one: keys, attention's output and the up projection."""
 
 
-class Piece(NamedTuple):
-    """Seconds that one micro-batch spends in a piece of the model, forward and backward."""
+class LayerTime(NamedTuple):
+    """Seconds that one micro-batch spends in a layer, forward and backward."""
 
     compute: Values = 0.0
     tp: Values = 0.0
@@ -32,6 +30,14 @@ class Piece(NamedTuple):
         return self.compute + self.tp + self.sp + self.cp + self.ep
 
 
+class _TimedBlock(NamedTuple):
+    times: Pass
+    exposed: Exposed
+    all_reduces: Values
+    last_gemm_s: Values
+    """Forward, where recompute may leave it out."""
+
+
 class BlockTime:
     def __init__(self, step: ShardedStep) -> None:
         setting = step.setting
@@ -40,130 +46,84 @@ class BlockTime:
         self.network: Network = setting.network(setting.device, setting.constants)
         # Ranks are numbered tp first, then sp, cp, dp and pp, as in Megatron.
         self.tp_group = self.network.group(step.layouts.tp)
-        self.passes = 1 + step.training + step.full_recompute
-        """How often a micro-batch goes through each of a layer's collectives."""
-        self.dispatch_s = self.kernels.dispatch_s
 
-    def pieces(self) -> tuple[Piece, ...]:
-        """A dense layer, a layer with experts, what comes before the layers, and what comes after."""
-        return (*self._layers(), self._front(), self._head())
+    def by_kind(self) -> list[LayerTime]:
+        """For one layer of each of the shape's kinds."""
+        step, kinds = self.step, []
+        timed: dict[Hashable, _TimedBlock] = {}
+        for layer in step.setting.shape.kinds:
+            if (work := step.work(layer, dropout=step.training)) is None:
+                kinds.append(LayerTime())
+                continue
+            backward = step.training and layer.backward
+            forward = 1 + step.full_recompute if backward and not layer.end else 1.0
+            passes = Passes(self.network, self.kernels, forward, backward)
+            for cost in layer.blocks:
+                if cost.key not in timed:
+                    timed[cost.key] = self._block(cost, work, passes)
+            blocks = [timed[cost.key] for cost in layer.blocks]
+            time = self._end(layer, work, passes, *blocks) if layer.end else self._layer(layer, work, passes, blocks)
+            busy = step.busy(layer)
+            kinds.append(LayerTime(*(busy * seconds for seconds in time)) if any_(busy == 0) else time)
+        return kinds
 
-    def _run(self, listed: list[Operator]) -> Pass:
-        return self.kernels.run(listed, backward=self.step.training)
+    def _block(self, cost: BlockCost[Any], work: RankWork, passes: Passes) -> _TimedBlock:
+        operators, last_gemm_s = cost.listed(work), 0.0
+        if cost.ends_in_gemm and any_(self.framework.recompute_stops_early):
+            last = self.kernels.run(operators[-1:], backward=passes.backward)
+            times = added([self.kernels.run(operators[:-1], backward=passes.backward), last])
+            last_gemm_s = last.linear_s
+        else:
+            times = self.kernels.run(operators, backward=passes.backward)
+        return _TimedBlock(times, cost.collectives(work, passes, times), cost.all_reduces(work), last_gemm_s)
 
-    def _layers(self) -> tuple[Piece, Piece]:
-        """A dense layer, and one with experts."""
-        step, shape, seq_len = self.step, self.step.setting.shape, self.layouts.seq_len
-        front, shared = self._attention(shape, step.shard, seq_len, operators.causal_pairs(shape, seq_len), seq_len**2)
-        dense = mixed = Piece()
-        if any_(shape.layers > shape.moe_layers):
-            dense = self._dense_layer(shape, step.shard, front, shared)
-        if any_(shape.moe_layers):
-            listed = operators.mixture(
-                shape, step.shard, self.device, self.framework, step.expert_load, ROUTING_KERNELS
-            )
-            ep_s, ep_calls = self._expert_exchange(shape, step.shard)
-            shared = shared._replace(ep=ep_s, dispatch=shared.dispatch + ep_calls * self.passes * self.dispatch_s)
-            halves = 1.0 + (shape.shared_expert_ffn_hidden > 0)
-            mixed = self._layer(shape, step.shard, front.then(self._run(listed)), shared, halves)
-        return dense, mixed
+    def _layer(self, layer: Layer, work: RankWork, passes: Passes, blocks: list[_TimedBlock]) -> LayerTime:
+        times, exposed = added([block.times for block in blocks]), added([block.exposed for block in blocks])
+        all_reduces = sum(block.all_reduces for block in blocks)
+        compute_s = times.forward_s
+        if passes.backward:
+            compute_s = compute_s + times.backward_s + self._recompute_s(times, compute_s, blocks[-1].last_gemm_s)
+        tp_s = exposed.tp
+        if any_(work.shard.tp > 1):
+            gemms_s = times.linear_s / maximum(all_reduces, 1.0)
+            tp_s = tp_s + all_reduces * self._tensor_parallel(layer, work, passes, gemms_s)
+        # An operator's backward pass costs the host twice as much as its forward pass.
+        dispatches = (times.kernels + 2 * all_reduces * (work.shard.tp > 1)) * (passes.total + passes.backward)
+        dispatch_s = (dispatches + exposed.dispatches * passes.total) * self.kernels.dispatch_s
+        return LayerTime(compute_s, tp_s, exposed.sp, exposed.cp, exposed.ep, dispatch_s)
 
-    def _attention(
-        self, shape: Shape, shard: LocalBatch, length: Values, pairs: Values, square: Values
-    ) -> tuple[Pass, Piece]:
-        """A block but for its MLP, and the communication that Ulysses and the ring add to it."""
-        layouts, network, cp = self.layouts, self.network, self.layouts.cp
-        drops = operators.dropout(shape, self.framework) * self.step.training
-        # The ring cuts attention into cp kernels, each over one rank's keys.
-        core = operators.attention(shape, shard, length / cp, pairs / (cp * cp), square / (cp * cp), drops)
-        core_pass = Pass(*(cp * value for value in self._run([core])))
-        around = self._run(operators.around_attention(shape, shard, self.device, self.framework, drops))
-        token_bytes = core.sequences * core.queries * self.device.value_bytes * (core.qk_dim + core.v_dim)
-        sp_s = cp_s = calls = 0.0
-        if any_(layouts.sp > 1):
-            # Ulysses: queries, keys, values and outputs each change hands, and are packed for it.
-            sent_bytes = (layouts.sp > 1) * token_bytes * (core.heads + core.kv_heads)
-            exchange_s = 4 * network.all_to_all(network.group(layouts.sp, layouts.tp), sent_bytes / 4)
-            sp_s = self.passes * (exchange_s + self.kernels.stream(4 * sent_bytes))
-            calls = 12.0 * (layouts.sp > 1)
-        if any_(cp > 1):
-            # The ring: keys and values travel beside the kernels; backward, so do their gradients.
-            ring_s = (cp - 1) * network.send(network.group(cp, layouts.tp * layouts.sp), token_bytes * core.kv_heads)
-            merge_s = (cp - 1) * self.kernels.stream(1.5 * token_bytes * core.heads, 2.0)
-            cp_s = (self.passes - self.step.training) * (network.exposed(ring_s, core_pass.attention_s) + merge_s)
-            cp_s = cp_s + self.step.training * (network.exposed(2 * ring_s, core_pass.backward_s) + merge_s)
-            calls = calls + 2 * (cp - 1)
-        return around.then(core_pass), Piece(sp=sp_s, cp=cp_s, dispatch=calls * self.passes * self.dispatch_s)
-
-    def _dense_layer(self, shape: Shape, shard: LocalBatch, front: Pass, shared: Piece) -> Piece:
-        *inner, last = operators.dense_mlp(shape, shard, self.device, self.framework)
-        down = self._run([last])
-        layer = self._layer(shape, shard, front.then(self._run(inner)).then(down), shared, 2.0)
-        skipped_s = self.step.full_recompute * self.framework.recompute_stops_early * down.linear_s
-        return layer._replace(compute=layer.compute - skipped_s)
-
-    def _layer(self, shape: Shape, shard: LocalBatch, work: Pass, shared: Piece, halves: Values) -> Piece:
-        """`halves` counts those of attention and MLP that are split over the tensor-parallel group."""
-        step, policy = self.step, self.framework.selective
-        forward_s = work.forward_s
-        redone_s = step.full_recompute * forward_s
+    def _recompute_s(self, times: Pass, forward_s: Values, last_gemm_s: Values) -> Values:
+        step, framework, policy = self.step, self.framework, self.framework.selective
+        redone_s = step.full_recompute * (forward_s - framework.recompute_stops_early * last_gemm_s)
         if any_(step.selective_recompute):
-            drops_scores = maximum(policy == "attention", 1 - self.framework.flash_attention)
-            others_s = work.pointwise_s * where(policy == "alternate", 1.0, 0.5)
-            others_s = others_s + (policy == "alternate") * ALTERNATE_SHARE * work.linear_s
-            redone_s = redone_s + step.selective_recompute * where(drops_scores, work.attention_s, others_s)
-        dispatches = (work.kernels + 2 * halves * (shard.tp > 1)) * (self.passes + step.training)
-        return shared._replace(
-            compute=forward_s + work.backward_s + redone_s,
-            tp=halves * self._tensor_parallel(shape, shard, work.linear_s / halves),
-            dispatch=shared.dispatch + dispatches * self.dispatch_s,
-        )
+            drops_scores = maximum(policy == "attention", 1 - framework.flash_attention)
+            alternate_s = times.pointwise_s + ALTERNATE_SHARE * times.linear_s
+            others_s = where(policy == "alternate", alternate_s, times.pointwise_s / 2)
+            redone_s = redone_s + step.selective_recompute * where(drops_scores, times.attention_s, others_s)
+        return redone_s
 
-    def _tensor_parallel(self, shape: Shape, shard: LocalBatch, products_s: Values) -> Values:
-        """For one pair of column- and row-parallel products, as in Megatron's tensor_parallel/layers.py."""
-        if not any_(shard.tp > 1):
-            return 0.0
-        step, framework, network, sharded = self.step, self.framework, self.network, self.layouts.sequence_parallel
-        # An all-reduce is a reduce-scatter and an all-gather.
-        state_bytes = shard.tokens * (shape.hidden * self.device.value_bytes)
-        half_s = network.all_gather(self.tp_group, state_bytes, halved=1 - sharded)
-        forward_s = 2 * half_s - framework.tp_overlap * sharded * (2 * half_s - network.exposed(2 * half_s, products_s))
-        if not step.training:
+    def _half_all_reduce_s(self, layer: Layer, work: RankWork) -> Values:
+        """An all-reduce is a reduce-scatter and an all-gather, which sequence parallelism runs apart."""
+        state_bytes = work.shard.tokens * (layer.hidden * self.device.value_bytes)
+        return self.network.all_gather(self.tp_group, state_bytes, halved=1 - self.layouts.sequence_parallel)
+
+    def _tensor_parallel(self, layer: Layer, work: RankWork, passes: Passes, gemms_s: Values) -> Values:
+        """For one pair of column- and row-parallel GEMMs (Korthikanti et al. 2022, section 4.2.2)."""
+        framework, network, sharded = self.framework, self.network, self.layouts.sequence_parallel
+        all_reduce_s = 2 * self._half_all_reduce_s(layer, work)
+        hidden_s = framework.tp_overlap * sharded * (all_reduce_s - network.exposed(all_reduce_s, gemms_s))
+        forward_s = all_reduce_s - hidden_s
+        if not passes.backward:
             return forward_s
-        # Backward, a sharded input is gathered again, and that and the reduction run beside the products.
-        beside_s = network.exposed(2 * half_s, framework.tp_backward_overlap * (1 + sharded) / 2 * products_s)
-        return (1 + step.full_recompute + sharded / 2) * forward_s + beside_s
+        # Backward, a sharded input is gathered again, and that and the reduction run beside the GEMMs.
+        beside_s = network.exposed(all_reduce_s, framework.tp_backward_overlap * (1 + sharded) / 2 * gemms_s)
+        return (passes.forward + sharded / 2) * forward_s + beside_s
 
-    def _expert_exchange(self, shape: Shape, shard: LocalBatch) -> tuple[Values, Values]:
-        """Tokens go to their experts and come back; where experts are split, they are gathered and scattered too."""
-        network, row_bytes = self.network, shape.hidden * self.device.value_bytes
-        arriving_bytes = operators.routed_rows(shape, shard) * self.step.expert_load * row_bytes
-        group = network.group(shard.ep, shard.expert_tp)
-        nodes, top_k = group.size / group.local, maximum(shape.top_k, 1.0)
-        merged_share = where(self.framework.node_dispatch, nodes * (1 - (1 - 1 / nodes) ** top_k) / top_k, 1.0)
-        exchange_s = network.all_to_all(group, arriving_bytes / shard.expert_tp, merged_share)
-        split_s = network.all_gather(network.group(shard.expert_tp), arriving_bytes)
-        return 2 * self.passes * (exchange_s + split_s), 4.0 * (shard.ep > 1) + 2.0 * (shard.expert_tp > 1)
-
-    def _end(self, listed: list[Operator]) -> Piece:
-        """Embedding or head: never recomputed, and with one all-reduce."""
-        work, state_bytes = self._run(listed), self.step.setting.shape.hidden * self.device.value_bytes
-        whole = 1 - self.layouts.sequence_parallel
-        tp_s = 2 * self.network.all_gather(self.tp_group, self.step.shard.tokens * state_bytes, halved=whole)
-        dispatch_s = work.kernels * (1 + 2 * self.step.training) * self.kernels.ends_dispatch_s
-        return Piece(work.forward_s + work.backward_s, tp_s, dispatch=dispatch_s)
-
-    def _front(self) -> Piece:
-        step, tower, shard = self.step, self.step.setting.tower, self.step.tower_shard
-        listed = operators.embedding(step.setting.shape, step.shard, self.device, self.framework)
-        if not any_(tower.positions):
-            return self._end(listed)
-        blocks, length = tower.blocks, maximum(tower.positions, 1.0)
-        front, shared = self._attention(blocks, shard, length, tower.pairs, maximum(tower.pairs, 1.0))
-        layer, layers = self._dense_layer(blocks, shard, front, shared), blocks.layers * (tower.positions > 0)
-        ends = self._end(listed + operators.tower_ends(tower, shard))
-        return Piece(*(end + layers * each for end, each in zip(ends, layer, strict=True)))
-
-    def _head(self) -> Piece:
-        step, half_bytes = self.step, self.framework.loss_traffic_bytes / 2
-        return self._end(operators.head(step.setting.shape, step.shard.tokens, step.shard.tp, half_bytes, half_bytes))
+    def _end(self, layer: Layer, work: RankWork, passes: Passes, block: _TimedBlock) -> LayerTime:
+        """Its all-reduce is in one direction only, and nothing hides it."""
+        times, exposed, tp_s = block.times, block.exposed, block.exposed.tp
+        if any_(block.all_reduces) and any_(work.shard.tp > 1):
+            tp_s = tp_s + block.all_reduces * 2 * self._half_all_reduce_s(layer, work)
+        dispatches = times.kernels * (1 + 2 * passes.backward) + exposed.dispatches * passes.total
+        dispatch_s = dispatches * self.kernels.ends_dispatch_s
+        return LayerTime(times.forward_s + times.backward_s, tp_s, exposed.sp, exposed.cp, exposed.ep, dispatch_s)

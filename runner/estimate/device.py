@@ -32,7 +32,7 @@ class Device:
     value_bytes: float
     """Of one activation."""
     weight_bytes: float
-    """Of one weight of a block, as a product reads it."""
+    """Of one weight of a block, as a GEMM reads it."""
     kv_bytes: float
     quantises_inputs: float
 

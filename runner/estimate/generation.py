@@ -1,18 +1,17 @@
 """The time of generation: prefill, then decoding over a growing KV cache."""
 
-from typing import NamedTuple
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
-from runner.estimate import operators
+from runner.core.block import attended_pairs
+from runner.estimate.block import BlockCost, Passes, RankWork
 from runner.estimate.generation_memory import GenerationMemory
 from runner.estimate.layouts import Layouts
-from runner.estimate.operators import CachedAttention, LocalBatch, Operator
+from runner.estimate.operators import LocalBatch
 from runner.estimate.setting import Setting
 from runner.estimate.step import busiest_load
-from runner.estimate.values import Values, any_, ceil, floor, maximum, minimum, smooth_maximum, where
+from runner.estimate.values import Values, ceil, dot, floor, maximum, minimum, smooth_maximum, where
 
-ROUTING_KERNELS = 5.0
-SAMPLER_BYTES = 24.0
-"""Moved for each logit: widening, the temperature, the softmax and the draw."""
 Times = dict[str, Values]
 
 
@@ -34,13 +33,20 @@ class Generation:
         self.network = setting.network(setting.device, setting.constants)
         self.tp_group = self.network.group(layouts.tp)
         self.expert_tp = maximum(layouts.tp / layouts.ep, 1.0)
+        self.expert_load = busiest_load(setting, layouts.ep)
+        self.blocks: dict[Hashable, tuple[BlockCost[Any], Values, bool]] = {}
+        """Each with its count, and whether it is an end. Embeddings take no time, and there are no images."""
+        for layer in (layer for layer in self.shape.kinds if layer.place != "first"):
+            for cost in layer.blocks:
+                earlier = self.blocks[cost.key][1] if cost.key in self.blocks else 0.0
+                self.blocks[cost.key] = cost, earlier + layer.count, layer.end
 
     def estimate(self) -> Generated:
         layouts = self.layouts
         requests = ceil(layouts.batch / layouts.dp)
-        memory = GenerationMemory(self.setting, layouts, self.expert_tp)
+        memory = GenerationMemory(self.setting, layouts, self._work(1.0, layouts.input_len))
         room = memory.largest_batch()
-        # Requests whose caches do not fit wait for a later wave. If none fits, all is told as if every one did.
+        # Requests whose caches do not fit wait for a later wave. If none fits, times are as if every one did.
         at_once = minimum(requests, where(room, room, requests))
         waves = ceil(requests / at_once)
         running = requests / waves
@@ -56,64 +62,49 @@ class Generation:
     def _prefill(self, requests: Values) -> Times:
         length = self.layouts.input_len
         prompts = maximum(minimum(floor(self.framework.prefill_tokens / length), requests / self.layouts.pp), 1.0)
-        shard = self._shard(prompts, prompts * length)
-        core = operators.attention(
-            self.shape, shard, length, operators.causal_pairs(self.shape, length), length**2, 0.0
-        )
-        return self._pipelined(self._pass(shard, core, 1.0), requests / prompts, requests)
+        return self._pipelined(self._pass(self._work(prompts, length), 1.0), requests / prompts, requests)
 
     def _decode(self, requests: Values) -> Times:
         """One step, at the mean length of the cache."""
         layouts, shape, framework = self.layouts, self.shape, self.framework
         sequences = maximum(requests / layouts.pp, 1.0)
         first, last = layouts.input_len, layouts.input_len + layouts.output_len
-        # The mean over the steps of the smaller of length and window.
-        beyond = maximum(last - shape.window, 0.0) ** 2 - maximum(first - shape.window, 0.0) ** 2
-        keys = (first + last) / 2 - shape.window_share * beyond / (2 * layouts.output_len)
-        heads, kv_heads = operators.local_heads(shape, layouts.tp)
-        # All heads share latent attention's cache, and use it twice: as keys and as values.
-        kv_heads = where(shape.kv_lora_rank, 0.5, kv_heads)
-        core = CachedAttention("decode", sequences, keys, heads, kv_heads, operators.cache_width(shape, layouts.tp))
-        times = self._pass(self._shard(sequences, sequences), core, maximum(framework.eager, self.setting.device.cpu))
+        # The pairs that the answer adds, shared among its tokens.
+        keys = (attended_pairs(shape.masks, last) - attended_pairs(shape.masks, first)) / layouts.output_len
+        times = self._pass(self._work(sequences, 1.0, keys), maximum(framework.eager, self.setting.device.cpu))
         # Steps follow one another with no drain, so the stages idle only where there are fewer requests than stages.
         step = self._pipelined(times, requests / sequences, requests)
         return step | {"bubble": step["bubble"] * (layouts.pp - requests / sequences) / maximum(layouts.pp - 1, 1.0)}
 
-    def _shard(self, sequences: Values, tokens: Values) -> LocalBatch:
-        return LocalBatch(sequences, tokens, tokens, self.layouts.tp, 1.0, self.layouts.ep, self.expert_tp)
+    def _work(self, sequences: Values, length: Values, cached_keys: Values = None) -> RankWork:
+        """`length` new tokens of each sequence."""
+        tokens, shape = sequences * length, self.shape
+        return RankWork(
+            shard=LocalBatch(sequences, tokens, tokens, self.layouts.tp, 1.0, self.layouts.ep, self.expert_tp),
+            device=self.setting.device,
+            framework=self.framework,
+            length=length,
+            pairs=attended_pairs(shape.masks, length),
+            square=length * length,
+            vocab=shape.vocab,
+            expert_load=self.expert_load,
+            serving=True,
+            cached_keys=cached_keys,
+        )
 
-    def _pass(self, shard: LocalBatch, core: Operator, launched: Values) -> Times:
+    def _pass(self, work: RankWork, launched: Values) -> Times:
         """One micro-batch through the whole model. `launched` is 0 where a captured graph is replayed."""
-        setting, shape, framework, device, network = (
-            self.setting,
-            self.shape,
-            self.framework,
-            self.setting.device,
-            self.network,
-        )
-        layouts, state_bytes = self.layouts, shard.tokens * (shape.hidden * device.value_bytes)
-        pieces = [
-            (shape.layers, [*operators.around_attention(shape, shard, device, framework, 0.0), core]),
-            (shape.layers - shape.moe_layers, operators.dense_mlp(shape, shard, device, framework)),
-            (1.0, operators.head(shape, shard.sequences, shard.tp, SAMPLER_BYTES, 0.0)),
-        ]
-        ep_s = 0.0
-        if any_(shape.moe_layers):
-            load = busiest_load(setting, shard.ep)
-            pieces.append((shape.moe_layers, operators.mixture(shape, shard, device, framework, load, ROUTING_KERNELS)))
-            # Inside a tensor-parallel group every rank has every token already.
-            sent_bytes = state_bytes * shape.top_k * load / shard.tp
-            ep_s = (
-                shape.moe_layers * (shard.ep > shard.tp) * 2 * network.all_to_all(network.group(shard.ep), sent_bytes)
-            )
-        compute_s = kernels = 0.0
-        for count, listed in pieces:
-            work = self.kernels.run(listed, backward=False)
-            compute_s, kernels = compute_s + count * work.forward_s, kernels + count * work.kernels
-        reductions = 2 * shape.layers * (shard.tp > 1)
-        tp_s = reductions * network.all_reduce(
-            self.tp_group, state_bytes, framework.custom_all_reduce * (1 - device.pcie)
-        )
+        shape, layouts, network, shard, device = self.shape, self.layouts, self.network, work.shard, work.device
+        passes, counts, blocks = Passes(network, self.kernels), [], []
+        for cost, count, is_end in self.blocks.values():
+            times = self.kernels.run(cost.operators(work), backward=False)
+            exposed, all_reduces = cost.collectives(work, passes, times), 0.0 if is_end else cost.all_reduces(work)
+            counts.append(count)
+            blocks.append((times.forward_s, times.kernels, exposed.tp, exposed.ep, all_reduces))
+        compute_s, kernels, tp_s, ep_s, reductions = (dot(counts, each) for each in zip(*blocks, strict=True))
+        state_bytes, reductions = shard.tokens * (shape.hidden * device.value_bytes), reductions * (shard.tp > 1)
+        one_kernel = self.framework.custom_all_reduce * (1 - device.pcie)
+        tp_s = tp_s + reductions * network.all_reduce(self.tp_group, state_bytes, one_kernel)
         tp_s = tp_s + network.all_gather(self.tp_group, shard.sequences * shape.vocab * device.value_bytes)
         pp_s = (layouts.pp - 1) * network.send(network.group(layouts.pp, layouts.tp), state_bytes / shard.tp)
         host_s = self._launching(compute_s + tp_s + ep_s + pp_s, kernels + reductions, launched)

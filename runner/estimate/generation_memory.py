@@ -1,35 +1,41 @@
 """The memory of generation on the fullest rank, and how many requests it has room for."""
 
+from runner.core.block import cached_tokens
+from runner.estimate.block import RankWork
 from runner.estimate.layouts import Layouts
-from runner.estimate.operators import cache_width
-from runner.estimate.pipeline import parts, stages
+from runner.estimate.pipeline import block_parameters, stages
 from runner.estimate.setting import Setting
 from runner.estimate.step_memory import context_bytes
-from runner.estimate.values import GIB, Values, ceil, floor, maximum, minimum, where
+from runner.estimate.values import GIB, Values, ceil, dot, floor, maximum, minimum, where
 
 LOGIT_BYTES = 8
 """Logits and probabilities, in fp32."""
 
 
 class GenerationMemory:
-    def __init__(self, setting: Setting, layouts: Layouts, expert_tp: Values) -> None:
+    def __init__(self, setting: Setting, layouts: Layouts, prompt: RankWork) -> None:
+        """`prompt` is the prefill of one request."""
         shape, device, constants, tp = setting.shape, setting.device, setting.constants, layouts.tp
         self._setting, self._layouts = setting, layouts
-        pieces = parts(shape, setting.tower, tp, layouts.ep * expert_tp)
+        parameters = block_parameters(shape, tp, layouts.ep * prompt.shard.expert_tp)
         self.weights_bytes: Values = 0.0
         for stage in stages(shape, layouts.pp):
-            held = pieces.held_by(stage)
+            held = parameters.held_by(stage)
             stage_bytes = (held.blocks + held.experts) * device.weight_bytes + held.ends * device.value_bytes
             self.weights_bytes = maximum(self.weights_bytes, (stage.copies > 0) * stage_bytes)
 
         length = layouts.input_len + layouts.output_len
-        cached_tokens = length - shape.window_share * maximum(length - shape.window, 0.0)
-        self.cache_bytes = cached_tokens * ceil(shape.layers / layouts.pp) * cache_width(shape, tp) * device.kv_bytes
+        attended, cache_bytes, prefill_values = cached_tokens(shape.masks, length), 0.0, 0.0
+        for layer in (layer for layer in shape.kinds if layer.place == "decoder"):
+            for block in (cost.block for cost in layer.blocks):
+                block_bytes = block.cache_bytes(attended if block.attends else length, tp, device.kv_bytes)
+                cache_bytes = cache_bytes + dot([layer.count], [block_bytes])
+            layer_values = sum(cost.prefill_values(prompt) for cost in layer.blocks)
+            prefill_values = maximum(prefill_values, (layer.count > 0) * layer_values)
+        self.cache_bytes = cache_bytes * (ceil(shape.layers / layouts.pp) / shape.layers)
         """Of one finished request."""
 
-        inner = maximum(shape.ffn_hidden, shape.top_k * shape.expert_ffn_hidden) * (2 + shape.gated_mlp) / tp
-        scores = (1 - setting.framework.flash_attention) * layouts.input_len * shape.heads / tp
-        self._prompt_token_bytes = (4 * shape.hidden + inner + scores) * device.value_bytes
+        self._prompt_token_bytes = prefill_values * device.value_bytes
         self._fragmentation = (1 - device.cpu) * constants.fragmentation
         self._buffers_bytes = (1 - device.cpu) * constants.workspace_gib * GIB
         self._context_bytes = context_bytes(setting, 1.0 * (tp > 1) + (layouts.pp > 1) + (layouts.ep > tp))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from runner.estimate.constants import Constants
 from runner.estimate.device import Device
 from runner.estimate.frameworks import Framework
-from runner.estimate.operators import Attention, CachedAttention, Linear, Operator, Pointwise, Product
+from runner.estimate.operators import Attention, CachedAttention, GemmOperator, Linear, Operator, Pointwise
 from runner.estimate.values import Values, any_, ceil, maximum, minimum, smooth_maximum, where
 
 TILE_VALUES = 128 * 256
@@ -22,14 +22,13 @@ class Pass(NamedTuple):
     attention_s: Values = 0.0
     pointwise_s: Values = 0.0
     backward_s: Values = 0.0
+    attention_backward_s: Values = 0.0
+    """The part of `backward_s` that a ring's sends can hide behind."""
     kernels: Values = 0.0
 
     @property
     def forward_s(self) -> Values:
         return self.linear_s + self.attention_s + self.pointwise_s
-
-    def then(self, other: "Pass") -> "Pass":
-        return Pass(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
 
 
 class Kernels:
@@ -41,9 +40,9 @@ class Kernels:
         power = minimum(device.watts_per_tflops / constants.ample_watts_per_tflops, 1.0)
         clock = share * power**constants.power_exponent
         best = clock * device.matmul_fraction * constants.matmul_efficiency
-        narrow = where(device.quantises_inputs, constants.narrow_efficiency, 1.0)
-        self._wide_flops_s = device.peak_flops_s * best
-        self._block_flops_s = device.block_peak_flops_s * best * narrow
+        in_8_bits = where(device.quantises_inputs, constants.narrow_efficiency, 1.0)
+        self._unquantised_flops_s = device.peak_flops_s * best
+        self._block_flops_s = device.block_peak_flops_s * best * in_8_bits
         portable = AMPERE_MATMUL_FRACTION * device.portable_fraction
         # Kernels that cannot reach the chip's peak do not reach its power limit either.
         portable = minimum(share * portable, clock * device.matmul_fraction) * constants.portable_attention_efficiency
@@ -53,21 +52,24 @@ class Kernels:
         )
         self._flash_flops_s = device.peak_flops_s * where(framework.attention_kernel == "native", native, portable)
         self._memory_bytes_s = share * device.memory_bytes_s
-        self._product_bytes_s = self._memory_bytes_s * constants.memory_efficiency
+        self._gemm_bytes_s = self._memory_bytes_s * constants.memory_efficiency
         self._pointwise_bytes_s = self._memory_bytes_s * constants.pointwise_efficiency
         self.dispatch_s = self.ends_dispatch_s = constants.dispatch_s * framework.dispatches / device.host_speed
         """Host time for an operator in one pass: in a block, and in the embedding or head."""
 
     def run(self, operators: Iterable[Operator], *, backward: bool) -> Pass:
         forward_s: dict[type, Values] = {Linear: 0.0, Attention: 0.0, CachedAttention: 0.0, Pointwise: 0.0}
-        backward_s = kernels = 0.0
+        backward_s = attention_backward_s = kernels = 0.0
         for operator in operators:
             forward_s[type(operator)] = forward_s[type(operator)] + self.forward(operator)
             kernels = kernels + operator.kernels
             if backward:
-                backward_s = backward_s + self.backward(operator)
+                seconds = self.backward(operator)
+                backward_s = backward_s + seconds
+                if type(operator) is Attention:
+                    attention_backward_s = attention_backward_s + seconds
         attention_s = forward_s[Attention] + forward_s[CachedAttention]
-        return Pass(forward_s[Linear], attention_s, forward_s[Pointwise], backward_s, kernels)
+        return Pass(forward_s[Linear], attention_s, forward_s[Pointwise], backward_s, attention_backward_s, kernels)
 
     def forward(self, operator: Operator) -> Values:
         if isinstance(operator, Pointwise):
@@ -76,7 +78,7 @@ class Kernels:
             return self._linear(operator, backward=False)
         if isinstance(operator, Attention):
             return self._attention(operator, backward=False)
-        return self.product(operator, backward=False)
+        return self.gemms(operator, backward=False)
 
     def backward(self, operator: Operator) -> Values:
         if isinstance(operator, Pointwise):
@@ -89,10 +91,10 @@ class Kernels:
     def stream(self, moved_bytes: Values, kernels: Values = 0.0) -> Values:
         return moved_bytes / self._pointwise_bytes_s + kernels * self.constants.kernel_latency_s
 
-    def product(self, op: Product, *, backward: bool) -> Values:
+    def gemms(self, op: GemmOperator, *, backward: bool) -> Values:
         """The kernels of a linear layer or of fused attention, without the casts and sums around them."""
         if isinstance(op, Linear):
-            return self._linear_products(op, backward=backward)
+            return self._linear_gemms(op, backward=backward)
         return self._flash(op, backward=backward) if isinstance(op, Attention) else self._cached_attention(op)
 
     def update(self, parameters: Values) -> Values:
@@ -107,38 +109,39 @@ class Kernels:
         """The slower of host and device sets it; near a tie, each waits for the other in turn."""
         return smooth_maximum(device_s, host_s)
 
-    def _product(self, outputs: Values, depth: Values, moved_bytes: Values, flops_s: Values) -> Values:
-        """A roofline with a rounded ridge, whose FLOPs grow by the tiles' ramps and the last wave's idle units."""
+    def _gemm_roofline(self, outputs: Values, depth: Values, moved_bytes: Values, flops_s: Values) -> Values:
+        """A roofline (Williams et al. 2009) with a rounded ridge. Tiles' ramps and the last wave add to the FLOPs."""
         constants = self.constants
         wave = TILE_VALUES * self.device.compute_units
         # Under one wave, libraries turn to smaller tiles or split the depth, which wins some of it back.
         outputs = outputs + constants.tail_waves * (minimum(outputs, wave) * wave) ** 0.5 * (1 - self.device.cpu)
         math_s = outputs * (depth + constants.ramp_depth) * (2 / flops_s)
-        memory_s = moved_bytes / self._product_bytes_s
+        memory_s = moved_bytes / self._gemm_bytes_s
         return (math_s * math_s + memory_s * memory_s) ** 0.5 + constants.product_latency_s
 
-    def _linear_products(self, op: Linear, *, backward: bool) -> Values:
+    def _linear_gemms(self, op: Linear, *, backward: bool) -> Values:
         device, framework, value_bytes = self.device, self.framework, self.device.value_bytes
         rows = op.rows * op.groups
         inputs, outputs, weights = rows * op.inputs, rows * op.outputs, op.inputs * op.outputs * op.groups
-        flops_s, weight_bytes = self._wide_flops_s, value_bytes
+        flops_s, weight_bytes = self._unquantised_flops_s, value_bytes
         if op.quantised:
             flops_s, weight_bytes = self._block_flops_s, device.weight_bytes
         activation_bytes = (inputs + outputs) * value_bytes
         moved_bytes = activation_bytes + weights * weight_bytes
         if not backward:
-            return self._product(outputs, op.inputs, moved_bytes, flops_s)
+            return self._gemm_roofline(outputs, op.inputs, moved_bytes, flops_s)
         summed_bytes = where(framework.fused_accumulation, 2 * framework.gradient_bytes, value_bytes)
-        seconds = self._product(inputs, op.outputs, moved_bytes, flops_s)
-        return seconds + self._product(weights, op.rows, activation_bytes + weights * summed_bytes, flops_s)
+        seconds = self._gemm_roofline(inputs, op.outputs, moved_bytes, flops_s)
+        weight_gradient_s = self._gemm_roofline(weights, op.rows, activation_bytes + weights * summed_bytes, flops_s)
+        return seconds + (weight_gradient_s if op.trainable == 1 else op.trainable * weight_gradient_s)
 
     def _linear(self, op: Linear, *, backward: bool) -> Values:
-        return (self.product(op, backward=backward) + self._beside_products(op, backward=backward)) * op.kernels
+        return (self.gemms(op, backward=backward) + self._beside_gemms(op, backward=backward)) * op.kernels
 
-    def _beside_products(self, op: Linear, *, backward: bool) -> Values:
+    def _beside_gemms(self, op: Linear, *, backward: bool) -> Values:
         device, framework, value_bytes = self.device, self.framework, self.device.value_bytes
         seconds = 0.0
-        if backward and any_(unfused := 1 - framework.fused_accumulation):
+        if backward and any_(unfused := op.trainable * (1 - framework.fused_accumulation)):
             sum_bytes = value_bytes + 2 * minimum(framework.gradient_bytes, 4.0)
             seconds = seconds + self.stream(op.inputs * op.outputs * op.groups * (unfused * sum_bytes), unfused)
         if op.quantised and any_(device.quantises_inputs):
@@ -152,12 +155,12 @@ class Kernels:
 
     def _attention(self, op: Attention, *, backward: bool) -> Values:
         flash = self.framework.flash_attention
-        flash_s = self.product(op, backward=backward) if any_(flash) else 0.0
+        flash_s = self.gemms(op, backward=backward) if any_(flash) else 0.0
         unfused_s = self._unfused(op, backward=backward) if any_(1 - flash) else 0.0
-        return where(flash, flash_s, unfused_s)
+        return where(flash, flash_s, unfused_s) * op.kernels
 
     def _flash(self, op: Attention, *, backward: bool) -> Values:
-        """The backward pass has five products to the forward's two, since it makes the scores again."""
+        """The backward pass has five GEMMs to the forward's two, as it makes the scores again (Dao 2023)."""
         constants, heads = self.constants, op.sequences * op.heads
         # Heads are padded to a multiple of 32, and the softmax costs as much for a narrow head as for a wide one.
         width = 0.8 * 32 * (ceil(op.qk_dim / 32) + ceil(op.v_dim / 32)) + 0.2 * 256
@@ -169,14 +172,14 @@ class Kernels:
         return seconds + constants.kernel_latency_s
 
     def _unfused(self, op: Attention, *, backward: bool) -> Values:
-        """Two batched products, and a softmax and dropout over scores that go through memory."""
+        """Two batched GEMMs, and a softmax and dropout over scores that go through memory."""
         value_bytes, heads = self.device.value_bytes, op.sequences * op.heads
         scores, depth = heads * op.square, op.square / op.queries
         dim = 64 * ceil((op.qk_dim + op.v_dim) / 128)
         vectors = heads * op.queries * dim
         moved_bytes = (scores + 2 * vectors) * value_bytes
-        to_scores_s = self._product(scores, dim, moved_bytes, self._wide_flops_s)
-        from_scores_s = self._product(vectors, depth, moved_bytes, self._wide_flops_s)
+        to_scores_s = self._gemm_roofline(scores, dim, moved_bytes, self._unquantised_flops_s)
+        from_scores_s = self._gemm_roofline(vectors, depth, moved_bytes, self._unquantised_flops_s)
         # Dropout is a pass of its own, and so is a mask outside the softmax (Megatron's forward_torch_softmax).
         further_bytes = op.dropout * (2 * value_bytes + 1) + (1 - self.framework.fused_softmax) * 2 * value_bytes
         if backward:

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from runner.estimate.shape import Shape, Tower
-from runner.estimate.values import Values, any_, ceil, maximum, minimum, where
+from runner.core.blocks.head import HeadBlock
+from runner.estimate.shape import Layer, Shape
+from runner.estimate.values import Values, any_, ceil, dot, maximum, minimum
 
 
 class Stage(NamedTuple):
@@ -11,16 +12,14 @@ class Stage(NamedTuple):
     """Stages before it."""
     copies: Values
     """How many stages it stands for; 0 in a layout that has none such."""
-    dense_layers: Values
-    moe_layers: Values
+    layers: Values
+    """Of the decoder."""
     first: Values
     """It has the embedding and the vision tower."""
     last: Values
     """It has the head."""
-
-    @property
-    def layers(self) -> Values:
-        return self.dense_layers + self.moe_layers
+    counts: list[Values]
+    """For each of the shape's kinds of layer, the ends included."""
 
 
 def stages(shape: Shape, pp: Values) -> list[Stage]:
@@ -28,30 +27,42 @@ def stages(shape: Shape, pp: Values) -> list[Stage]:
 
     Where the layers do not divide, the last stage and then the first hold one fewer, as they have more else to do.
     """
-    dense = shape.layers - shape.moe_layers
     if not any_(pp > 1):
-        return [Stage(0.0, 1.0, dense, shape.moe_layers, 1.0, 1.0)]
+        return [Stage(0.0, 1.0, shape.layers, 1.0, 1.0, [layer.count for layer in shape.kinds])]
     most = ceil(shape.layers / pp)
     spare = most * pp - shape.layers
     first, last = most - (spare >= 2), most - (spare >= 1)
     between = maximum(pp - 2, 0.0)
-    # Those between hold the rest, and the fullest stands for them all.
+    # Those between hold the rest. The fullest stands for them all, with the layers that come just before the last's.
     middle = ceil((shape.layers - first - last) / maximum(between, 1.0)) * (between > 0)
-    first_dense = minimum(dense, first)
-    middle_dense = where(shape.moe_layers, 0.0, middle)
-    last_dense = maximum(last - shape.moe_layers, 0.0)
+
+    def stage(position: Values, copies: Values, end: Values, layers: Values, ends: dict[str, Values]) -> Stage:
+        counts = [
+            _among(layer, end, layers, shape) if layer.place == "decoder" else ends[layer.place] * layer.count
+            for layer in shape.kinds
+        ]
+        return Stage(position, copies, layers, ends["first"], ends["last"], counts)
+
     return [
-        Stage(0.0, 1.0, first_dense, first - first_dense, 1.0, 1.0 * (pp == 1)),
-        Stage(1.0, between, middle_dense, middle - middle_dense, 0.0, 0.0),
-        Stage(pp - 1, 1.0 * (pp > 1), last_dense, last - last_dense, 0.0, 1.0),
+        stage(0.0, 1.0, first, first, {"first": 1.0, "last": 1.0 * (pp == 1)}),
+        stage(1.0, between, shape.layers - last, middle, {"first": 0.0, "last": 0.0}),
+        stage(pp - 1, 1.0 * (pp > 1), shape.layers, last, {"first": 0.0, "last": 1.0}),
     ]
+
+
+def _among(layer: Layer, end: Values, layers: Values, shape: Shape) -> Values:
+    """How many of the `layers` that come before layer number `end` are of this kind."""
+    if not any_(layer.count != shape.layers):
+        return layers
+    start = end - layers
+    return sum(maximum(minimum(end, first + length) - maximum(start, first), 0.0) for first, length in layer.spans)
 
 
 class StageParameters(NamedTuple):
     """Parameters on one rank."""
 
     blocks: Values
-    """Of the layers, but for routed experts."""
+    """Of the decoder's layers, but for routed experts."""
     experts: Values
     ends: Values
     """Of embedding, head and vision tower."""
@@ -62,32 +73,34 @@ class StageParameters(NamedTuple):
 
 
 class BlockParameters(NamedTuple):
-    """Parameters of each piece of the model on one rank."""
+    """Parameters on one rank, in one layer of each of a shape's kinds."""
 
-    dense_layer: Values
-    moe_layer: Values
-    experts: Values
-    front: Values
+    blocks: list[Values]
+    experts: list[Values]
+    ends: list[Values]
     head: Values
-    tied_embeddings: Values
+    tied: Values
+    """Those of the head's that are the embedding's too."""
 
     def held_by(self, stage: Stage) -> StageParameters:
-        blocks = stage.dense_layers * self.dense_layer + stage.moe_layers * self.moe_layer
+        blocks, experts, ends = (dot(stage.counts, each) for each in (self.blocks, self.experts, self.ends))
         # A last stage that is not also the first keeps its own copy of a tied embedding.
-        ends = stage.first * self.front + stage.last * (1 - stage.first * self.tied_embeddings) * self.head
-        return StageParameters(blocks, stage.moe_layers * self.experts, ends)
+        if any_(self.tied):
+            ends = ends - stage.first * stage.last * self.tied
+        return StageParameters(blocks, experts, ends)
 
 
-def parts(shape: Shape, tower: Tower, tp: Values, expert_ranks: Values) -> BlockParameters:
-    # Latent projections are whole on every rank, and so is a KV head that several ranks need.
-    latent = shape.hidden * (shape.kv_lora_rank + shape.q_lora_rank + shape.rope_head_dim)
-    copied = maximum(1 - shape.kv_heads / tp, 0.0) * (shape.hidden * (shape.head_dim + shape.v_head_dim))
-    attention = (shape.attention_parameters - latent) / tp + latent + copied + shape.norm_parameters
-    return BlockParameters(
-        dense_layer=attention + shape.mlp_parameters / tp,
-        moe_layer=attention + shape.router_parameters + shape.shared_expert_parameters / tp,
-        experts=shape.expert_parameters / expert_ranks,
-        front=(shape.embedding_parameters + tower.parameters) / tp,
-        head=shape.vocab * shape.hidden / tp,
-        tied_embeddings=shape.tied_embeddings,
-    )
+def block_parameters(shape: Shape, tp: Values, expert_ranks: Values, *, trained: bool = False) -> BlockParameters:
+    """All of them, or only those that train."""
+    blocks, experts, ends, head = [], [], [], 0.0
+    for layer in shape.kinds:
+        held = routed = 0.0
+        for cost in layer.blocks:
+            weights = cost.trained if trained else cost.weights
+            held, routed = held + cost.held(weights, tp, shape.vocab), routed + weights.experts
+        blocks.append(held if layer.place == "decoder" else 0.0)
+        ends.append(0.0 if layer.place == "decoder" else held)
+        experts.append(routed / expert_ranks if any_(routed) else 0.0)
+        if layer.blocks[0].block.kind == HeadBlock.kind:
+            head = head + layer.count * held
+    return BlockParameters(blocks, experts, ends, head, dot([shape.tied_embeddings], [head]))

@@ -1,13 +1,47 @@
-"""The order of a pipeline's passes: one forward, one backward, interleaved where there are virtual stages.
+"""A pipeline's schedule: one forward, one backward (1F1B), interleaved where there are virtual stages.
 
-As in Narayanan et al. 2021, section 2.2, with equal stages and free sends.
+`Schedule` has the formulas of Narayanan et al. 2021, section 2.2. `schedule` plays the same order out pass by pass,
+with equal stages and free sends.
 """
 
 from functools import cache
 from typing import NamedTuple
 
+from runner.estimate.values import Values, maximum, minimum, where
 
-class Pass(NamedTuple):
+
+class Schedule(NamedTuple):
+    pp: Values
+    vpp: Values
+    micro_batches: Values
+
+    def bubble_s(self, stage_s: Values, all_stages_s: Values, chunk_share: Values) -> Values:
+        """The time for which the slowest stage idles: (p - 1) (t_f + t_b) / v where the stages are equal.
+
+        A micro-batch takes `stage_s` there and `all_stages_s` in all. A virtual stage is `chunk_share` of a stage.
+        """
+        filling_and_draining_s = (all_stages_s - stage_s) * chunk_share
+        # With fewer micro-batches than stages, the first one's way through all the chunks is what takes longest.
+        starved_s = all_stages_s - stage_s * (self.micro_batches - (self.micro_batches - 1) * chunk_share)
+        return maximum(maximum(filling_and_draining_s, starved_s), 0.0)
+
+    @property
+    def idle_share(self) -> Values:
+        """Of a step, where the stages are equal."""
+        bubble = self.bubble_s(1.0, self.pp, 1 / self.vpp)
+        return bubble / (self.micro_batches + bubble)
+
+    def warm_up(self, position: Values) -> Values:
+        """Forward passes of a chunk that the rank at this position makes before it begins to alternate."""
+        later_ranks = self.pp - 1 - position
+        return where(self.vpp > 1, 2 * later_ranks + (self.vpp - 1) * self.pp, later_ranks)
+
+    def in_flight(self, position: Values) -> Values:
+        """Micro-batches whose activations that rank holds at its peak (Korthikanti et al. 2022, section 4.2.3)."""
+        return minimum((self.warm_up(position) + 1) / self.vpp, self.micro_batches)
+
+
+class ScheduledPass(NamedTuple):
     rank: int
     backward: bool
     chunk: int
@@ -19,7 +53,7 @@ class Pass(NamedTuple):
 
 
 @cache
-def schedule(pp: int, vpp: int, micro_batches: int, backward_length: int) -> tuple[Pass, ...]:
+def schedule(pp: int, vpp: int, micro_batches: int, backward_length: int) -> tuple[ScheduledPass, ...]:
     """With virtual stages, `micro_batches` must be a multiple of `pp`. A `backward_length` of 0 leaves those out."""
     waiting = [_order(rank, pp, vpp, micro_batches, bool(backward_length))[::-1] for rank in range(pp)]
     free, last_stage, passes = [0] * pp, pp * vpp - 1, []
@@ -36,7 +70,7 @@ def schedule(pp: int, vpp: int, micro_batches: int, backward_length: int) -> tup
                 break
             waiting[rank].pop()
             start, length = max(free[rank], ready), backward_length if backward else 1
-            passes.append(Pass(rank, backward, chunk, micro_batch, start, length))
+            passes.append(ScheduledPass(rank, backward, chunk, micro_batch, start, length))
             free[rank] = ends[backward, stage, micro_batch] = start + length
             awake.append((rank - 1 if backward else rank + 1) % pp)
     return tuple(passes)
@@ -49,6 +83,6 @@ def _order(rank: int, pp: int, vpp: int, micro_batches: int, trains: bool) -> li
     if not trains:
         return forwards
     backwards = [(True, vpp - 1 - chunk, micro_batch) for _, chunk, micro_batch in forwards]
-    warm_up = min(pp - rank - 1 if vpp == 1 else 2 * (pp - rank - 1) + (vpp - 1) * pp, count)
-    steady = [one for pair in zip(forwards[warm_up:], backwards, strict=False) for one in pair]
+    warm_up = min(Schedule(pp, vpp, micro_batches).warm_up(rank), count)
+    steady = [turn for pair in zip(forwards[warm_up:], backwards, strict=False) for turn in pair]
     return [*forwards[:warm_up], *steady, *backwards[count - warm_up :]]

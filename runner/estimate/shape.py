@@ -1,135 +1,238 @@
-"""A stack of transformer blocks as plain numbers: a decoder, or a vision tower with the images that it encodes."""
+"""A model's blocks as the estimator takes them: each kind of layer once, with how many there are and where."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import zip_longest
+from typing import Any, Literal, Self
 
-from runner.core.images import image_tokens, window_pairs
-from runner.core.model import Model, Vision
-from runner.core.parameters import count, weights
+import numpy as np
 
-NO_WINDOW = 2.0**40
+from runner.core.architecture import Architecture, Stretch
+from runner.core.block import LAYER_SLOTS, Block, Masks, Weight
+from runner.core.blocks.head import HeadBlock
+from runner.core.blocks.moe import MoeBlock
+from runner.core.blocks.vision import VisionBlock
+from runner.core.images import image_tokens
+from runner.core.model import Model
+from runner.estimate.block import BlockCost, SplitWeights, cost_class
+from runner.estimate.values import Values, stack_records
+
+_IMAGE_SLOTS = ("encoder", "projector")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """Blocks that are recomputed and sent to a stage together. An end of the model is a layer of one block."""
+
+    blocks: tuple[BlockCost[Any], ...]
+    count: Values
+    place: Literal["first", "decoder", "last"]
+    """On the first stage, on the last, or among the layers that the stages share out."""
+    end: bool = False
+    """It is never recomputed or quantised."""
+    on_images: bool = False
+    dropout: Values = 0.0
+    """Whether it is of GPT's kind, which frameworks may train with dropout."""
+    spans: tuple[tuple[Values, Values], ...] = ()
+    """In the decoder, the first layer and the length of each run of such layers."""
+
+    @property
+    def key(self) -> Hashable:
+        return tuple(cost.key for cost in self.blocks)
+
+    @property
+    def hidden(self) -> Values:
+        return self.blocks[0].block.hidden
+
+    @property
+    def backward(self) -> bool:
+        return self.blocks[0].backward
+
+
+@dataclass(frozen=True, eq=False)
 class Shape:
-    """Fields mean what they do in Model. Counts of parameters are those of one layer."""
+    kinds: tuple[Layer, ...]
+    """The kinds of layer. A stage is a count for each."""
+    masks: Masks
+    layers: Values
+    """Of the decoder."""
+    hidden: Values
+    vocab: Values
+    """Logits for each token."""
+    tied_embeddings: Values
+    experts: Values
+    """Routed ones in a layer, which the layout shares out; 0 where there are none."""
+    expert_width: Values
 
-    layers: float = 0
-    hidden: float = 1
-    ffn_hidden: float = 1
-    heads: float = 1
-    kv_heads: float = 1
-    head_dim: float = 1
-    v_head_dim: float = 1
-    vocab: float = 0
-    gated_mlp: float = 0
-    mlp_bias: float = 0
-    quick_gelu: float = 0
-    """Whether the activation is x * sigmoid(1.702 x), for which PyTorch has no kernel."""
-    tied_embeddings: float = 0
-    rms_norm: float = 0
-    norms: float = 2
-    qk_norm: float = 0
-    rotary: float = 0
-    window: float = NO_WINDOW
-    window_share: float = 0
-    """The share of the layers that have the window."""
-    kv_lora_rank: float = 0
-    q_lora_rank: float = 0
-    rope_head_dim: float = 0
-    moe_layers: float = 0
-    experts: float = 1
-    top_k: float = 0
-    expert_ffn_hidden: float = 1
-    shared_expert_ffn_hidden: float = 0
+    def count(self, kind: str) -> Values:
+        """How many blocks of a kind it has."""
+        return sum(layer.count for layer in self.kinds for cost in layer.blocks if cost.block.kind == kind)
 
-    embedding_parameters: float = 0
-    attention_parameters: float = 0
-    mlp_parameters: float = 0
-    shared_expert_parameters: float = 0
-    expert_parameters: float = 0
-    router_parameters: float = 0
-    norm_parameters: float = 0
+    @property
+    def moe_layers(self) -> Values:
+        return self.count(MoeBlock.kind)
+
+    @classmethod
+    def stacked(cls, shapes: Sequence[Self], index: Values) -> Self:
+        """Row i is `shapes[index[i]]`. A model that lacks a kind of layer has none of another model's."""
+        shapes, index = _distinct(shapes, index)
+
+        def column(values: Sequence[float]) -> Values:
+            return values[0] if values.count(values[0]) == len(values) else np.array(values, float)[index]
+
+        def filled(records: Sequence[Any]) -> list[Any]:
+            stand_in = next(filter(None, records))
+            return [record or stand_in for record in records]
+
+        costs = {}
+        for key, each in _aligned([{c.key: c for layer in shape.kinds for c in layer.blocks} for shape in shapes]):
+            alike = filled(each)
+            fields = {name: [getattr(cost, name) for cost in alike] for name in ("block", "weights", "trained")}
+            costs[key] = replace(alike[0], **{name: stack_records(rows, index) for name, rows in fields.items()})
+
+        kinds = []
+        for _, each in _aligned([{layer.key: layer for layer in shape.kinds} for shape in shapes]):
+            alike, spans = (
+                filled(each),
+                zip_longest(*(layer.spans if layer else () for layer in each), fillvalue=(0, 0)),
+            )
+            stacked = replace(
+                alike[0],
+                blocks=tuple(costs[cost.key] for cost in alike[0].blocks),
+                count=column([layer.count if layer else 0.0 for layer in each]),
+                dropout=column([layer.dropout for layer in alike]),
+                spans=tuple((column([span[0] for span in run]), column([span[1] for span in run])) for run in spans),
+            )
+            kinds.append(stacked)
+
+        masks = tuple(
+            (stack_records([pair[0] for pair in filled(each)], index), column([(pair or (0, 0))[1] for pair in each]))
+            for _, each in _aligned([_masks_by_key(shape.masks) for shape in shapes])
+        )
+        numbers = {name for name in vars(shapes[0]) if name not in ("kinds", "masks")}
+        return cls(tuple(kinds), masks, **{name: column([getattr(s, name) for s in shapes]) for name in numbers})
 
 
 @dataclass(frozen=True)
 class Tower:
-    """A vision tower, and its work for one sequence. A model with none has one of no layers."""
+    """What a vision tower has to encode for one sequence."""
 
-    blocks: Shape = field(default_factory=Shape)
-    parameters: float = 0
     positions: float = 0
     pairs: float = 0
     """Pairs of positions that attend to one another, as a mean over the layers."""
-    patch_values: float = 0
     visual_tokens: float = 0
-    projector_inputs: float = 1
-    projector_outputs: float = 0
-    """The projector counts as one matrix with as many weights as all of its own."""
 
 
-def decoder_shape(model: Model) -> Shape:
-    parameters = count(model)
-    moe_layers, dense_layers = max(model.moe_layers, 1), max(model.layers - model.moe_layers, 1)
-    return Shape(
-        **{key: float(getattr(model, key)) for key in _AS_IN_MODEL},
-        rms_norm=float(model.norm == "rms"),
-        rotary=float(model.positions == "rotary"),
-        window=model.window or NO_WINDOW,
-        window_share=model.window_layers / model.layers,
-        experts=model.experts or 1,
-        expert_ffn_hidden=model.expert_ffn_hidden or 1,
-        embedding_parameters=parameters.embedding,
-        attention_parameters=parameters.attention / model.layers,
-        mlp_parameters=parameters.mlp / dense_layers,
-        shared_expert_parameters=parameters.shared_experts / moe_layers,
-        expert_parameters=parameters.experts / moe_layers,
-        router_parameters=parameters.router / moe_layers,
-        norm_parameters=parameters.norms / model.layers,
-    )
+NO_IMAGES = Tower()
 
 
 def tower(model: Model, visual_tokens: int | None, images: int | None) -> Tower:
-    vision = model.vision
-    if vision is None:
-        return NO_TOWER
-    parameters = count(model)
-    sizes = Counter(image_tokens(model, visual_tokens, images)).items()
-    window_share = vision.window_layers / vision.layers
-    whole_pairs = sum(repeats * vision.positions(tokens) ** 2 for tokens, repeats in sizes)
-    windowed_pairs = sum(repeats * window_pairs(vision, tokens) for tokens, repeats in sizes)
-    projector = vision.projector_shapes(model.hidden)
-    return Tower(
-        blocks=_tower_blocks(vision, model.family),
-        parameters=parameters.vision + parameters.projector,
-        positions=sum(repeats * vision.positions(tokens) for tokens, repeats in sizes),
-        pairs=(1 - window_share) * whole_pairs + window_share * windowed_pairs,
-        patch_values=vision.patch_values,
-        visual_tokens=visual_tokens or 0,
-        projector_inputs=projector[0][0],
-        projector_outputs=weights(projector) / projector[0][0],
-    )
+    if model.vision is None or not visual_tokens:
+        return NO_IMAGES
+    sizes, block = image_tokens(model, visual_tokens, images), VisionBlock(hidden=model.hidden, tower=model.vision)
+    positions = sum(repeats * model.vision.positions(tokens) for tokens, repeats in Counter(sizes).items())
+    return Tower(positions, block.pairs(sizes) / model.vision.layers, visual_tokens)
 
 
-def _tower_blocks(vision: Vision, family: str) -> Shape:
+def decoder_shape(model: Model) -> Shape:
+    return _shape(model.architecture)
+
+
+@lru_cache(maxsize=1024)
+def _shape(architecture: Architecture) -> Shape:
+    blocks = [block for block, _ in architecture.blocks]
+    head = next(block for block in blocks if isinstance(block, HeadBlock))
+    moe = next((block for block in blocks if isinstance(block, MoeBlock)), None)
+    decoder = [stretch for stretch in architecture.stretches if stretch.blocks[0].slot in LAYER_SLOTS]
+    layers = sum(stretch.repeats for stretch in decoder)
+    costs = _Costs(head, layers)
+
+    kinds: dict[Hashable, Layer] = {}
+    dropout, start = _dropout([costs.of(block, s.backward) for s in decoder for block in s.blocks]), 0.0
+    for stretch in decoder:
+        layer = Layer(tuple(costs.of(block, stretch.backward) for block in stretch.blocks), 0.0, "decoder")
+        layer = kinds.get(layer.key, layer)
+        spans = (*layer.spans, (start, float(stretch.repeats)))
+        kinds[layer.key] = replace(layer, count=layer.count + stretch.repeats, dropout=dropout, spans=spans)
+        start += stretch.repeats
+    ends = [layer for stretch in architecture.stretches if stretch not in decoder for layer in _ends(stretch, costs)]
     return Shape(
-        layers=vision.layers,
-        hidden=vision.hidden,
-        ffn_hidden=vision.ffn_hidden,
-        heads=vision.heads,
-        kv_heads=vision.heads,
-        head_dim=vision.head_dim,
-        v_head_dim=vision.head_dim,
-        gated_mlp=float(vision.gated_mlp),
-        quick_gelu=float(family == "qwen2_vl"),
-        rms_norm=float(vision.norm == "rms"),
-        rotary=float(vision.image_size is None),  # towers that take any size rotate; those of fixed tiles have a table
+        kinds=(*kinds.values(), *ends),
+        masks=architecture.masks,
+        layers=float(layers),
+        hidden=float(head.hidden),
+        vocab=float(head.vocab),
+        tied_embeddings=float(head.tied),
+        experts=float(moe.experts if moe else 0),
+        expert_width=float(moe.width if moe else 0),
     )
 
 
-NO_TOWER = Tower()
-_AS_IN_MODEL = (
-    *("layers", "hidden", "ffn_hidden", "heads", "kv_heads", "head_dim", "v_head_dim", "vocab", "gated_mlp"),
-    *("tied_embeddings", "norms", "qk_norm", "kv_lora_rank", "q_lora_rank", "rope_head_dim"),
-    *("mlp_bias", "moe_layers", "top_k", "shared_expert_ffn_hidden"),
-)
+class _Costs:
+    """Makes one BlockCost for each distinct block of a model."""
+
+    def __init__(self, head: HeadBlock, layers: int) -> None:
+        self._made: dict[Hashable, BlockCost[Any]] = {}
+        self._alike = Counter[Hashable]()
+        # The last norm is too small to tell the stages apart, and counts as spread over the layers with their own.
+        self._last_norm = [weight for weight in head.weights if weight.split == "whole"]
+        self._head, self._layers = head, layers
+
+    def of(self, block: Block, backward: bool, *, inner: bool = False) -> BlockCost[Any]:
+        if (block, backward, inner) not in self._made:
+            weights = [] if inner else self._weights(block)  # an encoder has those of its layers
+            trainable = _trainable_shares(block.weights)
+            sort = block.kind, backward, inner, tuple(trainable.items())
+            self._alike[sort] += 1
+            split = SplitWeights.of(weights), SplitWeights.of(weight for weight in weights if weight.trainable)
+            cost = cost_class(block.kind)(block, (*sort, self._alike[sort]), backward, *split, trainable)
+            self._made[block, backward, inner] = cost
+        return self._made[block, backward, inner]
+
+    def _weights(self, block: Block) -> list[Weight]:
+        if block is self._head:
+            return [weight for weight in block.weights if weight not in self._last_norm]
+        share: Any = 1 / self._layers
+        return [*block.weights, *(w._replace(copies=share) for w in self._last_norm if block.slot == "residual")]
+
+
+def _ends(stretch: Stretch, costs: _Costs) -> list[Layer]:
+    """An end of the model, and its own layers if it has any."""
+    (block,), repeats = stretch.blocks, float(stretch.repeats)
+    place: Literal["first", "last"] = "last" if block.slot == "head" else "first"
+    end = Layer((costs.of(block, stretch.backward),), repeats, place, end=True, on_images=block.slot in _IMAGE_SLOTS)
+    blocks, layers = block.inner_layers
+    inner = tuple(costs.of(one, stretch.backward, inner=True) for one in blocks)
+    if not inner:
+        return [end]
+    return [end, replace(end, blocks=inner, count=repeats * layers, end=False, dropout=_dropout(inner))]
+
+
+def _dropout(costs: Sequence[BlockCost[Any]]) -> float:
+    return float(all(cost.has_dropout for cost in costs))
+
+
+def _trainable_shares(weights: Sequence[Weight]) -> dict[str, float]:
+    sizes, trained = Counter[str](), Counter[str]()
+    for weight in weights:
+        sizes[weight.name] += weight.copies * weight.size
+        trained[weight.name] += weight.copies * weight.size * weight.trainable
+    return {name: trained[name] / size for name, size in sizes.items() if trained[name] < size}
+
+
+def _distinct(shapes: Sequence[Any], index: Values) -> tuple[list[Any], Values]:
+    positions: dict[Any, int] = {}
+    inverse = np.array([positions.setdefault(shape, len(positions)) for shape in shapes])
+    return list(positions), inverse[index]
+
+
+def _aligned(mappings: Sequence[dict[Hashable, Any]]) -> list[tuple[Hashable, list[Any]]]:
+    """For each key of any of them, each one's value or None."""
+    keys = dict.fromkeys(key for mapping in mappings for key in mapping)
+    return [(key, [mapping.get(key) for mapping in mappings]) for key in keys]
+
+
+def _masks_by_key(masks: Masks) -> dict[Hashable, Any]:
+    return {(mask.kind, position): (mask, share) for position, (mask, share) in enumerate(masks)}

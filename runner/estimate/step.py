@@ -1,12 +1,18 @@
-"""How one training or forward step is cut up over ranks: what its time and its memory both start from."""
+"""How one training or forward step is sharded over ranks: what its time and its memory both start from."""
 
 from dataclasses import dataclass
 
+from runner.core.block import attended_pairs
+from runner.core.workloads import WORKLOADS
+from runner.estimate.block import RankWork
 from runner.estimate.layouts import Layouts
 from runner.estimate.operators import LocalBatch
-from runner.estimate.pipeline import BlockParameters, Stage, StageParameters, parts, stages
+from runner.estimate.pipeline import BlockParameters, Stage, StageParameters, block_parameters, stages
+from runner.estimate.schedules import Schedule
 from runner.estimate.setting import Setting
+from runner.estimate.shape import Layer
 from runner.estimate.values import Values, any_, ceil, log, maximum, minimum, where
+from runner.estimate.zero import ZeroStage, zero_stage
 
 
 @dataclass(frozen=True)
@@ -15,19 +21,37 @@ class ShardedStep:
     layouts: Layouts
     training: bool
     gpus: Values
-    micro_batches: Values
-    shard: LocalBatch
-    tower_shard: LocalBatch
+    schedule: Schedule
+    zero: ZeroStage
+    text: RankWork
+    images: RankWork | None
+    """None where there are none."""
     stages: list[Stage]
-    parts: BlockParameters
-    holdings: list[StageParameters]
+    parameters: BlockParameters
+    trained_parameters: BlockParameters
+    held: list[StageParameters]
     """One for each of `stages`."""
+    trained: list[StageParameters]
+    """The part of each that has gradients and optimizer state."""
     replicas: Values
     """Ranks that hold the same weights, over which ZeRO shards them."""
     expert_replicas: Values
-    expert_load: Values
     full_recompute: Values
     selective_recompute: Values
+
+    @property
+    def shard(self) -> LocalBatch:
+        return self.text.shard
+
+    def work(self, layer: Layer, *, dropout: bool) -> RankWork | None:
+        """None for a layer that has nothing to do."""
+        work = self.images if layer.on_images else self.text
+        drops = dropout * self.setting.framework.dropout * layer.dropout
+        return work._replace(dropout=drops) if work and any_(drops) else work
+
+    def busy(self, layer: Layer) -> Values:
+        """Where only some of many runs have images, which."""
+        return self.setting.tower.positions > 0 if layer.on_images else True
 
     def share_of(self, held: StageParameters) -> Values:
         """The parameters that are a rank's own under ZeRO."""
@@ -35,35 +59,53 @@ class ShardedStep:
 
 
 def shard_step(setting: Setting, layouts: Layouts) -> ShardedStep:
-    shape, tp, training = setting.shape, layouts.tp, setting.workload == "train"
+    shape, tower, tp, training = setting.shape, setting.tower, layouts.tp, WORKLOADS[setting.workload].has("backward")
     replicas = layouts.dp * layouts.cp * layouts.sp
-    expert_tp = expert_load = 1.0
-    if any_(shape.moe_layers):
-        splits = where(layouts.ep == 1, 1.0, shape.expert_ffn_hidden >= setting.framework.splits_experts_from)
+    expert_tp = 1.0
+    if any_(shape.experts):
+        splits = where(layouts.ep == 1, 1.0, shape.expert_width >= setting.framework.splits_experts_from)
         expert_tp = where(splits, minimum(tp, tp * replicas / layouts.ep), 1.0)
-        expert_load = busiest_load(setting, layouts.ep)
 
-    def shard(length: Values) -> LocalBatch:
+    def work(length: Values, pairs: Values, square: Values, **more: Values) -> RankWork:
         tokens = layouts.micro_batch * ceil(length / (layouts.cp * layouts.sp))
         residual_tokens = tokens / where(layouts.sequence_parallel, tp, 1.0)
-        return LocalBatch(layouts.micro_batch, tokens, residual_tokens, tp, layouts.sp, layouts.ep, expert_tp)
+        shard = LocalBatch(layouts.micro_batch, tokens, residual_tokens, tp, layouts.sp, layouts.ep, expert_tp)
+        return RankWork(
+            shard, setting.device, setting.framework, length, pairs, square, shape.vocab, layouts.cp, **more
+        )
 
-    decoder_shard = shard(layouts.seq_len)
-    pieces, split = parts(shape, setting.tower, tp, layouts.ep * expert_tp), stages(shape, layouts.pp)
+    seq_len, images = layouts.seq_len, None
+    if any_(tower.positions):
+        positions = maximum(tower.positions, 1.0)
+        images = work(positions, tower.pairs, maximum(tower.pairs, 1.0), visual_share=tower.visual_tokens / positions)
+
+    split = stages(shape, layouts.pp)
+    parameters = trained_parameters = block_parameters(shape, tp, layouts.ep * expert_tp)
+    held = trained = [parameters.held_by(stage) for stage in split]
+    if any(cost.trainable for layer in shape.kinds for cost in layer.blocks):
+        trained_parameters = block_parameters(shape, tp, layouts.ep * expert_tp, trained=True)
+        trained = [trained_parameters.held_by(stage) for stage in split]
     return ShardedStep(
         setting=setting,
         layouts=layouts,
         training=training,
         gpus=replicas * tp * layouts.pp,
-        micro_batches=ceil(layouts.global_batch / (layouts.dp * layouts.micro_batch)),
-        shard=decoder_shard,
-        tower_shard=shard(maximum(setting.tower.positions, 1.0)) if any_(setting.tower.positions) else decoder_shard,
+        schedule=Schedule(layouts.pp, layouts.vpp, ceil(layouts.global_batch / (layouts.dp * layouts.micro_batch))),
+        zero=zero_stage(layouts.zero, setting.framework.fsdp),
+        text=work(
+            seq_len,
+            attended_pairs(shape.masks, seq_len),
+            seq_len * seq_len,
+            expert_load=busiest_load(setting, layouts.ep),
+        ),
+        images=images,
         stages=split,
-        parts=pieces,
-        holdings=[pieces.held_by(stage) for stage in split],
+        parameters=parameters,
+        trained_parameters=trained_parameters,
+        held=held,
+        trained=trained,
         replicas=replicas,
         expert_replicas=maximum(replicas * tp / (layouts.ep * expert_tp), 1.0),
-        expert_load=expert_load,
         full_recompute=1.0 * (layouts.recompute == "full") if training else 0.0,
         selective_recompute=1.0 * (layouts.recompute == "selective") if training else 0.0,
     )
@@ -71,7 +113,9 @@ def shard_step(setting: Setting, layouts: Layouts) -> ShardedStep:
 
 def busiest_load(setting: Setting, ep: Values) -> Values:
     """Tokens on the busiest expert-parallel rank, over the mean."""
-    rank_spread = setting.constants.expert_imbalance * (ep / setting.shape.experts) ** 0.5
+    if not any_(setting.shape.experts):
+        return 1.0
+    rank_spread = setting.constants.expert_imbalance * (ep / maximum(setting.shape.experts, 1.0)) ** 0.5
     return 1 + rank_spread * worst_of(ep)
 
 

@@ -7,6 +7,7 @@ A flag is 0 or 1, so that flags multiply and subtract alike in both forms.
 import math
 from collections.abc import Sequence
 from dataclasses import is_dataclass
+from types import FunctionType, MethodType
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
@@ -48,6 +49,29 @@ def any_(condition: Values) -> bool:
     return bool(condition.any() if type(condition) is ndarray else condition)
 
 
+def dot(counts: Sequence[Values], values: Sequence[Values]) -> Values:
+    """The sum of the products, with no array spent on a term that is zero for all layouts."""
+    total = None
+    for count, value in zip(counts, values, strict=True):
+        if (type(count) is ndarray or count) and (type(value) is ndarray or value):
+            total = count * value if total is None else total + count * value
+    return 0.0 if total is None else total
+
+
+def added(records: Sequence[T]) -> T:
+    """Named tuples of one class, summed field by field."""
+    if len(records) == 1:
+        return records[0]
+    sums = []
+    for field in zip(*records, strict=True):  # type: ignore[call-overload]
+        total = 0.0
+        for value in field:
+            if type(value) is ndarray or value:
+                total = total + value if type(total) is ndarray or total else value
+        sums.append(total)
+    return type(records[0])(*sums)
+
+
 def ceil(value: Values) -> Values:
     return np.ceil(value) if type(value) is ndarray else float(math.ceil(value))
 
@@ -64,9 +88,13 @@ def exp(value: Values) -> Values:
     return np.exp(value) if type(value) is ndarray else math.exp(value)
 
 
-def stack_records(records: Sequence[T]) -> T:
-    """Stands for many records at once: each attribute is an array over them, or the value that they all share."""
-    return cast(T, _Columns(records, np.arange(len(records))))
+def stack_records(records: Sequence[T], index: Values = None) -> T:
+    """Stands for many records at once: each attribute is an array over them, or the value that they all share.
+
+    Methods run on those arrays. A class whose records differ in structure joins them in its own `stacked`.
+    With an `index`, row i is `records[index[i]]`.
+    """
+    return cast(T, _Columns(records, np.arange(len(records)) if index is None else index))
 
 
 class _Columns:
@@ -76,9 +104,13 @@ class _Columns:
         self._records, self._index = [records[position] for position in first], inverse[index]
 
     def __getattr__(self, name: str) -> Any:
+        if type(method := getattr(type(self._records[0]), name, None)) is FunctionType:
+            return MethodType(method, self)
         values = [getattr(record, name) for record in self._records]
         if values.count(values[0]) == len(values):
             column = values[0]
+        elif hasattr(values[0], "stacked"):
+            column = values[0].stacked(values, self._index)
         elif is_dataclass(values[0]):
             column = _Columns(values, self._index)
         else:

@@ -9,9 +9,9 @@ from runner.estimate.device import Device
 from runner.estimate.frameworks import Framework
 from runner.estimate.kernels import Kernels
 from runner.estimate.measured.ratios import Ratios, Sample, rank_weights
-from runner.estimate.measured.shapes import ADAM, ADAM_BYTES, KINDS, STREAM, Variants, can_time, features, product_of
+from runner.estimate.measured.shapes import ADAM, ADAM_BYTES, KINDS, STREAM, Variants, can_time, features, operator_of
 from runner.estimate.measured.store import Profile
-from runner.estimate.operators import Linear, Operator, Pointwise, Product
+from runner.estimate.operators import GemmOperator, Linear, Operator, Pointwise
 from runner.estimate.values import Values, maximum, where
 
 STEP_LAYERS = 2
@@ -19,7 +19,7 @@ STEP_LAYERS = 2
 Tables = Mapping[tuple[str, str | None, str], Ratios]
 """By kind, variant and pass."""
 
-_PIECE_OF = {"embedding": "embedding", "head": "head", "loss": "head"}
+_END_OF = {"embedding": "embedding", "head": "head", "loss": "head"}
 
 
 class Host(NamedTuple):
@@ -34,13 +34,13 @@ class Host(NamedTuple):
 
 
 class Traffic(NamedTuple):
-    """What an engine spends besides its products, over what the model's count of bytes would take."""
+    """What an engine spends besides its GEMMs, over what the model's count of bytes would take."""
 
     block: Values = 1.0
     embedding: Values = 1.0
     head: Values = 1.0
     optimizer: Values = 1.0
-    products: Values = 1.0
+    gemms: Values = 1.0
     """Under 1 where its whole block is quicker than the operators were by themselves."""
 
 
@@ -70,12 +70,12 @@ def operator_tables(profile: Profile, variants: Variants, device: Device, framew
         for name, seconds in timing.seconds.items():
             if kind in (STREAM, ADAM):
                 size = shape["bytes" if kind == STREAM else "parameters"]
-                where, analytic_s = (size,), analytic.stream(size * (ADAM_BYTES if kind == ADAM else 1), 1.0)
+                place, analytic_s = (size,), analytic.stream(size * (ADAM_BYTES if kind == ADAM else 1), 1.0)
             else:
-                op = product_of(kind, shape, quantised=timing.variant == variants.blocks)
-                where, analytic_s = features(op), analytic.product(op, backward=name == "backward")
-            samples.setdefault((kind, timing.variant, name), []).append(Sample(where, seconds / analytic_s, ranks))
-    return {key: Ratios(own) for key, own in samples.items()}
+                op = operator_of(kind, shape, quantised=timing.variant == variants.blocks)
+                place, analytic_s = features(op), analytic.gemms(op, backward=name == "backward")
+            samples.setdefault((kind, timing.variant, name), []).append(Sample(place, seconds / analytic_s, ranks))
+    return {key: Ratios(timed) for key, timed in samples.items()}
 
 
 class ProfiledKernels(Kernels):
@@ -89,7 +89,7 @@ class ProfiledKernels(Kernels):
         self._ranks = where(device.cpu, gpus, 1.0)
         weights = rank_weights(list(measured.traffic), self._ranks)
         by_part = zip(*measured.traffic.values(), strict=True)
-        self._traffic = Traffic(*(sum(w * one for w, one in zip(weights, part, strict=True)) for part in by_part))
+        self._traffic = Traffic(*(sum(w * factor for w, factor in zip(weights, part, strict=True)) for part in by_part))
         # Python's share of a rank needs one core, and waits only where ranks outnumber them.
         self._host_scale = (1 + measured.nudge) * maximum(self._ranks / device.compute_units, 1.0)
         if measured.host:
@@ -102,15 +102,15 @@ class ProfiledKernels(Kernels):
     def backward(self, operator: Operator) -> Values:
         return super().backward(operator) * (self._engine_factor(operator) if isinstance(operator, Pointwise) else 1.0)
 
-    def product(self, op: Product, *, backward: bool) -> Values:
-        variant = self._measured.variants.of_product(op)
+    def gemms(self, op: GemmOperator, *, backward: bool) -> Values:
+        variant = self._measured.variants.of_operator(op)
         table = self._measured.tables.get((KINDS[type(op)], variant, "backward" if backward else "forward"))
-        analytic_s = super().product(op, backward=backward)
+        analytic_s = super().gemms(op, backward=backward)
         if table is None or variant is None:
             return analytic_s
-        measured_s = self._shape.product(op, backward=backward) * self._ratio(table, features(op))
+        measured_s = self._shape.gemms(op, backward=backward) * self._ratio(table, features(op))
         return where(
-            can_time(op, variant), measured_s * (1.0 if op.name in _PIECE_OF else self._traffic.products), analytic_s
+            can_time(op, variant), measured_s * (1.0 if op.name in _END_OF else self._traffic.gemms), analytic_s
         )
 
     def stream(self, moved_bytes: Values, kernels: Values = 0.0) -> Values:
@@ -133,12 +133,12 @@ class ProfiledKernels(Kernels):
         """A CPU is its own host, and does one thing after the other."""
         return where(self.device.cpu, device_s + host_s, super().pace(device_s, host_s))
 
-    def _ratio(self, table: Ratios, where: tuple[Values, ...] | list[Values]) -> Values:
-        ratio, near = table.at(where, self._ranks)
+    def _ratio(self, table: Ratios, place: tuple[Values, ...] | list[Values]) -> Values:
+        ratio, near = table.at(place, self._ranks)
         return ratio * (1 + self._measured.nudge * near)
 
-    def _beside_products(self, op: Linear, *, backward: bool) -> Values:
-        return super()._beside_products(op, backward=backward) * self._engine_factor(op)
+    def _beside_gemms(self, op: Linear, *, backward: bool) -> Values:
+        return super()._beside_gemms(op, backward=backward) * self._engine_factor(op)
 
     def _engine_factor(self, operator: Operator) -> Values:
-        return getattr(self._traffic, _PIECE_OF.get(operator.name, "block"))
+        return getattr(self._traffic, _END_OF.get(operator.name, "block"))

@@ -1,7 +1,7 @@
 """What an engine's own layers cost beyond their operators, from runs of a few of them.
 
 Layers of next to no width show the host's time. In those of the model's width, what is then left over after the
-products is the engine's pointwise work. On a GPU one rank runs alone. On a CPU all the ranks run, and so also show what
+GEMMs is the engine's pointwise work. On a GPU one rank runs alone. On a CPU all the ranks run, and so also show what
 they cost one another.
 """
 
@@ -23,7 +23,7 @@ from runner.estimate.setting import Setting, software
 from runner.estimate.shape import Shape
 from runner.estimate.step import shard_step
 from runner.estimate.step_time import StepTime
-from runner.estimate.values import Values
+from runner.estimate.values import Values, dot
 
 LAYERS = "layers"
 NARROW_HIDDEN = 32
@@ -52,15 +52,15 @@ class _Modelled(NamedTuple):
     measured_s: float
     dispatches: float
     fixed_s: float
-    """What no factor applies to, such as collectives and the head's product."""
+    """What no factor applies to, such as collectives and the head's GEMM."""
     pointwise_s: float
-    products_s: float
+    gemms_s: float
     calls: float
     """Of collectives."""
 
     @property
     def device_s(self) -> float:
-        return self.fixed_s + self.products_s + self.pointwise_s
+        return self.fixed_s + self.gemms_s + self.pointwise_s
 
 
 Pieces = Mapping[str, _Modelled]
@@ -70,9 +70,10 @@ def layers_variant(framework: str, precision: str, workload: str) -> str:
     return f"{_ENGINES.get(framework, framework)} {precision} {workload}"
 
 
-def block_kind(shape: Shape) -> tuple[float, ...]:
-    """Blocks of one kind run the same code."""
-    return shape.gated_mlp, shape.rms_norm, 1.0 * (shape.moe_layers > 0)
+def block_kind(shape: Shape) -> tuple[Any, ...]:
+    """Layers of one kind run the same code. It is that of the model's last layer, which is the one that is timed."""
+    last = max((layer for layer in shape.kinds if layer.place == "decoder"), key=lambda layer: layer.spans[-1])
+    return tuple(cost.code_path for cost in last.blocks)
 
 
 def layers_timing(spec: RunSpec, versions: Mapping[str, str]) -> Timing:
@@ -86,7 +87,7 @@ def layers_timing(spec: RunSpec, versions: Mapping[str, str]) -> Timing:
 
 
 def with_layers(
-    measured: Measured, links: MeasuredLinks, timings: Sequence[Timing], kind: tuple[float, ...], hardware: Hardware
+    measured: Measured, links: MeasuredLinks, timings: Sequence[Timing], kind: tuple[Any, ...], hardware: Hardware
 ) -> tuple[Measured, MeasuredLinks]:
     """Layers of the same kind count where there are any, and otherwise all of the engine's newest version."""
     on_cpu = hardware.vendor == "cpu"
@@ -123,19 +124,22 @@ def _spec(run: Mapping[str, Any], hardware: Hardware) -> RunSpec:
 def _pieces(measured: Measured, links: MeasuredLinks | None, setting: Setting, spec: RunSpec, timing: Timing) -> Pieces:
     """`links` is None where the run's collectives were faked."""
 
-    def modelled(factor: float = 0.0, products: float = 0.0, call_s: float = 0.0) -> list[tuple[float, float]]:
+    def modelled(factor: float = 0.0, gemms: float = 0.0, call_s: float = 0.0) -> list[tuple[float, float]]:
         """Each piece's seconds on the device, and its count of the host's units."""
-        traffic = Traffic(factor, factor, factor, factor, products)
+        traffic = Traffic(factor, factor, factor, factor, gemms)
         kernels = replace(measured, host=Host(1.0, 1.0, 1.0), traffic={1: traffic})
         network = replace(links, call_s=call_s) if links else Silent
         times = StepTime(shard_step(replace(setting, kernels=kernels, network=network), Layouts.of(spec).as_floats()))
-        dense, mixed, front, head = times.timer.pieces()
-        pieces = [(piece.device_s, piece.dispatch) for piece in (mixed if spec.arch.experts else dense, front, head)]
-        once_s = times.timer.kernels.update(times.held.total) + times.dp_once_s
+        kinds, layers = times.timer.by_kind(), setting.shape.kinds
+        pieces = []
+        for place, among in (("decoder", setting.shape.layers), ("first", 1.0), ("last", 1.0)):
+            counts = [layer.count / among * (layer.place == place) for layer in layers]
+            pieces.append((dot(counts, [kind.device_s for kind in kinds]), dot(counts, [k.dispatch for k in kinds])))
+        once_s = times.timer.kernels.update(times.trained.total) + times.dp_once_s
         return [*pieces, (once_s, spec.arch.layers + STEP_LAYERS)]
 
     # The model is linear in each of the three, so a unit of one shows its part.
-    columns = zip(PIECES, modelled(), modelled(factor=1.0), modelled(products=1.0), modelled(call_s=1.0), strict=True)
+    columns = zip(PIECES, modelled(), modelled(factor=1.0), modelled(gemms=1.0), modelled(call_s=1.0), strict=True)
     return {
         name: _Modelled(
             timing.seconds[name], dispatches, fixed_s, *(max(seconds - fixed_s, 0.0) for seconds, _ in grown)
@@ -146,7 +150,7 @@ def _pieces(measured: Measured, links: MeasuredLinks | None, setting: Setting, s
 
 
 def _call_s(block: _Modelled, host: Host, traffic: Traffic) -> float:
-    compute_s: float = traffic.products * block.products_s + traffic.block * block.pointwise_s
+    compute_s: float = traffic.gemms * block.gemms_s + traffic.block * block.pointwise_s
     return (block.measured_s - block.fixed_s - compute_s - host.dispatch_s * block.dispatches) / block.calls
 
 
@@ -170,10 +174,10 @@ def _traffic(runs: Sequence[Pieces], host: Host, *, on_cpu: bool) -> Traffic:
             excess_s = math.pow(piece.measured_s**8 - host_s**8, 1 / 8) - piece.device_s  # undoes Kernels.pace
         else:
             continue
-        # Time to spare comes off the products, since the pointwise work is too small a part to have saved it.
-        saved = excess_s < 0 < piece.products_s
+        # Time to spare comes off the GEMMs, since the pointwise work is too small a part to have saved it.
+        saved = excess_s < 0 < piece.gemms_s
         factors[name].append(1.0 if saved else 1 + excess_s / piece.pointwise_s)
-        if piece.products_s:
-            factors["products"].append(1 + excess_s / piece.products_s if saved else 1.0)
+        if piece.gemms_s:
+            factors["gemms"].append(1 + excess_s / piece.gemms_s if saved else 1.0)
     least, most = FACTOR_RANGE
     return Traffic(*(min(max(statistics.median(found or [1.0]), least), most) for found in factors.values()))

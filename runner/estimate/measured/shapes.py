@@ -6,7 +6,7 @@ from typing import NamedTuple
 from runner.core.hardware import Hardware
 from runner.estimate.device import Device
 from runner.estimate.frameworks import Framework
-from runner.estimate.operators import Attention, CachedAttention, Linear, Product
+from runner.estimate.operators import Attention, CachedAttention, GemmOperator, Linear
 from runner.estimate.values import Values
 
 KINDS: dict[type, str] = {Linear: "linear", Attention: "attention", CachedAttention: "decode"}
@@ -39,20 +39,20 @@ class Variants(NamedTuple):
             values, precision if timeable else None, attention if fused else None, values if plain_cache else None
         )
 
-    def of_product(self, op: Product) -> str | None:
+    def of_operator(self, op: GemmOperator) -> str | None:
         if isinstance(op, Linear):
             return self.blocks if op.quantised else self.values
         return self.attention if isinstance(op, Attention) else self.decode
 
 
-def can_time(op: Product, variant: str) -> Values:
-    """torch has no kernel for grouped 8-bit products, nor for a latent cache."""
+def can_time(op: GemmOperator, variant: str) -> Values:
+    """torch has no kernel for grouped 8-bit GEMMs, nor for a latent cache."""
     if isinstance(op, Linear):
         return 1.0 if variant != "fp8" else 1.0 * (op.groups == 1)
     return 1.0 * (op.kv_heads >= 1)
 
 
-def features(op: Product) -> tuple[Values, ...]:
+def features(op: GemmOperator) -> tuple[Values, ...]:
     """The dimensions by which two operators of a kind are near or far."""
     if isinstance(op, Linear):
         return op.rows, op.inputs, op.outputs, op.groups
@@ -62,7 +62,7 @@ def features(op: Product) -> tuple[Values, ...]:
     return op.sequences * op.heads * op.queries, op.pairs / op.queries, op.qk_dim + op.v_dim, 1.0 + causal
 
 
-def shape_of(op: Product) -> dict[str, int]:
+def shape_of(op: GemmOperator) -> dict[str, int]:
     """Of one operator of plain numbers. Attention within images or windows is timed as a batch of those."""
     if isinstance(op, Linear):
         shape = {"rows": op.rows, "inputs": op.inputs, "outputs": op.outputs, "groups": op.groups}
@@ -79,7 +79,7 @@ def shape_of(op: Product) -> dict[str, int]:
     return {name: max(round(size), 1) for name, size in shape.items()}
 
 
-def product_of(kind: str, shape: Mapping[str, int], *, quantised: bool) -> Product:
+def operator_of(kind: str, shape: Mapping[str, int], *, quantised: bool) -> GemmOperator:
     if kind == KINDS[Linear]:
         return Linear(kind, shape["rows"], shape["inputs"], shape["outputs"], shape["groups"], quantised)
     sequences, heads = shape["sequences"], (shape["heads"], shape["kv_heads"])

@@ -124,7 +124,7 @@ def resident_gib(mesh: Mesh, homes: Sequence[Placed]) -> float:
 
 def expert_ranks(work: Work, layouts: Layouts) -> Values:
     """Over how many ranks the experts of a layer are cut."""
-    if not work.setting.shape.moe_layers:
+    if not work.setting.shape.experts:
         return 1
     if work.call.does == "generate":
         return maximum(layouts.ep, layouts.tp)

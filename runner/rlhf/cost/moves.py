@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from runner.estimate.pipeline import parts
+from runner.estimate.pipeline import block_parameters, stages
 from runner.estimate.setting import Setting
 
 MOST_ZERO_PIECES = 32
@@ -34,7 +34,7 @@ class Shards(NamedTuple):
     zero3: bool = False
 
 
-class Traffic(NamedTuple):
+class Transfer(NamedTuple):
     """In parameters."""
 
     received: float = 0.0
@@ -56,24 +56,23 @@ def move_s(setting: Setting, source: tuple[Mesh, Shards], target: tuple[Mesh, Sh
     return float(max(inside_s, network.send(network.group(2.0, device.domain), remote_bytes) if remote_bytes else 0.0))
 
 
-def traffic(setting: Setting, source: tuple[Mesh, Shards], target: tuple[Mesh, Shards]) -> Traffic:
+def traffic(setting: Setting, source: tuple[Mesh, Shards], target: tuple[Mesh, Shards]) -> Transfer:
     if source == target:
-        return Traffic()
-    shape, whole = setting.shape, parts(setting.shape, setting.tower, 1.0, 1.0)
-    dense = (shape.layers - shape.moe_layers) * whole.dense_layer + shape.moe_layers * whole.moe_layer
-    dense += whole.front + (1 - whole.tied_embeddings) * whole.head
-    kinds = [(dense, False)] + [(shape.moe_layers * whole.experts, True)] * bool(shape.moe_layers)
+        return Transfer()
+    (model,) = stages(setting.shape, 1.0)
+    whole = block_parameters(setting.shape, 1.0, 1.0).held_by(model)
+    kinds = [(whole.blocks + whole.ends, False)] + [(whole.experts, True)] * bool(whole.experts)
     each = [
         [parameters * shares for shares in _lacking(source, target, int(setting.device.domain), experts=experts)]
         for parameters, experts in kinds
     ]
-    return Traffic(*(float(np.max(sum(figures))) for figures in zip(*each, strict=True)))
+    return Transfer(*(float(np.max(sum(figures))) for figures in zip(*each, strict=True)))
 
 
 def _lacking(
     source: tuple[Mesh, Shards], target: tuple[Mesh, Shards], domain: int, *, experts: bool
 ) -> tuple[Any, ...]:
-    """As in Traffic, in shares of the weights: for each receiving rank, for each of their domains, and in all."""
+    """As in Transfer, in shares of the weights: for each receiving rank, for each of their domains, and in all."""
     (giver, _), (taker, _) = source, target
     cuts = [_cuts(*side, experts=experts) for side in (source, target)]
     # Cells so fine that a rank of either layout holds each wholly or not at all.

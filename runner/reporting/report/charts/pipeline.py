@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from runner.estimate.schedules import Pass, schedule
+from runner.estimate.schedules import Schedule, ScheduledPass, schedule
 from runner.reporting.report.charts import marks
 from runner.reporting.report.charts.marks import Spec
 from runner.reporting.report.document import Chart
@@ -28,11 +28,11 @@ def pipeline(ranked: Sequence[Entry]) -> Chart | None:
         return None
     backward_length = 0 if spec["workload"] == "forward" else 3 if spec.get("recompute") == "full" else 2
     passes = schedule(pp, vpp, drawn, backward_length)
-    groups: dict[tuple[bool, int], list[Pass]] = {}
+    groups: dict[tuple[bool, int], list[ScheduledPass]] = {}
     for one in passes:
         groups.setdefault((one.backward, one.chunk % 2), []).append(one)
     data = [_blocks(groups[key], vpp, drawn) for key in sorted(groups)]
-    idle = (pp - 1) / (vpp * in_step + pp - 1)
+    idle = Schedule(pp, vpp, in_step).idle_share
     caption = f"For {entry.name}. A diagram, not a trace: stages are equal and sends are free. "
     caption += f"White is the bubble, {idle:.1%} of a step of {in_step:,} micro-batch{'es' * (in_step > 1)}."
     caption += f" Only {drawn} are drawn, so it looks larger here." * (drawn < in_step)
@@ -43,7 +43,7 @@ def pipeline(ranked: Sequence[Entry]) -> Chart | None:
     return Chart("Pipeline schedule", caption, [], marks.plot(data, x, y, height, barmode="overlay"), wide=True)
 
 
-def _blocks(passes: Sequence[Pass], vpp: int, micro_batches: int) -> Spec:
+def _blocks(passes: Sequence[ScheduledPass], vpp: int, micro_batches: int) -> Spec:
     first, roomy = passes[0], vpp * micro_batches <= 24
     name = "backward" if first.backward else "forward"
     edge = {"color": "#ffffff", "width": 1 if roomy else 0.5 if vpp * micro_batches <= LEGIBLE_PASSES / 2 else 0}

@@ -1,0 +1,186 @@
+"""What the estimator asks of a kind of block. Each answers in the module of its name, in `runner.estimate.blocks`.
+
+All is for one rank and one micro-batch. Any number may be an array over layouts, the block's own fields included.
+"""
+
+import functools
+import math
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+
+from runner.core.block import Block, Weight, declared_in
+from runner.estimate.collectives import Network
+from runner.estimate.device import Device
+from runner.estimate.frameworks import Framework
+from runner.estimate.kernels import Kernels, Pass
+from runner.estimate.operators import Linear, LocalBatch, Operator
+from runner.estimate.values import Values, any_, minimum, where
+
+B = TypeVar("B", bound=Block)
+
+
+class RankWork(NamedTuple):
+    """What a block is given to do."""
+
+    shard: LocalBatch
+    device: Device
+    framework: Framework
+    length: Values
+    """Of a whole sequence, over all ranks."""
+    pairs: Values
+    """Of query and key that the masks let through, in a whole sequence."""
+    square: Values
+    """The pairs that unfused attention computes: masked ones too."""
+    vocab: Values
+    """Logits for each token."""
+    cp: Values = 1.0
+    dropout: Values = 0.0
+    expert_load: Values = 1.0
+    """Tokens on the busiest expert-parallel rank, over the mean."""
+    visual_share: Values = 0.0
+    """In a vision tower, the visual tokens that each position gives."""
+    serving: bool = False
+    """An inference engine runs it, for prefill or for decoding."""
+    cached_keys: Values = None
+    """In a step of decoding, the tokens that each new one attends to."""
+
+    @property
+    def gemm_input_bytes(self) -> Values:
+        """A GEMM in fp8 keeps its input in fp8."""
+        return where(self.device.quantises_inputs * (1 - self.framework.fsdp), 1.0, self.device.value_bytes)
+
+
+class Tensors(NamedTuple):
+    """Bytes that a block keeps for its backward pass, by what recompute does with them."""
+
+    kept_bytes: Values = 0.0
+    """Those that only full recompute drops."""
+    cheap_bytes: Values = 0.0
+    """Those that a pointwise operator can make again."""
+    scores_bytes: Values = 0.0
+    """Those of unfused attention."""
+    alternate_bytes: Values = 0.0
+    """Of all three, what is left where only every second GEMM's result is kept."""
+    forward_bytes: Values = 0.0
+    """Alive at once where there is no backward pass."""
+
+
+class Exposed(NamedTuple):
+    """Seconds that a block waits for its own collectives, under the name of their degree."""
+
+    tp: Values = 0.0
+    sp: Values = 0.0
+    cp: Values = 0.0
+    ep: Values = 0.0
+    dispatches: Values = 0.0
+    """Operators that they add for the host, in one pass."""
+
+
+class Passes(NamedTuple):
+    """How often a micro-batch goes through a block, and what times it."""
+
+    network: Network
+    kernels: Kernels
+    forward: Values = 1.0
+    """Twice with full recompute."""
+    backward: bool = False
+
+    @property
+    def total(self) -> Values:
+        return self.forward + self.backward
+
+
+@dataclass(frozen=True)
+class SplitWeights:
+    """Counts of parameters, by how ranks share them out."""
+
+    whole: Values
+    tp: Values
+    limited: Values
+    """Split over the tensor-parallel group, but into no more than `tp_limit` pieces."""
+    tp_limit: Values
+    experts: Values
+
+    @classmethod
+    def of(cls, weights: Iterable[Weight]) -> Self:
+        counts, tp_limit = dict.fromkeys(("whole", "tp", "limited", "experts"), 0.0), math.inf
+        for weight in weights:
+            counts["limited" if weight.tp_limit < math.inf else weight.split] += weight.copies * weight.size
+            tp_limit = min(tp_limit, weight.tp_limit)
+        return cls(**counts, tp_limit=tp_limit)
+
+    def on_rank(self, tp: Values) -> Values:
+        """All but the routed experts."""
+        held = self.whole + self.tp / tp if any_(self.tp) else self.whole
+        return held + self.limited / minimum(tp, self.tp_limit) if any_(self.limited) else held
+
+
+@dataclass(frozen=True, eq=False)
+class BlockCost(Generic[B]):
+    ends_in_gemm: ClassVar[bool] = False
+    """Its last operator is a GEMM whose output no gradient needs, so recompute may stop before it."""
+
+    block: B
+    key: Hashable
+    """It tells a model's blocks apart, and is the same for those of different models that can share an array."""
+    backward: bool
+    """Whether a backward pass gets this far."""
+    weights: SplitWeights
+    trained: SplitWeights
+    trainable: Mapping[str, float]
+    """For each operator that has frozen weights, the share that trains."""
+
+    def operators(self, work: RankWork) -> list[Operator]:
+        """Those of the forward pass. A Linear has the name of the weight that it reads."""
+        raise NotImplementedError
+
+    def saved(self, work: RankWork) -> Tensors:
+        """Besides the block's input, which the residual block counts."""
+        raise NotImplementedError
+
+    def widest_bytes(self, work: RankWork, saved: Tensors) -> Values:
+        """Of its widest tensor, whose gradient is alive for a while."""
+        return 0.0
+
+    def all_reduces(self, work: RankWork) -> Values:
+        """Of its output over the tensor-parallel group: one for each pair of column- and row-parallel GEMMs."""
+        return 1.0
+
+    def collectives(self, work: RankWork, passes: Passes, times: Pass) -> Exposed:
+        """Any others. `times` are those of its own operators."""
+        return Exposed()
+
+    def prefill_values(self, work: RankWork) -> Values:
+        """Alive at once for each token of a prompt."""
+        return 0.0
+
+    def held(self, weights: SplitWeights, tp: Values, vocab: Values) -> Values:
+        """How many of these parameters a rank has, but for routed experts."""
+        return weights.on_rank(tp)
+
+    @property
+    def has_dropout(self) -> bool:
+        """False where it marks a model as newer than GPT's kind, which alone trains with dropout."""
+        return True
+
+    @property
+    def code_path(self) -> Hashable:
+        """An engine runs the same code for blocks that agree in this, so a profile of one holds for the others."""
+        return self.block.kind
+
+    def listed(self, work: RankWork) -> list[Operator]:
+        """The operators, with the frozen ones marked."""
+        operators = self.operators(work)
+        if not self.trainable:
+            return operators
+        return [
+            op._replace(trainable=self.trainable.get(op.name, 1.0)) if isinstance(op, Linear) else op
+            for op in operators
+        ]
+
+
+@functools.cache
+def cost_class(kind: str) -> type[BlockCost[Any]]:
+    subclass: type[BlockCost[Any]] = declared_in(f"runner.estimate.blocks.{kind}", BlockCost)
+    return subclass

@@ -1,0 +1,28 @@
+"""The projection to logits, split over the vocabulary, and the loss or the sampler that reads them."""
+
+from runner.core.blocks.head import HeadBlock
+from runner.estimate.block import BlockCost, RankWork, SplitWeights, Tensors
+from runner.estimate.operators import Linear, Operator, Pointwise
+from runner.estimate.values import Values, ceil
+
+SAMPLER_BYTES = 24.0
+"""Moved for each logit: widening, the temperature, the softmax and the draw."""
+
+
+class HeadCost(BlockCost[HeadBlock]):
+    def operators(self, work: RankWork) -> list[Operator]:
+        """A server needs the logits of each sequence's last token only."""
+        rows, vocab = work.shard.sequences if work.serving else work.shard.tokens, ceil(work.vocab / work.shard.tp)
+        moved_bytes = rows * vocab * (SAMPLER_BYTES if work.serving else work.framework.loss_traffic_bytes / 2)
+        return [
+            Linear("head", rows, self.block.hidden, vocab, quantised=False),
+            Pointwise("loss", moved_bytes, moved_bytes, 8.0),
+        ]
+
+    def saved(self, work: RankWork) -> Tensors:
+        """The logits are freed before the next micro-batch, so the step's memory counts them apart."""
+        return Tensors()
+
+    def held(self, weights: SplitWeights, tp: Values, vocab: Values) -> Values:
+        """A reward model has one output in place of the vocabulary."""
+        return weights.on_rank(tp) * (vocab / self.block.vocab)

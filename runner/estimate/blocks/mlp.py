@@ -1,0 +1,67 @@
+"""An MLP, split by columns and then by rows (Shoeybi et al. 2019, section 3)."""
+
+from collections.abc import Hashable
+from typing import TypeVar
+
+from runner.core.blocks.mlp import MlpBlock
+from runner.estimate.block import BlockCost, RankWork, Tensors
+from runner.estimate.operators import Linear, Operator, Pointwise
+from runner.estimate.values import Values, maximum, where
+
+M = TypeVar("M", bound=MlpBlock)
+
+
+class MlpCost(BlockCost[M]):
+    ends_in_gemm = True
+
+    def operators(self, work: RankWork) -> list[Operator]:
+        return self.mlp("mlp", work, work.shard.tokens, self.block.width / work.shard.tp)
+
+    def mlp(self, name: str, work: RankWork, rows: Values, width: Values, groups: Values = 1.0) -> list[Operator]:
+        """So many MLPs of one width, each over `rows` rows."""
+        hidden, gated, grouped = self.block.hidden, self.block.gated, work.framework.grouped_experts
+        calls, unfused = where(grouped, 1.0, groups) * (width > 0), self._unfused_activation(work)
+        width_bytes = rows * width * (groups * work.device.value_bytes)
+        width, groups = maximum(width, 1.0), where(grouped, groups, 1.0)
+        return [
+            Linear(f"{name}_up", rows, hidden, width * (1 + gated), groups, kernels=calls),
+            Pointwise(
+                f"{name}_activation",
+                width_bytes * (2 + gated + 2 * unfused),
+                width_bytes * (3 + 2 * gated + 4 * unfused),
+                calls * (1 + unfused),
+            ),
+            Linear(f"{name}_down", rows, width, hidden, groups, kernels=calls),
+        ]
+
+    def _unfused_activation(self, work: RankWork) -> Values:
+        """Whether the activation is a multiplication that keeps a factor of its own."""
+        return (self.block.gated + self.block.quick_gelu) * (1 - work.framework.fused_activation)
+
+    def inner_values(self, work: RankWork) -> Values:
+        """Those that the activation gives."""
+        return work.shard.tokens * self.block.width / work.shard.tp
+
+    def saved(self, work: RankWork) -> Tensors:
+        inner, value_bytes = self.inner_values(work), work.device.value_bytes
+        inner_bytes = inner * value_bytes
+        return Tensors(
+            kept_bytes=inner_bytes * (1 + self.block.gated),
+            cheap_bytes=inner * (work.gemm_input_bytes + self._unfused_activation(work) * value_bytes),
+            alternate_bytes=inner_bytes,
+            forward_bytes=inner_bytes,
+        )
+
+    def widest_bytes(self, work: RankWork, saved: Tensors) -> Values:
+        return self.inner_values(work) * ((1 + self.block.gated) * work.device.value_bytes)
+
+    def prefill_values(self, work: RankWork) -> Values:
+        return self.block.width * (2 + self.block.gated) / work.shard.tp
+
+    @property
+    def has_dropout(self) -> bool:
+        return not self.block.gated
+
+    @property
+    def code_path(self) -> Hashable:
+        return self.block.kind, self.block.gated

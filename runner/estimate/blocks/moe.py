@@ -1,0 +1,75 @@
+"""A mixture of experts, whose tokens travel by all-to-all (Lepikhin et al. 2020)."""
+
+from runner.core.blocks.moe import MoeBlock
+from runner.estimate.block import Exposed, Passes, RankWork, Tensors
+from runner.estimate.blocks.mlp import MlpCost
+from runner.estimate.kernels import Pass
+from runner.estimate.operators import Linear, Operator, Pointwise
+from runner.estimate.values import Values, any_, maximum, minimum, where
+
+TRAINING_ROUTING_KERNELS = 20.0
+"""Scores, top-k, the balancing loss, counts, sorts and copies."""
+SERVING_ROUTING_KERNELS = 5.0
+
+
+class MoeCost(MlpCost[MoeBlock]):
+    ends_in_gemm = False
+
+    def _routed_rows(self, work: RankWork) -> Values:
+        """Copies of tokens that reach the experts of the busiest rank."""
+        return work.shard.tokens * self.block.top_k * work.shard.expert_tp / work.shard.tp * work.expert_load
+
+    def operators(self, work: RankWork) -> list[Operator]:
+        block, shard = self.block, work.shard
+        rows, local_experts = maximum(self._routed_rows(work), 1e-3), block.experts / shard.ep
+        # An expert that no token chose is not read.
+        unchosen = (1 - 1 / maximum(local_experts, 1.0)) ** rows
+        busy = maximum(local_experts * (1 - unchosen), minimum(rows, 1.0))
+        # Tokens are copied out by rank and sorted by expert, and both are undone. A scatter_add also reads its sum.
+        copies = where(shard.ep > 1, 6, 2) + 2 * (1 - work.framework.fused_permutation)
+        moved_bytes = (rows * copies + 2 * shard.residual_tokens) * (block.hidden * work.device.value_bytes)
+        routing_kernels = SERVING_ROUTING_KERNELS if work.serving else TRAINING_ROUTING_KERNELS
+        operators: list[Operator] = [
+            Linear("router", shard.residual_tokens, block.hidden, block.experts, quantised=False),
+            Pointwise("routing", moved_bytes, moved_bytes, routing_kernels),
+            *self.mlp("expert", work, rows / busy, block.width / shard.expert_tp, busy),
+        ]
+        if any_(block.shared_width):
+            operators += self.mlp("shared", work, shard.tokens, block.shared_width / shard.tp)
+        return operators
+
+    def inner_values(self, work: RankWork) -> Values:
+        block, shard = self.block, work.shard
+        return self._routed_rows(work) * block.width / shard.expert_tp + shard.tokens * block.shared_width / shard.tp
+
+    def saved(self, work: RankWork) -> Tensors:
+        """The experts also keep their own copies of the tokens."""
+        tensors, routed = super().saved(work), self._routed_rows(work) * self.block.hidden
+        alive_bytes = tensors.forward_bytes + routed * work.device.value_bytes
+        return tensors._replace(
+            kept_bytes=tensors.kept_bytes + routed * work.gemm_input_bytes,
+            alternate_bytes=alive_bytes,
+            forward_bytes=alive_bytes,
+        )
+
+    def all_reduces(self, work: RankWork) -> Values:
+        """In training the routed tokens come back by their own collectives, which leaves the shared experts'."""
+        return 1.0 if work.serving else 1.0 * (self.block.shared_width > 0)
+
+    def collectives(self, work: RankWork, passes: Passes, times: Pass) -> Exposed:
+        """Tokens go to their experts and come back; where experts are split, they are gathered and scattered too."""
+        shard, network, top_k = work.shard, passes.network, self.block.top_k
+        arriving_bytes = self._routed_rows(work) * (self.block.hidden * work.device.value_bytes)
+        sent_bytes = arriving_bytes / shard.expert_tp
+        if work.serving:  # inside a tensor-parallel group every rank has every token already
+            return Exposed(ep=(shard.ep > shard.tp) * 2 * network.all_to_all(network.group(shard.ep), sent_bytes))
+        group = network.group(shard.ep, shard.expert_tp)
+        nodes = group.size / group.local
+        merged_share = where(work.framework.node_dispatch, nodes * (1 - (1 - 1 / nodes) ** top_k) / top_k, 1.0)
+        exchange_s = network.all_to_all(group, sent_bytes, merged_share)
+        split_s = network.all_gather(network.group(shard.expert_tp), arriving_bytes)
+        dispatches = 4.0 * (shard.ep > 1) + 2.0 * (shard.expert_tp > 1)
+        return Exposed(ep=2 * passes.total * (exchange_s + split_s), dispatches=dispatches)
+
+    def prefill_values(self, work: RankWork) -> Values:
+        return self.block.top_k * super().prefill_values(work)

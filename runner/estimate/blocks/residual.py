@@ -1,0 +1,54 @@
+"""A layer's norms and residual sums."""
+
+from collections.abc import Hashable
+
+from runner.core.blocks.residual import ResidualBlock
+from runner.estimate.block import BlockCost, RankWork, Tensors
+from runner.estimate.operators import Operator, Pointwise
+from runner.estimate.values import Values
+
+
+def norm_operator(name: str, input_bytes: Values, norms: Values, rms: Values, work: RankWork) -> Pointwise:
+    """An eager RMS norm widens, squares, averages, scales, narrows and weighs, each in a pass of its own."""
+    eager = rms * (1 - work.framework.fused_norm)
+    moved_bytes = input_bytes * (norms * (2 + 16 * eager))
+    return Pointwise(name, moved_bytes, 2 * moved_bytes, norms * (1 + 6 * eager))
+
+
+def norm_saved_bytes(rms: Values, work: RankWork) -> Values:
+    """For each value. An eager RMS norm keeps its input in fp32, and its output before the gain."""
+    return work.device.value_bytes + 4 * rms * (1 - work.framework.fused_norm)
+
+
+class ResidualCost(BlockCost[ResidualBlock]):
+    def operators(self, work: RankWork) -> list[Operator]:
+        block, dropout = self.block, work.dropout
+        state_bytes = work.shard.residual_tokens * (block.hidden * work.device.value_bytes)
+        # Unfused, each sum follows a pass for the bias and one for dropout.
+        loose_passes = (1 - work.framework.fused_residual) * (block.bias + dropout)
+        # A sum forward, and one of gradients backward; dropout adds a mask, and a pass backward.
+        forward, backward = block.sums * (3 + dropout / 2 + 2 * loose_passes), block.sums * (3 + 2.5 * dropout)
+        return [
+            norm_operator("norm", state_bytes, block.norms, block.rms_norm, work),
+            Pointwise("residual", state_bytes * forward, state_bytes * backward, block.sums * (1.0 + loose_passes)),
+        ]
+
+    def saved(self, work: RankWork) -> Tensors:
+        """The norms' inputs, dropout's masks, and the input of each of the layer's other blocks."""
+        block = self.block
+        state = work.shard.residual_tokens * block.hidden
+        return Tensors(
+            kept_bytes=state * (block.norms * norm_saved_bytes(block.rms_norm, work) + block.sums * work.dropout),
+            cheap_bytes=state * (block.sums * work.gemm_input_bytes),
+            alternate_bytes=state * (block.sums * work.device.value_bytes),
+        )
+
+    def all_reduces(self, work: RankWork) -> Values:
+        return 0.0
+
+    def prefill_values(self, work: RankWork) -> Values:
+        return 2 * self.block.sums * self.block.hidden
+
+    @property
+    def code_path(self) -> Hashable:
+        return self.block.rms_norm

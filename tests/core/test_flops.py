@@ -1,6 +1,7 @@
 import pytest
 
-from runner.core.flops import causal_pairs, step_flops
+from runner.core.block import attended_pairs
+from runner.core.flops import step_flops
 from runner.core.model import Model
 from runner.core.record import PluginConfig
 from runner.core.spec import RunSpec
@@ -33,7 +34,8 @@ def test_generation_feeds_back_all_but_the_last_token():
 @pytest.mark.parametrize("window", [100, 1000, 5000])
 def test_a_window_counts_the_pairs_inside_it(window):
     inside = sum(min(query + 1, window) for query in range(1000))
-    assert causal_pairs(1000, window) == pytest.approx(inside, rel=0.002)
+    masks = Model.parse(GPT | {"window": window}).architecture.masks
+    assert attended_pairs(masks, 1000) == pytest.approx(inside, rel=0.002)
 
 
 def test_splitting_an_image_saves_the_attention_between_its_parts():

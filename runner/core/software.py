@@ -40,7 +40,7 @@ class Software(Record):
     """A switch for each of Megatron's fused kernels, such as `engine.fusions.rotary=false`."""
     overlap: Annotated[bool | None, Knob("software", "backward")] = None
     """Whether the data-parallel collectives at a step's end overlap compute."""
-    tp_overlap: Annotated[bool | None, Knob("software")] = None
+    tp_overlap: Annotated[bool | None, Knob("software", "passes")] = None
     """Whether sequence-parallel collectives overlap their own product."""
     optimizer_offload: Annotated[
         bool | None, Knob("software", "backward", tries=lambda _: (False, True), saves_memory=True)

@@ -1,13 +1,15 @@
 """What an engine adapter provides. Adapters run beside the launcher, so they never import their engine."""
 
 import contextlib
+import json
 import sys
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
-from runner.core.errors import BadInput, Malformed
+from runner.core.errors import BadInput, Malformed, either
+from runner.core.hf.beyond_shape import checkpoint_precision, left_out, takes_stored_weights, unmodelled_keys
 from runner.core.layout import COMMON_RULES, Rule
 from runner.core.model import Model
 from runner.core.overrides import format_value
@@ -16,6 +18,7 @@ from runner.core.paths import CHECKOUT
 from runner.core.plugins import load_plugin, registered
 from runner.core.record import Record
 from runner.core.result import Measurement, Result
+from runner.core.secrets import blanked_override
 from runner.core.software import Software
 from runner.core.spec import KNOBS, RunSpec
 from runner.engines.collect import collect_steps
@@ -29,6 +32,15 @@ FIRST_KNOBS = frozenset(
     )
 )
 """What an engine implements unless it says otherwise. Never add to it: engines that exist know no later knob."""
+FIRST_BLOCKS = frozenset(
+    ("embedding", "residual", "attention", "mla", "sliding_window", "mlp", "moe", "head", "vision", "projector")
+)
+"""What an engine builds unless it says otherwise. Never add to it, either."""
+LONGEST_SETTING = 160
+_VARIABLES = ("CUDA_LAUNCH_BLOCKING", "HIP_LAUNCH_BLOCKING", "PYTORCH_NO_CUDA_MEMORY_CACHING")
+"""With one of these, any engine on a GPU waits for each kernel or allocation."""
+_FP32_VARIABLES = ("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")
+"""They turn fp32 GEMMs into TF32."""
 
 
 class EngineOptions(Record):
@@ -92,6 +104,8 @@ class Engine:
     precisions: ClassVar[tuple[str, ...]] = ("fp32", "fp16", "bf16")
     knobs: ClassVar[frozenset[str]] = FIRST_KNOBS
     """The top-level knobs that it implements. Any other must be off. It takes a switch of Software by its Options."""
+    blocks: ClassVar[frozenset[str] | None] = FIRST_BLOCKS
+    """The kinds of block that it can build. None is for an engine that leaves the model to something else."""
     framework: ClassVar[str | None] = None
     """What the estimator costs it as: a name from estimate/data/frameworks.toml."""
     rules: ClassVar[tuple[Rule, ...]] = ()
@@ -116,8 +130,13 @@ class Engine:
 
         `given` has the keys that are not null, with `arch` a Model and `engine` this engine's Options; `typed` has
         the dotted keys of the command line. What the user gave wins, but a returned `arch` replaces theirs.
+        These give a quantised checkpoint its own precision.
         """
-        return {}
+        workload = given.get("workload", self.workloads[0])
+        # A CPU has no quantised kernels, so there a run says that it left the quantisation out.
+        if "precision" in given or given.get("device") == "cpu" or not takes_stored_weights(workload):
+            return {}
+        return {"precision": precision} if (precision := checkpoint_precision(given["arch"])) else {}
 
     def pinned(self, spec: RunSpec) -> RunSpec:
         """The spec with what its prediction needs to know of this installation, such as `engine.kernels_off`."""
@@ -155,7 +174,7 @@ class Engine:
 
     def predictable(self, spec: RunSpec) -> bool:
         """False where the engine runs something other than the model that the spec describes."""
-        return not self.unmodelled(spec)
+        return not _unmodelled(self, spec)
 
     def unmodelled(self, spec: RunSpec) -> Sequence[str]:
         """The settings, as they were typed, that change the job in a way that the spec does not describe."""
@@ -171,7 +190,8 @@ class Engine:
 
     def describe(self, spec: RunSpec) -> dict[str, Any]:
         """The `model` block of the result: what the engine really builds."""
-        return describe(spec.arch)
+        unbuilt = as_typed(left_out(spec))
+        return describe(spec.arch) | ({"left_out": unbuilt} if unbuilt else {})
 
     def resources(self, spec: RunSpec) -> Resources:
         return Resources(spec.gpus)
@@ -216,17 +236,41 @@ def refuse_unimplemented(engine: Engine, spec: RunSpec) -> None:
                 f"engine={spec.engine.name} does not implement {key}, so it cannot run {key}={format_value(value)}. "
                 "Leave it out, or choose another engine."
             )
+    if engine.measures and engine.blocks is not None and (lacked := spec.arch.architecture.kinds - engine.blocks):
+        raise BadInput(
+            f"engine={spec.engine.name} cannot build arch={spec.arch.name}: it does not implement "
+            f"{either(sorted(lacked))} blocks. Choose another engine, such as engine=estimator."
+        )
+    if not engine.measures and (reason := why_unpredicted(spec)):
+        raise BadInput(f"There is no prediction: {reason}. Measure the run instead, or leave that out.")
 
 
 def unmodelled_settings(spec: RunSpec) -> list[str]:
     """All that changes this job in a way that the spec does not describe. A result has it as `method.unmodelled`."""
-    return list(load_engine(spec.engine.name).unmodelled(spec))
+    return _unmodelled(load_engine(spec.engine.name), spec)
+
+
+def _unmodelled(engine: Engine, spec: RunSpec) -> list[str]:
+    of_source = [f"the checkpoint's {setting}" for setting in as_typed(unmodelled_keys(spec))]
+    variables = _VARIABLES + _FP32_VARIABLES * (spec.precision == "fp32") if spec.device != "cpu" else ()
+    return [*engine.unmodelled(spec), *as_typed(set_variables(spec, variables)), *of_source]
+
+
+def set_variables(spec: RunSpec, names: Collection[str]) -> Iterator[tuple[str, str]]:
+    """The keys and values of those among these variables that the run switches on."""
+    return ((f"env.{name}", value) for name, value in spec.env.items() if name in names and value not in ("", "0"))
+
+
+def as_typed(settings: Iterable[tuple[str, Any]]) -> list[str]:
+    """Keys and values as overrides to show, each short and with no secret."""
+    texts = ((key, value if isinstance(value, str) else json.dumps(value, default=str)) for key, value in settings)
+    return [blanked_override(f"{key}={text}")[:LONGEST_SETTING] for key, text in texts]
 
 
 def why_unpredicted(spec: RunSpec) -> str | None:
     """Why this run gets no prediction, no MFU and no place in a calibration, if so."""
     engine = load_engine(spec.engine.name)
-    if settings := unmodelled_settings(spec):
+    if settings := _unmodelled(engine, spec):
         return f"the estimator does not know what {', '.join(settings)} {'does' if len(settings) == 1 else 'do'}"
     return None if engine.predictable(spec) else f"engine={spec.engine.name} does not run the model of `arch` here"
 

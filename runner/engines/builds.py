@@ -103,13 +103,13 @@ def suitable(package: str, vendor: str | None, cards: Cards) -> list[Build]:
 
     They serve every card that any build does. Where no one build can, as with Volta beside Blackwell, they serve some.
     """
-    own = [card for card in cards.kinds if card.vendor in (vendor, None)]
+    of_vendor = [card for card in cards.kinds if card.vendor in (vendor, None)]
     served = {
-        build: set(filter(build.has_kernels, own))
+        build: set(filter(build.has_kernels, of_vendor))
         for build in PIP_WORDS[package]
         if build.vendor == vendor and cards.driver_runs(build.cuda)
     }
-    useful = [build for build in served if served[build] or not own]
+    useful = [build for build in served if served[build] or not of_vendor]
     return [build for build in useful if all(served[build] >= other for other in served.values())] or useful
 
 

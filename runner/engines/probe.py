@@ -69,13 +69,13 @@ def probe(python: str, engine_name: str, packages: tuple[str, ...] | None = None
     """Raises Malformed where the interpreter cannot run the engine."""
     engine = load_engine(engine_name)
     packages = engine.packages if packages is None else packages
-    found = Interpreter(python, *_ask(python, _QUESTION, " ".join(packages), " ".join(engine.optional_packages)))
-    if missing := [package for package in packages if package not in found.packages]:
+    described = Interpreter(python, *_ask(python, _QUESTION, " ".join(packages), " ".join(engine.optional_packages)))
+    if missing := [package for package in packages if package not in described.packages]:
         raise Malformed(
             f"engine={engine_name} needs {', '.join(missing)}, which {python} lacks. "
             f"Run `{engine.install}`, or give an interpreter that has it with engine.python=PATH."
         )
-    return found
+    return described
 
 
 @functools.cache
@@ -89,9 +89,9 @@ def probe_torch(python: str) -> Torch:
     return Torch(Build("rocm", "amd") if hip else BUILDS["cpu"], 0)
 
 
-def _ask(python: str, space: str, *words: str) -> list[Any]:
+def _ask(python: str, question: str, *arguments: str) -> list[Any]:
     try:
-        asked = [python, "-c", space, *words]
+        asked = [python, "-c", question, *arguments]
         answer = subprocess.run(asked, capture_output=True, check=True, timeout=60, stdin=subprocess.DEVNULL).stdout
         return list(json.loads(answer.splitlines()[-1]))
     except OSError as error:

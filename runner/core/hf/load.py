@@ -13,16 +13,17 @@ from typing import Any
 
 from runner.core.errors import BadInput
 from runner.core.hf.settings import Config, Undescribable, require
-from runner.core.hf.shape import decoder_of, read_shape
+from runner.core.hf.shape import UNKNOWN_KEYS, decoder_of, unknown_keys
 from runner.core.hf.towers import MULTIMODAL
 from runner.core.model import MOST_LAYERS
+from runner.core.quantisation import beyond_precision, stored_quantisation
 
 LARGEST_CONFIG_BYTES = 2**22
 _SETS_A_LIST_LENGTH = re.compile(r"(n|num)_(hidden_)?(layers?|labels)|depth")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-# A run has its own precision, and never runs a checkpoint's code. quantization_config is kept for vLLM's rules.
+# A run has its own precision, and never runs a checkpoint's code. quantization_config stays: see beyond_shape.py.
 _OF_THE_CHECKPOINT = {
-    *("auto_map", "compression_config", "dtype", "torch_dtype", "_name_or_path"),
+    *("auto_map", "dtype", "torch_dtype", "_name_or_path"),
     *("id2label", "label2id", "transformers_version", "attn_implementation", "_attn_implementation"),
 }
 
@@ -79,11 +80,13 @@ def _section(values: Config) -> Config:
     for name, value in values.items():
         if isinstance(value, int) and value > MOST_LAYERS and _SETS_A_LIST_LENGTH.fullmatch(name):
             raise BadInput(f"{name}={value} is over the limit of {MOST_LAYERS}.")
+    if older := values.pop("compression_config", None):  # the first name that compressed-tensors gave it
+        values.setdefault("quantization_config", older)
     return {name: value for name, value in values.items() if name not in _OF_THE_CHECKPOINT}
 
 
-def _complete(given: Config) -> tuple[Config, list[str]]:
-    """The config as transformers holds it, and the paths at which that differs from the family's defaults."""
+def _complete(given: Config) -> Config:
+    """The config as transformers holds it, with a list of its keys that are not understood."""
     from transformers import CONFIG_MAPPING, AutoConfig
 
     if given["model_type"] == "internvl_chat":
@@ -101,11 +104,31 @@ def _complete(given: Config) -> tuple[Config, list[str]]:
             f"its architecture is {named[0]:.80}, which is not that family's language model",
         )
     held = AutoConfig.for_model(**given)
-    return json.loads(json.dumps(held.to_dict()), object_hook=_section), list(_changed(held))
+    config: Config = json.loads(json.dumps(held.to_dict()), object_hook=_section)
+    unknown = unknown_keys(config, _changed(held), _undeclared(held))
+    _check_quantisation(config)
+    return config | ({UNKNOWN_KEYS: unknown} if unknown else {})
+
+
+def _check_quantisation(config: Config) -> None:
+    """Reads it once, so that a wrong kind of value is met here and not in the middle of a run."""
+    try:
+        list(beyond_precision(stored_quantisation(config), kv_precision_given=False))
+    except (AttributeError, TypeError) as error:
+        raise Undescribable(f"its quantization_config cannot be read ({error})") from None
+
+
+def _undeclared(held: Any, prefix: str = "") -> Iterator[str]:
+    declared = type(held)().to_dict()
+    for name in held.to_dict():
+        if name not in declared:
+            yield prefix + name
+        elif hasattr(section := getattr(held, name, None), "to_dict"):
+            yield from _undeclared(section, f"{prefix}{name}.")
 
 
 def _changed(held: Any, prefix: str = "") -> Iterator[str]:
-    """Keys that the family does not declare are left out: its code does not read them."""
+    """Those of the keys that the family declares which differ from its defaults."""
     values = held.to_dict()
     for name, default in type(held)().to_dict().items():
         if hasattr(section := getattr(held, name, None), "to_dict"):
@@ -143,8 +166,7 @@ def _native_internvl(chat: Config) -> Config:
 def describable(given: Config) -> Config:
     """The complete config, if a Model can stand for it."""
     try:
-        config, changed = _complete(given)
-        read_shape(config, changed)
+        return _complete(given)
     except Undescribable as error:
         raise BadInput(
             f"this {given['model_type']:.80} model cannot be described: {error}. "
@@ -153,7 +175,6 @@ def describable(given: Config) -> Config:
     except Exception as error:  # For a wrong value, transformers raises errors of many kinds.
         fault = f"{type(error).__name__}: {' '.join(str(error).split())}"
         raise BadInput(f"it is not a valid config of a {given['model_type']:.80} model ({fault:.400}).") from None
-    return config
 
 
 def _answer(source: str) -> dict[str, Any]:

@@ -24,7 +24,7 @@ class FieldMapping:
 
 
 Family = Mapping[str, Any]
-"""For each field, a Setting, or the value that the family's code always has."""
+"""For each field, a FieldMapping, or the value that the family's code always has."""
 
 
 def key(path: str) -> FieldMapping:

@@ -6,10 +6,14 @@ from itertools import cycle, islice
 from typing import Any
 
 from runner.core.hf.decoders import DECODERS, INNER_DECODERS
-from runner.core.hf.settings import Config, Family, FieldMapping, Get, require
+from runner.core.hf.settings import Config, Family, FieldMapping, Get, Undescribable, require
 from runner.core.hf.towers import MULTIMODAL, OUTPUT_WIDTH, TOWERS
 
 EXPERT_FIELDS = ("experts", "top_k", "expert_ffn_hidden", "shared_expert_ffn_hidden", "dense_layers")
+MTP_LAYERS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "mtp_num_layers", "num_mtp_modules")
+"""Layers of multi-token prediction. transformers does not build them, and nor does a server unless it speculates."""
+UNKNOWN_KEYS = "_unknown_keys"
+"""Where a complete config lists the paths in it that neither its family nor these tables know."""
 
 _LEAVES_SHAPE_ALONE = re.compile(
     "|".join((
@@ -32,6 +36,28 @@ _LEAVES_SHAPE_ALONE = re.compile(
         r"vision_config\.(attention_bias|use_qk_norm|use_mask_token|image_size|vocab_size)",
     ))
 )  # fmt: skip
+
+_UNDECLARED_AND_HARMLESS = re.compile(
+    "|".join((
+        # Notes that the tools which wrote the checkpoint left in it.
+        r"_.*|.*_version|unsloth_.*|is_llama_config|task_specific_params|finetuning_task",
+        r"tokenizer_.*|gradient_checkpointing|use_flash_attn|use_bfloat16|torchscript|tf_legacy_loss|prefix|ep_size",
+        r"cache_implementation|ignore_index|initial_context_length",
+        # Defaults for sampling, which old releases of transformers kept here.
+        r"(max|min)_length|do_sample|temperature|top_[kp]|typical_p|num_(beams|beam_groups|return_sequences)|.*_penalty",
+        r"early_stopping|.*no_repeat_ngram_size|.*suppress_tokens|bad_words_ids|remove_invalid_values",
+        # Which experts are chosen, and the losses on that.
+        r"scoring_func|aux_loss_alpha|seq_aux",
+        "|".join(("quantization_config", *MTP_LAYERS)),  # read by beyond_shape.py
+    ))
+)  # fmt: skip
+
+_REPEATED_FIELDS = {
+    "n_head": "heads", "n_layer": "layers", "vocab_size": "vocab", "experts_per_token": "top_k",
+    "sliding_window_size": "window", "vision_config.spatial_patch_size": "vision.patch_size",
+}
+"""Undeclared keys that are harmless while they agree with the field that was read from another key."""
+_USUAL_VALUES = {"moe_layer_freq": 1, "vision_config.in_chans": 3}
 
 
 def getter(config: Config, prefix: str = "", asked: set[str] | None = None) -> Get:
@@ -75,9 +101,8 @@ def tower_of(config: Config) -> Family | None:
     return {**TOWERS[kind], **MULTIMODAL[config["model_type"]]}
 
 
-def read_shape(config: Config, changed: Iterable[str] = ()) -> dict[str, Any]:
-    """`changed` holds the paths whose values are not the family's defaults. Each must be understood."""
-    asked: set[str] = set()
+def read_shape(config: Config, asked: set[str] | None = None) -> dict[str, Any]:
+    """Adds the paths that it reads to `asked`."""
     top = getter(config, "", asked)
     prefix, decoder = decoder_of(config)
     get = getter(config, prefix, asked)
@@ -90,10 +115,26 @@ def read_shape(config: Config, changed: Iterable[str] = ()) -> dict[str, Any]:
         shape |= {"vision": _read(tower, top), "tied_embeddings": bool(top("tie_word_embeddings"))}
         if path := OUTPUT_WIDTH.get(top("vision_config.model_type")):
             require(top(path) == shape["hidden"], f"{path}={top(path)} is not its decoder's width, {shape['hidden']}")
-    for path in sorted(set(changed) - asked):
-        harmless = _LEAVES_SHAPE_ALONE.fullmatch(path) or _LEAVES_SHAPE_ALONE.fullmatch(path.rpartition(".")[2])
-        require(harmless, f"what {path}={top(path)!r:.60} does to its shape is not known")
     return shape
+
+
+def unknown_keys(config: Config, changed: Iterable[str], undeclared: Iterable[str]) -> list[str]:
+    """Those `undeclared` by the family that are not understood: transformers ignores them, but others may not.
+
+    `changed` holds the paths whose values are not the family's defaults. Each of them must be understood.
+    """
+    asked: set[str] = set()
+    get, field = getter(config), getter(read_shape(config, asked))
+    agreed = {path: field(name) for path, name in _REPEATED_FIELDS.items()} | _USUAL_VALUES
+
+    def unknown(paths: Iterable[str], *harmless: re.Pattern[str]) -> list[str]:
+        names = {path: (path, path.rpartition(".")[2]) for path in sorted(set(paths) - asked)}
+        return [path for path in names if not any(rule.fullmatch(name) for rule in harmless for name in names[path])]
+
+    for path in unknown(changed, _LEAVES_SHAPE_ALONE):
+        raise Undescribable(f"what {path}={get(path)!r:.60} does to its shape is not known")
+    paths = unknown(undeclared, _LEAVES_SHAPE_ALONE, _UNDECLARED_AND_HARMLESS)
+    return [path for path in paths if get(path) and get(path) != agreed.get(path)]
 
 
 def set_depth(config: Config, layers: int | None, vision_layers: int | None) -> None:

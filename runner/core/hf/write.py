@@ -8,7 +8,7 @@ from typing import Any
 from runner.core.errors import BadInput, either
 from runner.core.hf.decoders import INNER_DECODERS
 from runner.core.hf.settings import Config, Family, FieldMapping
-from runner.core.hf.shape import EXPERT_FIELDS, decoder_of, getter, put, read_shape, set_depth, tower_of
+from runner.core.hf.shape import EXPERT_FIELDS, UNKNOWN_KEYS, decoder_of, getter, put, read_shape, set_depth, tower_of
 from runner.core.hf.towers import OUTPUT_WIDTH
 from runner.core.model import Model
 
@@ -93,6 +93,7 @@ def _starting_config(model: Model) -> Config:
     if model.hf_config:
         named = model.hf_config.get("architectures") or _BLANKS.get(model.family, {}).get("architectures")
         config = copy.deepcopy(model.hf_config | {"architectures": named})
+        config.pop(UNKNOWN_KEYS, None)
         for section in (config, config.get("text_config") or {}):
             section.pop("quantization_config", None)  # The run's precision decides.
         return config

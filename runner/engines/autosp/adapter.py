@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from runner.core.errors import BadInput
 from runner.core.layout import Rule, only
 from runner.core.result import Measurement, Result
 from runner.core.spec import RunSpec
@@ -33,6 +34,7 @@ class AutoSP(Engine):
             "images",
         )
     )
+    blocks = frozenset(("embedding", "residual", "attention", "sliding_window", "mlp", "head", "vision", "projector"))
     rules = (
         # `selective` recomputes attention's scores, which the fused kernels never store.
         only("recompute", ["none", "full"], "autosp"),
@@ -53,6 +55,8 @@ class AutoSP(Engine):
         return stock.defaults(given["arch"], typed) if given["engine"].strategy == "stock" else {}
 
     def check(self, spec: RunSpec) -> None:
+        if (accelerator := spec.env.get("DS_ACCELERATOR", spec.device)) != spec.device:
+            raise BadInput(f"env.DS_ACCELERATOR={accelerator} contradicts device={spec.device}. Use device= alone.")
         (stock.check if _is_stock(spec) else ulysses.check)(spec)
 
     def unmodelled(self, spec: RunSpec) -> Sequence[str]:

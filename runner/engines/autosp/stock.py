@@ -6,6 +6,7 @@ from typing import Any
 from runner.core.errors import BadInput, either
 from runner.core.model import Model
 from runner.core.spec import RunSpec
+from runner.engines.autosp.options import AutoSPOptions
 from runner.engines.autosp.worker_job import StockJob
 
 SKELETONS = {"internvl": "internvl-skeleton", "qwen2_vl": "qwen2vl-skeleton"}
@@ -58,6 +59,10 @@ def check(spec: RunSpec) -> None:
                 f"engine.strategy=stock runs one forward pass with no DeepSpeed engine, so not {key}={given}. "
                 f"Try {key}={needed}, or engine.strategy=ulysses."
             )
+    for name, value in AutoSPOptions.of(spec).model_dump(include={"loss_tile", "lr"}, exclude_defaults=True).items():
+        raise BadInput(
+            f"engine.{name}={value} means nothing to engine.strategy=stock, which has no loss. Leave it out."
+        )
     if (spec.images or 1) > 1:
         raise BadInput(f"engine.strategy=stock has one image in a sequence, not images={spec.images}. Try images=1.")
     work = job(spec)

@@ -17,10 +17,9 @@ INTERNVL_SETTINGS = {"vision_feature_layer": -1, "vision_feature_select_strategy
 
 def check(spec: RunSpec) -> None:
     arch = spec.arch
-    if arch.family not in FAMILIES or arch.experts:
-        kind = "a mixture of experts" if arch.experts else "a model"
+    if arch.family not in FAMILIES:
         raise BadInput(
-            f"engine=autosp cannot shard arch={arch.name}, {kind} of the family {arch.family}. "
+            f"engine=autosp cannot shard arch={arch.name}, a model of the family {arch.family}. "
             f"It takes dense models of {either(FAMILIES)}. Try engine=estimator."
         )
     work = job(spec)

@@ -57,11 +57,13 @@ class Ulysses:
         self._seat_kv = picker(_seats(kv_shares), kv_heads)
         self._unseat = picker([query_seats.index(head) for head in range(heads)], len(query_seats))
 
-        own, own_kv = query_shares[place.sp_rank], kv_shares[place.sp_rank]
-        self._heads, self._kv_heads = len(own), len(own_kv)
-        reads = [head // (heads // kv_heads) - own_kv.start for head in own]
-        self._evenly_grouped = reads == [kv for kv in range(len(own_kv)) for _ in range(len(own) // len(own_kv))]
-        self._kv_of_each_query = picker(reads, len(own_kv))
+        local_heads, local_kv_heads = query_shares[place.sp_rank], kv_shares[place.sp_rank]
+        self._heads, self._kv_heads = len(local_heads), len(local_kv_heads)
+        reads = [head // (heads // kv_heads) - local_kv_heads.start for head in local_heads]
+        self._evenly_grouped = reads == [
+            kv for kv in range(len(local_kv_heads)) for _ in range(len(local_heads) // len(local_kv_heads))
+        ]
+        self._kv_of_each_query = picker(reads, len(local_kv_heads))
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         """Takes [batch, heads, rows, width], or the batch's rows end to end. Gives [batch, rows, heads, width]."""

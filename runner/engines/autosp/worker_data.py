@@ -15,7 +15,7 @@ PALETTE_PATCHES = 256
 
 
 @dataclass(frozen=True)
-class Sample:
+class MicroBatch:
     """One sequence; or, with a leading dimension, a rank's share of a micro-batch."""
 
     tokens: Tensor
@@ -39,8 +39,8 @@ def palette(job: Job, patch_values: int) -> Tensor:
     return torch.randn(PALETTE_PATCHES, patch_values, generator=generator(job.seed, "palette"))
 
 
-def draw_sample(job: Job, config: PreTrainedConfig, number: int, patches: int) -> Sample:
+def draw_sample(job: Job, config: PreTrainedConfig, number: int, patches: int) -> MicroBatch:
     random = generator(job.seed, f"sequence {number}")
     tokens = torch.randint(config.get_text_config().vocab_size, (job.seq_len,), generator=random)
     labels = torch.cat([tokens.masked_fill(visual_mask(job), NO_LABEL)[1:], torch.tensor([NO_LABEL])])
-    return Sample(tokens, labels, torch.randint(PALETTE_PATCHES, (patches,), generator=random))
+    return MicroBatch(tokens, labels, torch.randint(PALETTE_PATCHES, (patches,), generator=random))

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer
 
 from runner.engines.autosp.worker_attention import Ulysses, attend_through
-from runner.engines.autosp.worker_data import Sample, draw_sample, palette, visual_mask
+from runner.engines.autosp.worker_data import MicroBatch, draw_sample, palette, visual_mask
 from runner.engines.autosp.worker_job import Job
 from runner.engines.autosp.worker_loss import NO_LABEL, LossHead
 from runner.engines.autosp.worker_ranks import Place
@@ -60,14 +60,14 @@ class ShardedModel(nn.Module):
         grids = patch_grids(self._job, self.whole.config.vision_config.spatial_merge_size)
         return self.whole.base_model.get_rope_index(kinds, mm_token_type_ids=kinds, image_grid_thw=grids)[0]
 
-    def micro_batches(self) -> list[Sample]:
+    def micro_batches(self) -> list[MicroBatch]:
         """This rank's share of a step's data, on its device."""
         job, place = self._job, self._place
         numbers = torch.arange(job.global_batch).view(job.accumulation, job.dp, job.micro_batch)[:, place.dp_rank]
         batches = []
         for batch in numbers.tolist():
             parts = zip(*map(self._own_share, batch), strict=True)
-            batches.append(Sample(*(torch.stack(part).to(place.device) for part in parts)))
+            batches.append(MicroBatch(*(torch.stack(part).to(place.device) for part in parts)))
         return batches
 
     def _own_share(self, number: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -90,8 +90,8 @@ class _Rotation(nn.Module):
     def __init__(self, rotary: nn.Module, positions: Tensor, job: Job, place: Place) -> None:
         super().__init__()
         # Dynamic and long RoPE choose their frequencies by the highest position, which only one rank holds.
-        own = torch.cat([place.shard(positions), positions.amax(-1, keepdim=True)], -1)
-        tables = rotary(torch.empty(0, dtype=DTYPES[job.precision]), own)
+        local_positions = torch.cat([place.shard(positions), positions.amax(-1, keepdim=True)], -1)
+        tables = rotary(torch.empty(0, dtype=DTYPES[job.precision]), local_positions)
         self._tables = tuple(table[:, :-1].to(place.device) for table in tables)
 
     def forward(self, *_: object, **__: object) -> tuple[Tensor, ...]:

@@ -26,8 +26,8 @@ class Place:
     def shard(self, whole: torch.Tensor, multiple: int = 1, padding: int = 0) -> torch.Tensor:
         """This rank's share of the last dimension."""
         share = self.share(whole.shape[-1], multiple)
-        own = whole[..., self.sp_rank * share : (self.sp_rank + 1) * share]
-        return torch.nn.functional.pad(own, (0, share - own.shape[-1]), value=padding)
+        local = whole[..., self.sp_rank * share : (self.sp_rank + 1) * share]
+        return torch.nn.functional.pad(local, (0, share - local.shape[-1]), value=padding)
 
 
 def take_place(device: torch.device, sp: int, timeout: timedelta | None = None) -> Place:

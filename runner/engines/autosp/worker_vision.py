@@ -16,7 +16,7 @@ from runner.engines.autosp.worker_route import Route
 from runner.engines.autosp.worker_segments import Segments
 
 
-class Tower(Protocol):
+class ShardedTower(Protocol):
     patches: int
     """In a sequence's images."""
     patch_values: int
@@ -119,7 +119,7 @@ def _embed_rows(embeddings: nn.Module, positions: Tensor, pixels: Tensor, **_: o
     return hidden + embeddings.position_embeddings.index_select(1, positions)
 
 
-TOWERS: dict[str, Callable[[PreTrainedModel, Job, Place], Tower]] = {
+TOWERS: dict[str, Callable[[PreTrainedModel, Job, Place], ShardedTower]] = {
     "qwen2_vl": QwenTower,
     "qwen2_5_vl": QwenTower,
     "internvl": InternTower,

@@ -14,7 +14,7 @@ from runner.engines.base import Command, Engine, Resources, SweepPoint, interpre
 from runner.engines.collect import with_throughput
 from runner.engines.command.options import ScriptOptions
 from runner.engines.command.output import DEFAULT_ITERS, read_output
-from runner.engines.command.sweeps import refuse_unheard
+from runner.engines.command.sweeps import refuse_unheard, refuse_unpassed
 from runner.engines.command.work import placeholder_values, step_sequences, told_its_batch
 from runner.engines.command.worker import OF_THE_NODE, OF_THE_PROCESS
 from runner.engines.worker_protocol import log_path, read_events
@@ -28,12 +28,14 @@ class UserCommand(Engine):
     workloads = ("train", "forward")
     precisions = ("fp32", "fp16", "bf16", "fp8")
     knobs = frozenset(KNOBS)  # each has a placeholder
+    blocks = None
     packages = ("torch",)
     install = "pip install torch"
 
     def defaults(self, given: Mapping[str, Any], typed: Collection[str]) -> Mapping[str, Any]:
-        found: dict[str, Any] = {"arch": NO_MODEL} if untouched_default_arch(given["arch"], typed) else {}
-        return found | ({"iters": DEFAULT_ITERS} if given["engine"].placeholders & {"iters", "steps"} else {})
+        refuse_unpassed(given, given["engine"])
+        defaults: dict[str, Any] = {"arch": NO_MODEL} if untouched_default_arch(given["arch"], typed) else {}
+        return defaults | ({"iters": DEFAULT_ITERS} if given["engine"].placeholders & {"iters", "steps"} else {})
 
     def all_rules(self, spec: RunSpec) -> tuple[Rule, ...]:
         if spec.arch == NO_MODEL:
@@ -72,8 +74,8 @@ class UserCommand(Engine):
         return super().describe(spec) if self.predictable(spec) else {}
 
     def searchable(self, spec: RunSpec) -> Collection[str]:
-        heard = {"dp", *ScriptOptions.of(spec).placeholders}  # dp follows from the count of ranks
-        return heard | ({"micro_batch"} if "accumulation" in heard else set())
+        passed = {"dp", *ScriptOptions.of(spec).placeholders}  # dp follows from the count of ranks
+        return passed | ({"micro_batch"} if "accumulation" in passed else set())
 
     def predictable(self, spec: RunSpec) -> bool:
         return ScriptOptions.of(spec).runs_arch
@@ -90,9 +92,9 @@ class UserCommand(Engine):
     def collect(self, spec: RunSpec, folder: Path) -> Measurement:
         options, events = ScriptOptions.of(spec), read_events(folder)
         logs = {rank: path for rank in events if (path := log_path(folder, rank)).exists()}
-        lost = any(event.get("lost_output") for own in events.values() for event in own)
+        lost = any(event.get("lost_output") for written in events.values() for event in written)
         measured = read_output(spec, logs, lost=lost)
-        hosts = (event["host"] for own in events.values() for event in own if event["event"] == "start")
+        hosts = (event["host"] for written in events.values() for event in written if event["event"] == "start")
         measured.environment["hosts"] = list(dict.fromkeys(hosts))
         sure = options.runs_arch or told_its_batch(options)
         if not step_sequences(spec) or (not sure and measured.metrics.keys() & {"tokens_per_s", "samples_per_s"}):

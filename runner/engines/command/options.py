@@ -31,7 +31,7 @@ class ScriptOptions(EngineOptions):
 
     @property
     def placeholders(self) -> set[str]:
-        return {found[2] for word in self.argv for found in PLACEHOLDER.finditer(word) if found[2]}
+        return {match[2] for word in self.argv for match in PLACEHOLDER.finditer(word) if match[2]}
 
     @model_validator(mode="after")
     def _check_metrics(self) -> Self:

@@ -31,7 +31,7 @@ def read_output(spec: RunSpec, logs: Mapping[int, Path], *, lost: bool = False) 
         else list(json_records(log, options.json_keys))
         for log in logs.values()
     ]
-    timed = [own for own in records if any(record.timed for record in own)]
+    timed = [log_records for log_records in records if any(record.timed for record in log_records)]
     if lost:
         seen = sum(record.timed for record in (timed or [[]])[0])
         seen = seen or max((len(read_megatron_log(log).iterations) for log in logs.values()), default=0)
@@ -42,9 +42,9 @@ def read_output(spec: RunSpec, logs: Mapping[int, Path], *, lost: bool = False) 
         )
     # A launcher such as mpirun brings every node's lines to the first.
     each = spec.gpus // (len(logs) if len(timed) > 1 else 1) if shared else 1
-    if ranks := [steps for own in timed for steps in steps_of_ranks(own, each, length)]:
-        for own in (own for own in records if all(own is not other for other in timed)):
-            refuse_diverged({name: v for record in own for name, v in record.values.items() if v is not None})
+    if ranks := [steps for log_records in timed for steps in steps_of_ranks(log_records, each, length)]:
+        for log_records in (log_records for log_records in records if all(log_records is not other for other in timed)):
+            refuse_diverged({name: v for record in log_records for name, v in record.values.items() if v is not None})
         form, measured = "patterns" if options.patterns else "json", _of_ranks(ranks, length)
     elif options.patterns:
         raise RunFailed("crashed", "No line of the output matches the pattern for the time. Check engine.patterns.")
@@ -70,7 +70,7 @@ def _refuse_short(seen: int, length: Length) -> None:
     """With no `iters` the script chooses its length, but one that ends just after its warm-up was cut short."""
     warmup, iters = length.warmup, length.iters
     fewest = warmup + (iters or max(min(warmup, FEWEST_WHEN_SLOW), 1))
-    if seen < fewest and seen not in length.told:
+    if seen < fewest and seen not in length.expected_steps:
         enough = "" if iters else f" With no iters given, {fewest} would do."
         advice = f"give iters={seen - warmup}" if seen > warmup else f"lower the warm-up. Try warmup={max(seen - 1, 0)}"
         raise RunFailed(
@@ -82,8 +82,8 @@ def _refuse_short(seen: int, length: Length) -> None:
 
 def _of_ranks(printed: Sequence[Sequence[Step]], length: Length) -> Measurement:
     """A step takes as long as the slowest rank that printed it. Under a pipeline only the last stage knows the loss."""
-    for own in printed:
-        counted = [step for step in through_timed(own, length.warmup, length.iters) if not step.skipped]
+    for log_records in printed:
+        counted = [step for step in through_timed(log_records, length.warmup, length.iters) if not step.skipped]
         refuse_diverged(last_values(counted))
         for step in counted[length.warmup :]:  # fp16 recovers from a gradient that overflows, and not from this
             refuse_diverged({name: value for name, value in step.values.items() if name != "grad_norm"})
@@ -119,7 +119,7 @@ def _of_megatron(paths: Sequence[Path], length: Length) -> Measurement:
     whole = replace(max(logs, key=lambda log: len(log.iterations)), memory=memory, error=None)
     measured = measure_log(cut_short(whole, length.warmup, length.iters), length.warmup)
     numbers = [iteration.number for iteration in whole.iterations]
-    interval = numbers[-1] - numbers[-2] if length.told and len(numbers) > 1 else 1
+    interval = numbers[-1] - numbers[-2] if length.expected_steps and len(numbers) > 1 else 1
     # Told its steps, Megatron prints a line for each --log-interval of them, and none for the rest.
     _refuse_short((len(numbers) + 1) * max(interval, 1) - 1, length)
     return measured

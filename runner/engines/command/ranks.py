@@ -25,7 +25,7 @@ class Length:
 
     warmup: int
     iters: int | None
-    told: tuple[int, ...] = ()
+    expected_steps: tuple[int, ...] = ()
     """The counts that the command itself asks the script for."""
 
 
@@ -36,7 +36,9 @@ def steps_of_ranks(records: Sequence[Printed], ranks: int, length: Length) -> li
     labels = [_rank(record) if by_rank else _prefix(record) for record in records]
     counts = Counter(_rank(record) if by_rank else _prefix(record) for record in timed)
     # A number at the start of a line may as well count steps or epochs.
-    if not by_rank and not (1 < len(counts) <= ranks and min(counts.values()) > 1 and len(timed) not in length.told):
+    if not by_rank and not (
+        1 < len(counts) <= ranks and min(counts.values()) > 1 and len(timed) not in length.expected_steps
+    ):
         counts = Counter({(): len(timed)})
     streams: dict[tuple[int, ...], list[Values]] = {label: [] for label in sorted(counts)}
     first = next(iter(streams.values()))
@@ -44,7 +46,12 @@ def steps_of_ranks(records: Sequence[Printed], ranks: int, length: Length) -> li
         values = {name: value for name, value in record.values.items() if name not in (*_RANK_KEYS, "local_rank")}
         streams.get(label, first).append(values)
     each = 1 if by_rank else max(ranks // len(streams), 1)
-    return [own for stream in streams.values() if (steps := as_steps(stream)) for own in _parted(steps, each, length)]
+    return [
+        rank_steps
+        for stream in streams.values()
+        if (steps := as_steps(stream))
+        for rank_steps in _parted(steps, each, length)
+    ]
 
 
 def _rank(record: Printed) -> tuple[int, ...]:
@@ -64,16 +71,20 @@ def _are_ranks(labels: Sequence[tuple[int, ...]], ranks: int) -> bool:
 
 def _parted(steps: list[Step], ranks: int, length: Length) -> list[list[Step]]:
     """Of lines that name no rank."""
-    if ranks == 1 or len(steps) in length.told:
+    if ranks == 1 or len(steps) in length.expected_steps:
         return [steps]
     if numbered := _by_number(steps, ranks):
         return numbered
     slow = _slow_start(steps)
-    told = [len(steps) // count for count in length.told if len(steps) % count == 0 and len(steps) // count <= ranks]
-    taken = _by_count(steps, told[0], slow, length) if told else _by_times(steps, ranks, slow, length)
+    rank_counts = [
+        len(steps) // count
+        for count in length.expected_steps
+        if len(steps) % count == 0 and len(steps) // count <= ranks
+    ]
+    taken = _by_count(steps, rank_counts[0], slow, length) if rank_counts else _by_times(steps, ranks, slow, length)
     if not taken:
-        expected = f", where {length.told[-1]} were expected of each rank" if length.told else ""
-        advice = "" if length.told else ", or pass {steps} to the script and print that many"
+        expected = f", where {length.expected_steps[-1]} were expected of each rank" if length.expected_steps else ""
+        advice = "" if length.expected_steps else ", or pass {steps} to the script and print that many"
         raise RunFailed(
             "crashed",
             f"{len(steps)} steps were printed{expected}, and it cannot be told which of the {ranks} ranks printed "
@@ -91,7 +102,7 @@ def _by_number(steps: Sequence[Step], ranks: int) -> list[list[Step]]:
     counts = set(map(len, same.values()))
     if len(counts) != 1 or counts.pop() > ranks or len(same) == 1:
         return []
-    return [list(own) for own in zip(*same.values(), strict=True)]
+    return [list(rank_steps) for rank_steps in zip(*same.values(), strict=True)]
 
 
 def _slow_start(steps: Sequence[Step]) -> list[int]:
@@ -126,7 +137,9 @@ def _by_times(steps: list[Step], ranks: int, slow: Sequence[int], length: Length
     elif slow:  # each rank that prints has a slow first step
         most = math.gcd(most, len(slow))
     timed = _timed([steps], length)
-    all_stopped_early = most > 1 and any(len(steps) // most < count < len(steps) for count in length.told[-1:])
+    all_stopped_early = most > 1 and any(
+        len(steps) // most < count < len(steps) for count in length.expected_steps[-1:]
+    )
     if all_stopped_early or (timed and _median_s(timed) > SLOW * _median_s(steps[len(steps) // 2 :])):
         return []
     if most == 1:
@@ -139,7 +152,7 @@ def _by_times(steps: list[Step], ranks: int, slow: Sequence[int], length: Length
 
 
 def _timed(ranks: Sequence[Sequence[Step]], length: Length) -> list[Step]:
-    return [step for own in ranks for step in own[length.warmup :][: length.iters]]
+    return [step for rank_steps in ranks for step in rank_steps[length.warmup :][: length.iters]]
 
 
 def _slowest_s(ranks: Sequence[Sequence[Step]], length: Length) -> list[float]:

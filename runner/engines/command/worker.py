@@ -15,7 +15,7 @@ OF_THE_NODE = ("node_rank", "nodes", "gpus_per_node")
 
 
 def filled(word: str, values: Mapping[str, object]) -> str:
-    return PLACEHOLDER.sub(lambda found: str(values[found[2]]) if found[2] else f"{{{found[1]}}}", word)
+    return PLACEHOLDER.sub(lambda match: str(values[match[2]]) if match[2] else f"{{{match[1]}}}", word)
 
 
 def _place(worker: Worker) -> dict[str, object]:

@@ -25,7 +25,7 @@ CPU_QUANTILE = 0.25
 ONE_RANK_NOTE = "One rank alone, with its collectives faked. Its time has no communication in it, and is no step time."
 
 
-class ProfileOptions(EngineOptions):
+class ProfilerOptions(EngineOptions):
     part: Literal["operators", "collectives", "layers", "rank"]
     root: str | None = None
     software: str = ""
@@ -37,19 +37,20 @@ class ProfileOptions(EngineOptions):
 
 
 class Profiler(Engine):
-    Options = ProfileOptions
+    Options = ProfilerOptions
     knobs = frozenset(KNOBS)  # those of the run that it stands in for, which that run's engine has checked
+    blocks = None
     packages = ("torch",)
     install = "pip install torch"
     hidden = True
 
     def needs(self, spec: RunSpec) -> tuple[str, ...]:
-        if not ProfileOptions.of(spec).run:
+        if not ProfilerOptions.of(spec).run:
             return self.packages
         return load_engine((whole := whole_spec(spec)).engine.name).needs(whole)
 
     def unmodelled(self, spec: RunSpec) -> Sequence[str]:
-        if not ProfileOptions.of(spec).run:
+        if not ProfilerOptions.of(spec).run:
             return ()
         return load_engine((whole := whole_spec(spec)).engine.name).unmodelled(whole)
 
@@ -57,7 +58,7 @@ class Profiler(Engine):
         return Resources(spec.gpus, torchrun=spec.gpus > 1)
 
     def command(self, spec: RunSpec, folder: Path) -> Command:
-        options, argv = ProfileOptions.of(spec), [interpreter(spec), "-m", "runner.engines.profile.worker"]
+        options, argv = ProfilerOptions.of(spec), [interpreter(spec), "-m", "runner.engines.profile.worker"]
         if not options.run:
             return Command(
                 argv, job={"part": options.part, "wanted": [timing.model_dump() for timing in options.wanted]}
@@ -68,7 +69,7 @@ class Profiler(Engine):
         return replace(real, argv=argv, env={**real.env, **_threads(whole, options.part)}, job=job)
 
     def collect(self, spec: RunSpec, folder: Path) -> Measurement:
-        options, events = ProfileOptions.of(spec), read_events(folder)
+        options, events = ProfilerOptions.of(spec), read_events(folder)
         if options.part == "rank":
             return _one_rank(collect_steps(spec, folder, flops=None))
         quantile = CPU_QUANTILE if spec.device == "cpu" and options.part != "layers" else 0.5

@@ -8,17 +8,15 @@ from typing import Any, get_args
 
 from runner.core.errors import BadInput, either
 from runner.core.layout import Rule
-from runner.core.overrides import format_overrides
-from runner.core.parameters import describe
+from runner.core.quantisation import QUANTISED
 from runner.core.result import Measurement, Result
 from runner.core.software import Precision
 from runner.core.spec import WORKLOAD_KEYS, RunSpec
-from runner.engines.base import Command, Engine, Resources, interpreter
-from runner.engines.vllm import arguments, checkpoint, export, installed, measurement
+from runner.engines.base import Command, Engine, Resources, as_typed, interpreter
+from runner.engines.vllm import arguments, checkpoint, export, installed, measurement, unmodelled
 from runner.engines.vllm.capacity import Demand, over_limits
 from runner.engines.vllm.options import VllmOptions
-from runner.engines.vllm.rules import RULES, width_rules
-from runner.engines.vllm.worker_checkpoint import QUANTISED
+from runner.engines.vllm.rules import RULES, limit_rules, width_rules
 
 CPU_HEAD_WIDTHS = (32, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)
 USUAL_CONCURRENCY = 8
@@ -33,7 +31,6 @@ SHARED_STEP_TOKENS = 16384
 """vLLM's largest default for max_num_batched_tokens."""
 _OF_THE_CASE = {*WORKLOAD_KEYS["generate"], *WORKLOAD_KEYS["serve"], "iters", "warmup", "budget_s", "time_limit_s"}
 _CACHED_BYTES = {"fp8": 1, "int8": 1, "int4": 0.5}
-_UNMODELLED = {"speculative_config", "spec_method", "cpu_offload_gb", "offload_group_size"}
 
 
 class Vllm(Engine):
@@ -52,7 +49,7 @@ class Vllm(Engine):
     install = "make engines"
 
     def defaults(self, given: Mapping[str, Any], typed: Collection[str]) -> Mapping[str, Any]:
-        defaults: dict[str, Any] = {"tp": given.get("ep", 1)}
+        defaults: dict[str, Any] = {**super().defaults(given, typed), "tp": given.get("ep", 1)}
         if given["engine"].weights == "real":
             defaults["arch"] = checkpoint.located(given["arch"])
         if given.get("workload") == "serve":
@@ -60,7 +57,7 @@ class Vllm(Engine):
         return defaults
 
     def all_rules(self, spec: RunSpec) -> tuple[Rule, ...]:
-        return (*super().all_rules(spec), *width_rules(spec))
+        return (*super().all_rules(spec), *width_rules(spec), *limit_rules(spec))
 
     def diagnose(self, versions: Mapping[str, str], vendor: str | None) -> list[str]:
         return installed.diagnose(versions, vendor)
@@ -90,18 +87,13 @@ class Vllm(Engine):
             checkpoint.dummy_config(spec, options, demand.length)
 
     def unmodelled(self, spec: RunSpec) -> Sequence[str]:
-        options = VllmOptions.of(spec)
-        settings: dict[str, Any] = {"engine.n": options.n} if options.n > 1 else {}
-        settings |= {"engine.beam_search": True} if options.beam_search else {}
-        settings |= {"engine.balanced_routing": False} if arguments.is_collapsed(spec, options) else {}
-        settings |= {f"engine.args.{name}": value for name, value in options.args.items() if name in _UNMODELLED}
-        return format_overrides(settings)
+        return as_typed(unmodelled.settings(spec))
 
     def export(self, spec: RunSpec, result: Result | None) -> Mapping[str, str]:
         return export.files(spec)
 
     def describe(self, spec: RunSpec) -> dict[str, Any]:
-        return describe(spec.arch.model_copy(update={"vision": None}))
+        return super().describe(spec.model_copy(update={"arch": spec.arch.model_copy(update={"vision": None})}))
 
     def resources(self, spec: RunSpec) -> Resources:
         return Resources(spec.gpus, torchrun=False, own_threads=spec.device != "cpu")

@@ -149,5 +149,6 @@ def engine_arguments(spec: RunSpec, options: VllmOptions) -> dict[str, Any]:
         "disable_log_stats": False,  # or requests do not count their preemptions
         "use_tqdm_on_load": False,
         **({"language_model_only": True} if spec.arch.vision else {}),
+        **({"gpu_memory_utilization": options.memory_share} if options.memory_share else {}),
         **options.args,
     }

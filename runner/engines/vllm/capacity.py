@@ -85,7 +85,9 @@ def sized(demands: Sequence[Demand], given: Values, usual: Values) -> dict[str, 
     length = given.get("max_model_len") or max(demand.length for demand in demands)
     sequences = given.get("max_num_seqs") or max(usual["max_num_seqs"], *(demand.sequences for demand in demands))
     # vLLM refuses a budget below max_num_seqs and, with no chunks, one below max_model_len.
-    least = max(sequences, 0 if given["enable_chunked_prefill"] else length, *(one.step_tokens for one in demands))
+    least = max(
+        sequences, 0 if given["enable_chunked_prefill"] else length, *(demand.step_tokens for demand in demands)
+    )
     budget = given.get("max_num_batched_tokens") or max(min(usual["max_num_batched_tokens"], sequences * length), least)
     return {
         "max_model_len": length,
@@ -135,7 +137,7 @@ class Cache:
             ways = [f"engine.args.num_gpu_blocks_override={needed + 1}"]
         elif self.memory_share and self.device_bytes:
             share = math.ceil((self.memory_share + missing_bytes / self.device_bytes) * 100) / 100
-            ways = [f"engine.args.gpu_memory_utilization={share}" if share < 0.98 else "a larger tp or pp"]
+            ways = [f"engine.memory_share={share}" if share < 0.98 else "a larger tp or pp"]
         if usable >= blocks_each and not self.fitted:
             ways.append(f"at most {usable // blocks_each:,} of these sequences")
         return (

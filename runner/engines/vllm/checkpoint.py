@@ -10,6 +10,8 @@ from runner.core.model import Model
 from runner.core.spec import RunSpec
 from runner.engines.vllm.options import VllmOptions
 from runner.engines.vllm.quantisation import posed_config
+from runner.engines.vllm.worker_checkpoint import quantisation_for
+from runner.engines.worker_protocol import RunFailed
 
 _TEXT_FAMILIES = {family: family for family in ("llama", "mistral", "qwen2", "qwen3")} | {
     "qwen2_vl_text": "qwen2",
@@ -56,6 +58,10 @@ def check_real(spec: RunSpec, options: VllmOptions, length: int) -> None:
     stored = from_config(arch.hf_config, {}).model_dump(exclude={"name", "source", "typical"})
     for key in (key for key, value in arch.model_dump().items() if stored.get(key, value) != value):
         raise BadInput(f"arch.{key} is edited, and real weights have one shape. Leave it, or use engine.weights=dummy.")
+    try:
+        quantisation_for(spec.precision, arch.hf_config, options.args)
+    except RunFailed as error:
+        raise BadInput(str(error)) from None
     if arch.context and length > arch.context and "hf_overrides" not in options.args:
         raise BadInput(
             f"Prompt and output take up to {length:,} tokens, {length - arch.context:,} more than the "

@@ -39,12 +39,12 @@ def check_build(python: str, device: str | None, vendor: str | None) -> None:
     """A build serves one kind of device. `vendor` is that of the run's hardware, where it is known."""
     if not (versions := _versions(python)):
         return
-    built, gpus = _vendor(versions), [one for one in _GPU_VENDORS if one == vendor or vendor not in _GPU_VENDORS]
+    built, gpus = _vendor(versions), [maker for maker in _GPU_VENDORS if maker == vendor or vendor not in _GPU_VENDORS]
     needed = ["cpu"] if device == "cpu" else gpus
     if built not in needed:
         raise Malformed(
             f"{python} has vLLM {versions['vllm']}, which is built for {_BUILT_FOR[built]}, and this run is for "
-            f"{either(_BUILT_FOR[one] for one in needed)}. "
+            f"{either(_BUILT_FOR[maker] for maker in needed)}. "
             f"Run {either(map(_mend, needed))}, or give another interpreter with engine.python=PATH."
         )
 

@@ -24,14 +24,16 @@ Timed = Sequence[Mapping[str, float]]
 
 def collect(spec: RunSpec, folder: Path) -> Measurement:
     events = read_events(folder)
-    found = next((event for event in events.get(0, ()) if event["event"] == "measured"), None)
-    if found is None:
+    outcome = next((event for event in events.get(0, ()) if event["event"] == "measured"), None)
+    if outcome is None:
         raise RunFailed("crashed", "The run ended before its measurement did.")
-    timed: Timed = found["timed"]
-    series = {name: samples for name in _TIMES if (samples := [one[name] for one in timed if name in one])}
+    timed: Timed = outcome["timed"]
+    series = {name: samples for name in _TIMES if (samples := [times[name] for times in timed if name in times])}
     measured = with_times(reported(events), series)
-    measured.statistics.update(found["statistics"])
-    measured.metrics.update({name: max(rank[name] for rank in found["ranks"]) for name in _on_every(found["ranks"])})
+    measured.statistics.update(outcome["statistics"])
+    measured.metrics.update(
+        {name: max(rank[name] for rank in outcome["ranks"]) for name in _on_every(outcome["ranks"])}
+    )
     if spec.workload == "serve":
         _add_load_rates(measured, spec, timed)
     else:
@@ -40,7 +42,7 @@ def collect(spec: RunSpec, folder: Path) -> Measurement:
     if spec.max_ttft_s or spec.max_tpot_s:
         _add_share_within_limits(measured, spec, timed)
     _add_conditions(measured, spec)
-    return measured.model_copy(update={"ranks": found["ranks"]})
+    return measured.model_copy(update={"ranks": outcome["ranks"]})
 
 
 def _add_conditions(measured: Measurement, spec: RunSpec) -> None:
@@ -109,7 +111,7 @@ def _add_share_within_limits(measured: Measurement, spec: RunSpec, timed: Timed)
     if "ttft_s" not in measured.metrics:
         return
     limits = {name: limit for name, limit in (("ttft_s", spec.max_ttft_s), ("tpot_s", spec.max_tpot_s)) if limit}
-    share = sum(all(one.get(name, 0) <= limit for name, limit in limits.items()) for one in timed) / len(timed)
+    share = sum(all(times.get(name, 0) <= limit for name, limit in limits.items()) for times in timed) / len(timed)
     measured.metrics["within_limits_share"] = share
     if "requests_per_s" in measured.metrics:
         measured.metrics["goodput_per_s"] = share * measured.metrics["requests_per_s"]

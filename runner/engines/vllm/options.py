@@ -2,10 +2,10 @@
 
 from typing import Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, model_validator
 
 from runner.core.record import Count
-from runner.core.software import Precision
+from runner.core.software import Precision, Share
 from runner.engines.base import EngineOptions
 
 
@@ -18,6 +18,8 @@ class VllmOptions(EngineOptions):
     """Of the KV cache; that of the activations unless given."""
     balanced_routing: bool | None = None
     """Dummy weights send tokens evenly to a mixture's experts. Unless given, true; real weights keep their router."""
+    memory_share: Share | None = None
+    """The share of a GPU that vLLM takes, as its gpu_memory_utilization; 0.92 unless given."""
     chunked_prefill: bool = True
     """Whether prompts may be split over steps. If not, a fixed batch is prefilled in one step."""
     n: Count = 1
@@ -31,7 +33,16 @@ class VllmOptions(EngineOptions):
     args: dict[str, Any] = Field(default_factory=dict)
     """Any other of vLLM's engine arguments."""
 
-    @field_validator("args")
+    @model_validator(mode="before")
     @classmethod
-    def _spelled_as_in_python(cls, args: dict[str, Any]) -> dict[str, Any]:
-        return {name.replace("-", "_"): value for name, value in args.items() if value is not None}
+    def _read_args(cls, values: Any) -> Any:
+        """Spells them as in Python, and gives the share of memory its own key, which the estimator reads."""
+        if not isinstance(values, dict) or not isinstance(values.get("args"), dict):
+            return values
+        args = {str(name).replace("-", "_"): value for name, value in values["args"].items() if value is not None}
+        share = args.pop("gpu_memory_utilization", given := values.get("memory_share"))
+        if given not in (None, share):
+            raise ValueError(
+                f"engine.args.gpu_memory_utilization={share} contradicts engine.memory_share={given}. Give one."
+            )
+        return values | {"args": args, "memory_share": share}

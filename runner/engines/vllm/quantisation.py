@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from runner.core.errors import BadInput
+from runner.core.quantisation import exempt_layers, first_weights, stored_precision, stored_quantisation
 from runner.core.spec import RunSpec
-from runner.engines.vllm.worker_checkpoint import first_weights, stored_precision, stored_quantisation
 
 INT4_GROUPS = (128, 64, 32)
 """Those that vLLM's kernels take. The first is the usual one."""
 _ROUTERS = ("gate", "router", "shared_expert_gate")
-_LISTS_OF_EXEMPT = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class Scheme:
         block = weights.get("block_structure") or config.get("weight_block_size") or ()
         if block and (len(block) != 2 or min(block) < 1):
             raise ValueError(f"{block} is not the two sides of a block")
-        exempt = tuple(str(name) for key in _LISTS_OF_EXEMPT for name in config.get(key) or ())
+        exempt = tuple(exempt_layers(config))
         return cls(str(config.get("quant_method", "")).lower(), max(int(group), 0), tuple(map(int, block)), exempt)
 
     def exempts(self, layers: str) -> bool:

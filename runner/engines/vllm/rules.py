@@ -9,7 +9,10 @@ from runner.core.errors import BadInput
 from runner.core.layout import Rule
 from runner.core.model import Model
 from runner.core.spec import RunSpec
+from runner.engines.vllm.capacity import Demand, over_limits
+from runner.engines.vllm.options import VllmOptions
 from runner.engines.vllm.quantisation import Scheme, checkpoint_scheme, posed_config
+from runner.engines.vllm.unmodelled import SEQUENCE_LIMITS
 
 VOCAB_PADDING = 64
 FINEST_EXPERT_GROUP = 32
@@ -76,6 +79,19 @@ def width_rules(spec: RunSpec) -> Iterator[Rule]:
     for width in widths:
         # Dummy weights stand for their source's checkpoint, so a layout has to suit both.
         yield _share_rule(width, math.lcm(_unit(width, posed), _unit(width, stored)))
+
+
+def limit_rules(spec: RunSpec) -> Iterator[Rule]:
+    """vLLM would queue a part of a fixed batch that is over a limit under `engine.args`."""
+    for name in SEQUENCE_LIMITS if spec.workload == "generate" else ():
+        if type(limit := getattr(spec.engine, "args", {}).get(name)) is int and limit > 0:
+            yield _batch_rule(spec, name, limit)
+
+
+def _batch_rule(spec: RunSpec, name: str, limit: int) -> Rule:
+    summary, each = f"a replica's batch must be within engine.args.{name}", VllmOptions.of(spec).n
+    fault = over_limits(Demand.of(spec.model_dump()), {name: limit}) or f"The batch is over {name}={limit}."
+    return Rule("batch", summary, lambda s: s.batch * each <= limit * s.dp, fault)
 
 
 def _cut_widths(arch: Model) -> list[_Width]:

@@ -5,7 +5,7 @@ from array import array
 from runner.core.statistics import summary
 from runner.engines.vllm.capacity import Demand
 from runner.engines.vllm.worker_engine import LoadedEngine
-from runner.engines.vllm.worker_requests import Request, Requests, batch_times, gap_statistics, gaps_s
+from runner.engines.vllm.worker_requests import Requests, TimedRequest, batch_times, gap_statistics, gaps_s
 from runner.engines.worker_protocol import Worker
 from runner.engines.worker_timing import Sampler
 
@@ -14,7 +14,7 @@ def measure_batch(case: Worker, engine: LoadedEngine) -> None:
     spec, source, sampler = case.spec, Requests(case.spec), Sampler(case.spec)
     beams = spec["engine"]["beam_search"]
 
-    def run() -> list[Request]:
+    def run() -> list[TimedRequest]:
         requests = [source.draw() for _ in range(spec["batch"])]
         (engine.search_beams if beams else engine.run_batch)(requests)
         for request in requests:
@@ -32,7 +32,9 @@ def measure_batch(case: Worker, engine: LoadedEngine) -> None:
                 gaps.extend(gaps_s(requests))
                 own_ttfts += [request.first_token_s - request.arrival_s for request in requests]
                 cached_tokens += sum(request.cached_tokens for request in requests)
-                prefill_steps = max(prefill_steps, len({one[0] for each in requests for one in each.token_times}))
+                prefill_steps = max(
+                    prefill_steps, len({token_times[0] for each in requests for token_times in each.token_times})
+                )
         sampler.add(times["latency_s"])
 
     method = {"warmup_steps": spec["warmup"], "timed_steps": len(timed), "stopped_by": sampler.stopped_by}

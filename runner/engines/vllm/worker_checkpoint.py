@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from runner.core.paths import user_cache
+from runner.core.quantisation import QUANTISED, stored_precision, stored_quantisation
 from runner.engines.worker_protocol import RunFailed
-
-QUANTISED = ("fp8", "int8", "int4")
 
 
 def dummy_folder(config: Mapping[str, Any], vocab: int | None) -> Path:
@@ -33,9 +32,9 @@ def dummy_folder(config: Mapping[str, Any], vocab: int | None) -> Path:
 
 
 def _tokenizer(vocab: int) -> dict[str, Any]:
-    words = {"type": "WordLevel", "vocab": {f"w{token}": token for token in range(vocab)}, "unk_token": "w0"}
+    word_level = {"type": "WordLevel", "vocab": {f"w{token}": token for token in range(vocab)}, "unk_token": "w0"}
     return {
-        "tokenizer.json": {"version": "1.0", "added_tokens": [], "model": words},
+        "tokenizer.json": {"version": "1.0", "added_tokens": [], "model": word_level},
         "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": f"w{vocab - 1}"},
     }
 
@@ -61,26 +60,3 @@ def quantisation_for(precision: str, config: Mapping[str, Any], given: Mapping[s
         f"The checkpoint is not quantised, and vLLM makes only fp8 while it loads. For precision={precision} "
         "give a quantised checkpoint, engine.args.quantization=METHOD or engine.weights=dummy.",
     )
-
-
-def stored_quantisation(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    sections = (config, config.get("text_config") or {})
-    return next((section["quantization_config"] for section in sections if section.get("quantization_config")), {})
-
-
-def first_weights(stored: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The format of the first group of layers, in a quantization_config that lists groups."""
-    groups = list((stored.get("config_groups") or {}).values())
-    return (groups and groups[0].get("weights")) or {}
-
-
-def stored_precision(stored: Mapping[str, Any]) -> str | None:
-    """Of a checkpoint's weights, where its quantization_config tells. Any four-bit format counts as int4."""
-    weights = first_weights(stored)
-    bits = weights.get("num_bits") or stored.get("bits") or stored.get("w_bit")
-    method = f"{stored.get('quant_method')} {stored.get('quant_algo')}".lower()
-    if bits == 4 or "fp4" in method:
-        return "int4"
-    if "fp8" in method or (bits == 8 and weights.get("type") == "float"):
-        return "fp8"
-    return "int8" if bits == 8 else None

@@ -14,7 +14,7 @@ from vllm.inputs import tokens_input
 from vllm.sampling_params import BeamSearchParams, RequestOutputKind
 
 from runner.engines.vllm.capacity import GIB, Cache, Demand, over_limits
-from runner.engines.vllm.worker_requests import Request
+from runner.engines.vllm.worker_requests import TimedRequest
 from runner.engines.worker_protocol import RunFailed, Worker
 
 TRACE_FOLDER = "trace"
@@ -28,14 +28,15 @@ class LoadedEngine:
         self._outputs = getattr(self._engine.engine_core, "outputs_queue", None)
         """Where the scheduler has a process of its own, as it has on a GPU, its steps arrive here."""
         self._names = map(str, itertools.count())
-        self.in_flight: dict[str, Request] = {}
+        self.in_flight: dict[str, TimedRequest] = {}
         facts = llm.collective_rpc("meshrunner_facts")
         llm.collective_rpc("meshrunner_unlink_queues")
-        self.ranks = [one["rank"] for one in facts]
+        self.ranks = [of_rank["rank"] for of_rank in facts]
         self._device = facts[0]["device"]
         # The stages of a pipeline may hold different kinds of layer.
         self._kernels = facts[0]["kernels"] | {
-            kind: sorted({name for one in facts for name in one["kernels"][kind]}) for kind in ("attention", "experts")
+            kind: sorted({name for of_rank in facts for name in of_rank["kernels"][kind]})
+            for kind in ("attention", "experts")
         }
         if self._device["device"] == "cpu" and arguments["pipeline_parallel_size"] > 1:
             llm.collective_rpc("meshrunner_prepare_stage")
@@ -65,8 +66,10 @@ class LoadedEngine:
             (config.cache_config, "cache_dtype", "block_size", "num_gpu_blocks", "enable_prefix_caching"),
             (config.compilation_config, "cudagraph_mode", "max_cudagraph_capture_size"),
         )
-        found = {name: getattr(section, name) for section, *names in sections for name in names}
-        plain = {name: value if type(value) in (bool, int, type(None)) else str(value) for name, value in found.items()}
+        resolved = {name: getattr(section, name) for section, *names in sections for name in names}
+        plain = {
+            name: value if type(value) in (bool, int, type(None)) else str(value) for name, value in resolved.items()
+        }
         return plain | {"scheduler_process": self._outputs is not None}
 
     def _cache(self, given: Mapping[str, Any]) -> Cache:
@@ -81,7 +84,7 @@ class LoadedEngine:
             fitted=not device_gib and not given.keys() & {"kv_cache_memory_bytes", "num_gpu_blocks_override"},
         )
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: TimedRequest) -> None:
         name = next(self._names)
         params = SamplingParams(
             n=len(request.token_times),
@@ -111,7 +114,7 @@ class LoadedEngine:
                 request.cached_tokens = output.num_cached_tokens or 0
                 del self.in_flight[output.request_id]
 
-    def run_batch(self, requests: Sequence[Request]) -> None:
+    def run_batch(self, requests: Sequence[TimedRequest]) -> None:
         """All arrive at the same moment, and the scheduler sees all before its first step."""
         hold = self._outputs is not None and len(requests) * len(requests[0].token_times) > 1
         if hold:  # or it would start on the first request alone
@@ -125,7 +128,7 @@ class LoadedEngine:
         while self.in_flight:
             self.step()
 
-    def search_beams(self, requests: Sequence[Request]) -> None:
+    def search_beams(self, requests: Sequence[TimedRequest]) -> None:
         """vLLM gives the beams only when they are complete, so every token has the time of the last."""
         width, output_len = len(requests[0].token_times), requests[0].output_len
         prompts = [{"prompt_token_ids": request.prompt} for request in requests]

@@ -17,12 +17,12 @@ class VllmError(Exception):
 
 def cause_of(error: Exception, logged: str) -> str:
     """When one of vLLM's own processes dies, the error says only that. Why it died is in what it has logged."""
-    told = f"{type(error).__name__}: {error}"
+    message = f"{type(error).__name__}: {error}"
     lines = [line for line in logged.splitlines() if " ERROR " in line]
-    errors = (found[1] for line in lines if (found := _ERROR_LINE.search(line)) and not _HEARSAY.search(line))
-    deaths = (found[0] for line in lines if (found := _DEATH_LINE.search(line)))
-    first = next(errors, None) or next(deaths, told)
-    cause = first if _HEARSAY.search(told) or first in told else f"{told}, after vLLM had logged {first}"
+    errors = (match[1] for line in lines if (match := _ERROR_LINE.search(line)) and not _HEARSAY.search(line))
+    deaths = (match[0] for line in lines if (match := _DEATH_LINE.search(line)))
+    first = next(errors, None) or next(deaths, message)
+    cause = first if _HEARSAY.search(message) or first in message else f"{message}, after vLLM had logged {first}"
     return _missing_tool(cause, logged) + cause
 
 
@@ -43,7 +43,7 @@ def _missing_tool(cause: str, logged: str) -> str:
 
 def fail_to_start(cause: str, error: Exception) -> NoReturn:
     if re.search(r"KV cache is needed|No available memory for the cache|less than requested memory for kv", cause):
-        setting = "engine.args.kv_cache_memory_bytes, engine.args.gpu_memory_utilization or tp"
+        setting = "engine.args.kv_cache_memory_bytes, engine.memory_share or tp"
         text = cause.partition(": ")[2].partition(" Try ")[0]
         raise RunFailed("oom", f"{text} Try shorter requests, or raise {setting}.") from error
     if isinstance(error, ValueError) and hasattr(error, "errors"):  # pydantic's, from one of vLLM's configs

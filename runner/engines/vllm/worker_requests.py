@@ -18,7 +18,7 @@ MOST_GAPS = 200_000
 
 
 @dataclass
-class Request:
+class TimedRequest:
     prompt: list[int]
     output_len: int
     token_times: Sequence["array[float]"]
@@ -49,13 +49,15 @@ class Requests:
         self._spec, self._options = spec, spec["engine"]
         self._lengths, self._tokens = np.random.default_rng([spec["seed"], stream]).spawn(2)
 
-    def draw(self) -> Request:
+    def draw(self) -> TimedRequest:
         input_len, output_len = (
             int(self._lengths.integers(*length_range(self._spec[key], self._spec["length_spread"]), endpoint=True))
             for key in ("input_len", "output_len")
         )
         prompt = self._tokens.integers(self._spec["arch"]["vocab"], size=input_len).tolist()
-        return Request(prompt, output_len, [array("d") for _ in range(self._options["n"])], self._options["detokenize"])
+        return TimedRequest(
+            prompt, output_len, [array("d") for _ in range(self._options["n"])], self._options["detokenize"]
+        )
 
 
 def arrivals_s(count: int, rate: float, seed: int) -> list[float]:
@@ -64,7 +66,7 @@ def arrivals_s(count: int, rate: float, seed: int) -> list[float]:
     return [float(time) for time in times * ((count - 1) / rate / (times[-1] or 1))]
 
 
-def gaps_s(requests: Iterable[Request]) -> "array[float]":
+def gaps_s(requests: Iterable[TimedRequest]) -> "array[float]":
     """Between each token and the next of the same sequence."""
     sequences = (times for request in requests for times in request.token_times)
     return array("d", (later - earlier for times in sequences for earlier, later in pairwise(times)))
@@ -76,7 +78,7 @@ def gap_statistics(gaps: Sequence[float]) -> dict[str, dict[str, float]]:
     return {"inter_token_s": summary(gaps)} if gaps else {}
 
 
-def batch_times(requests: Sequence[Request]) -> dict[str, float]:
+def batch_times(requests: Sequence[TimedRequest]) -> dict[str, float]:
     """`ttft_s` ends when every sequence has begun; `tpot_s` covers the time from then until the first one ends."""
     sequences = [np.asarray(times) for request in requests for times in request.token_times]
     all_begun_s, first_end_s = max(times[0] for times in sequences), min(times[-1] for times in sequences)
@@ -84,7 +86,7 @@ def batch_times(requests: Sequence[Request]) -> dict[str, float]:
         raise RunFailed(
             "oom",
             f"vLLM preempted sequences {preemptions} times for want of KV blocks, so the batch did not run at once. "
-            "Try a smaller batch, or raise engine.args.kv_cache_memory_bytes or gpu_memory_utilization.",
+            "Try a smaller batch, or raise engine.args.kv_cache_memory_bytes or engine.memory_share.",
         )
     together = [times[(times >= all_begun_s) & (times <= first_end_s)] for times in sequences]
     if requests[0].output_len > 1 and all_begun_s >= first_end_s:
@@ -95,15 +97,18 @@ def batch_times(requests: Sequence[Request]) -> dict[str, float]:
             f"cache, or engine.args.max_num_batched_tokens={len(sequences) * len(requests[0].prompt)}.",
         )
     started_s = requests[0].arrival_s
-    found = {"latency_s": max(times[-1] for times in sequences) - started_s, "ttft_s": all_begun_s - started_s}
+    times_s = {"latency_s": max(times[-1] for times in sequences) - started_s, "ttft_s": all_begun_s - started_s}
     if gaps := sum(len(times) - 1 for times in together if len(times)):
-        found["tpot_s"] = sum(times[-1] - times[0] for times in together if len(times)) / gaps
-    return {name: float(seconds) for name, seconds in found.items()}
+        times_s["tpot_s"] = sum(times[-1] - times[0] for times in together if len(times)) / gaps
+    return {name: float(seconds) for name, seconds in times_s.items()}
 
 
-def request_times(request: Request) -> dict[str, float]:
+def request_times(request: TimedRequest) -> dict[str, float]:
     """From when it was due to arrive, so that time in any queue counts."""
-    found = {"latency_s": request.last_token_s - request.arrival_s, "ttft_s": request.first_token_s - request.arrival_s}
+    times_s = {
+        "latency_s": request.last_token_s - request.arrival_s,
+        "ttft_s": request.first_token_s - request.arrival_s,
+    }
     if request.output_len > 1:
-        found["tpot_s"] = max(times[-1] - times[0] for times in request.token_times) / (request.output_len - 1)
-    return found
+        times_s["tpot_s"] = max(times[-1] - times[0] for times in request.token_times) / (request.output_len - 1)
+    return times_s

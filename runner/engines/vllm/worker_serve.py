@@ -6,7 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from runner.engines.vllm.worker_engine import LoadedEngine
-from runner.engines.vllm.worker_requests import Request, Requests, arrivals_s, gap_statistics, gaps_s, request_times
+from runner.engines.vllm.worker_requests import (
+    Requests,
+    TimedRequest,
+    arrivals_s,
+    gap_statistics,
+    gaps_s,
+    request_times,
+)
 from runner.engines.worker_protocol import Worker
 
 WARMUP_BATCH = 8
@@ -41,15 +48,15 @@ def measure_load(case: Worker, engine: LoadedEngine) -> None:
         "cached_prompt_tokens": sum(request.cached_tokens for request in requests),
     }
     timed = [
-        request_times(one)
-        | {"arrival_s": one.arrival_s - started_s, "input_len": len(one.prompt), "output_len": one.output_len}
-        for one in requests
+        request_times(served)
+        | {"arrival_s": served.arrival_s - started_s, "input_len": len(served.prompt), "output_len": served.output_len}
+        for served in requests
     ]
     case.report(method=method)
     case.emit("measured", timed=timed, statistics=gap_statistics(gaps_s(requests)), ranks=engine.ranks)
 
 
-def serve(case: Worker, engine: LoadedEngine, requests: Sequence[Request], spec: Mapping[str, Any]) -> int:
+def serve(case: Worker, engine: LoadedEngine, requests: Sequence[TimedRequest], spec: Mapping[str, Any]) -> int:
     """Runs them all, and gives the most that were in flight at once."""
     count, room = len(requests), spec["concurrency"] or math.inf
     offsets_s = arrivals_s(count, spec["rate"], spec["seed"]) if spec["rate"] else [0.0] * count

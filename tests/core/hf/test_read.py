@@ -9,6 +9,7 @@ import pytest
 
 from runner.core.errors import BadInput
 from runner.core.hf import load, read, read_model, to_config
+from runner.core.hf.shape import UNKNOWN_KEYS
 from runner.core.model import Model
 from runner.core.parameters import count
 
@@ -25,7 +26,9 @@ def described(config, **edits):
 @needs_configs
 def test_published_configs_have_the_parameters_that_transformers_counts():
     rows = list(csv.DictReader((CONFIGS / "parameters.tsv").read_text().splitlines(), delimiter="\t"))
-    counted = {row["file"]: count(described(load.parse(CONFIGS / row["file"]))).total for row in rows}
+    models = {row["file"]: described(load.parse(CONFIGS / row["file"])) for row in rows}
+    assert [name for name, model in models.items() if UNKNOWN_KEYS in model.hf_config] == []
+    counted = {name: count(model).total for name, model in models.items()}
     # InternVL2-2B has no count there; its name gives its size, and the tower adds 0.3 billion to 1.9.
     assert counted.pop("internvl2-2b.json") == pytest.approx(2.2e9, rel=0.01)
     expected = {row["file"]: int(row["total_parameters"]) for row in rows if row["total_parameters"]}

@@ -14,7 +14,7 @@ STOCK = {"strategy": "stock"}
 @pytest.mark.parametrize(
     ("arch", "keys", "message"),
     [
-        ("moe", {}, "cannot shard arch=moe, a mixture of experts"),
+        ("moe", {}, "cannot build arch=moe: it does not implement moe blocks"),
         ("llama", {"shape": {"family": "gemma2"}}, "cannot shard arch=llama, a model of the family gemma2"),
         ("llama", {"shape": {"family": "mistral", "window": 64}}, "sliding window.*Try seq_len=64"),
         ("llama", {"shape": {"head_dim": 7}}, "head_dim=7 is odd"),
@@ -26,6 +26,8 @@ STOCK = {"strategy": "stock"}
         ("qwen2vl", {"seq_len": 130, "images": 4}, "Try seq_len=132"),
         ("llama", {"options": STOCK}, "no fusion adapter for arch=llama"),
         ("qwen2vl", {"options": STOCK, "workload": "train"}, "Try workload=forward"),
+        ("qwen2vl", {"options": STOCK | {"loss_tile": 0}}, "loss_tile=0 means nothing to engine.strategy=stock"),
+        ("llama", {"env": {"DS_ACCELERATOR": "xpu"}}, "contradicts device=cpu"),
         ("qwen2vl", {"options": STOCK, "zero": 3}, "Try zero=0"),
         ("qwen2vl", {"options": STOCK, "sp": 3}, "Try visual_tokens=255 or visual_tokens=258"),
         ("qwen2vl", {"options": STOCK, "seq_len": 257}, "Try seq_len=258"),

@@ -35,6 +35,7 @@ def test_stock_reports_the_skeleton_and_not_the_real_model(meshrunner):
     assert len(result["samples"]["step_time_s"]) == 50
     rank_flops = 2 * 64 * 64 * 2 * (2 * 256 + 2 * 512) / 2
     assert result["metrics"]["tflops_per_gpu"] * 1e12 * result["metrics"]["step_time_s"] == pytest.approx(rank_flops)
+    assert result["method"]["unmodelled"] == ["engine.strategy=stock"]
 
 
 BUILD_ONE_RANK_OF_64 = """

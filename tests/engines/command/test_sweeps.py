@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -22,7 +23,7 @@ SCRIPT = ("engine=command", "engine.per=node", "device=cpu")
 )
 def test_a_sweep_over_what_the_script_is_not_told_is_refused(in_process, tmp_path, argv, words, key):
     code, text = in_process("-m", *SCRIPT, f"engine.argv='{argv}'", *words.split(), "out=out")
-    assert (code, f"{key} is swept" in text) == (2, True), text
+    assert (code, bool(re.search(f"{key}(=. does not reach| is swept)", text))) == (2, True), text
     assert not (tmp_path / "out" / "sweep.json").exists()
 
 
@@ -41,6 +42,24 @@ def test_a_sweep_over_what_the_script_is_not_told_is_refused(in_process, tmp_pat
 def test_a_sweep_over_what_reaches_it_goes_ahead(in_process, argv, words):
     code, text = in_process("-m", *SCRIPT, f"engine.argv='{argv}'", *words.split(), "dry_run=true")
     assert code == 0, text
+
+
+@pytest.mark.parametrize(
+    ("words", "code"),
+    [
+        (["engine.argv=run", "tp=2"], 2),
+        (["engine.argv=run", "recompute=full"], 2),
+        (["engine.argv='run {steps}'", "micro_batch=4"], 2),
+        (["engine.argv='run {tp}'", "tp=2"], 0),
+        (["engine.argv='run --tp=2'", "tp=2"], 0),
+        (["engine.argv=run", "zero=3", "env.STAGE=${zero}"], 0),
+        (["engine.argv=run", "tp=1", "gpus=2", "global_batch=8", "seq_len=64"], 0),
+        (["engine.argv=run", "tp=2", "arch=llama", "engine.runs_arch=true"], 0),
+    ],
+)
+def test_a_layout_is_recorded_only_if_the_script_is_told_it_or_is_said_to_run_it(in_process, words, code):
+    exited, text = in_process(*SCRIPT, *words, "dry_run=true")
+    assert (exited, "does not reach the script" in text) == (code, code == 2), text
 
 
 def test_larger_steps_win_by_their_samples_in_every_view(meshrunner, tmp_path):

@@ -56,5 +56,5 @@ def test_a_gpu_shortage_names_the_share_that_would_do_or_more_gpus():
     cache = Cache(blocks=1001, block_tokens=16, block_bytes=GIB // 100, device_bytes=100 * GIB, memory_share=0.9)
     assert cache.shortage(10, 100) is None
     assert "250 too few (2.5 GiB a rank)" in cache.shortage(25, 50)
-    assert "gpu_memory_utilization=0.93, or with at most 20 of these" in cache.shortage(25, 50)
+    assert "memory_share=0.93, or with at most 20 of these" in cache.shortage(25, 50)
     assert "a larger tp or pp" in cache.shortage(100, 50)

@@ -3,7 +3,7 @@ from itertools import pairwise
 
 import pytest
 
-from runner.engines.vllm.worker_requests import Request, Requests, arrivals_s, batch_times, request_times
+from runner.engines.vllm.worker_requests import Requests, TimedRequest, arrivals_s, batch_times, request_times
 from runner.engines.worker_protocol import RunFailed
 
 SPEC = {
@@ -17,7 +17,7 @@ SPEC = {
 
 
 def answered(*times, **facts):
-    return Request([1, 2], len(times), [times], **facts)
+    return TimedRequest([1, 2], len(times), [times], **facts)
 
 
 def drawn(count, **changes):
@@ -76,4 +76,4 @@ def test_a_served_request_is_timed_from_its_arrival():
 
 def test_a_short_answer_is_a_failure():
     with pytest.raises(RunFailed, match="generated 2 tokens where 3"):
-        Request([1], 3, [[0.1, 0.2]]).check()
+        TimedRequest([1], 3, [[0.1, 0.2]]).check()

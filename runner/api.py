@@ -1,68 +1,102 @@
-"""Meshrunner from Python. Each function takes what the command line does, as words, as keywords or as both.
+"""Meshrunner from Python. Each function takes what the command line does, as strings, as keywords or as both.
 
     api.run("engine.loss_tile=0", arch="qwen2vl", sp=2).metrics["step_time_s"]
 
 Bad input raises BadInput. A run that fails does not raise: its status says how it ended.
 """
 
+import contextlib
 import os
 import signal
 import subprocess
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from runner.cli.argv import config_flags, parse_argv
 from runner.cli.command_options import CommandOptions
 from runner.cli.compose import one_request
-from runner.cli.overrides import spelled, split
+from runner.cli.finish import finish
+from runner.cli.overrides import format_for_hydra
+from runner.cli.verbs.plan import write_plan
 from runner.core.errors import BadInput
+from runner.core.overrides import by_key
+from runner.core.paths import CONF_VARIABLE
 from runner.core.result import Result
+from runner.core.spec import RunSpec
 from runner.core.store import RESULT_FILE, read_result
 from runner.core.sweep import TABLE_FILE, load_results
 from runner.launch.rank import die_with_parent
+from runner.planning import space
+from runner.reporting.console import console
 from runner.reporting.results_table import result_rows
-from runner.resolve.freeze import Cluster, freeze
+from runner.resolve.freeze import Cluster, freeze, spec_of
+from runner.resolve.profile_snapshot import forget_snapshots
+from runner.resolve.request import Request
 
 if TYPE_CHECKING:
     import pandas as pd
 
-__all__ = ["BadInput", "Result", "estimate", "load", "plan", "run", "sweep"]
+__all__ = ["BadInput", "Result", "estimate", "load", "plan", "run", "search_space", "spec", "sweep"]
+_ESTIMATOR = "estimator"
 
 
-def run(*words: str, **keys: Any) -> Result:
+def run(*overrides: str, **keys: Any) -> Result:
     """Measures one run, under any launcher, and waits for it."""
-    folder = _command([], words, keys)
+    folder = _command([], overrides, keys)
     if not (folder / RESULT_FILE).exists():
         raise BadInput(f"{folder} has no single result: it was a sweep, a dry run or not waited for. Use load().")
     return read_result(folder)
 
 
-def sweep(*words: str, **keys: Any) -> "pd.DataFrame":
+def sweep(*overrides: str, **keys: Any) -> "pd.DataFrame":
     """Measures a sweep, and gives a row a point. A keyword whose value is a list, tuple or range is swept."""
     swept = {
         key: values
         for key, values in keys.items()
         if isinstance(values, list | tuple | range) and not CommandOptions.owns(key)
     }
-    axes = [f"{key}={','.join(map(_spelled, values))}" for key, values in swept.items()]
-    return load(_command(["-m"], [*words, *axes], {key: value for key, value in keys.items() if key not in swept}))
+    axes = [f"{key}={','.join(map(_formatted, values))}" for key, values in swept.items()]
+    return load(_command(["-m"], [*overrides, *axes], {key: value for key, value in keys.items() if key not in swept}))
 
 
-def estimate(*words: str, **keys: Any) -> dict[str, Any]:
+def estimate(*overrides: str, **keys: Any) -> dict[str, Any]:
     """The `predicted` block of `engine=estimator`. It starts no process and writes no file."""
-    request, controls = one_request([*_words(words, keys), "engine=estimator"])
-    controls.refuse_all_but("prune", "dry_run", "repeats", verb="estimate")
-    (point,) = freeze([request], Cluster.of([request]))
+    argv = _argv(overrides, keys)
+    if (engine := by_key(argv).get("engine", _ESTIMATOR)).lower() != _ESTIMATOR:
+        raise BadInput(f"engine={engine[:80]} means nothing to `estimate`. Name the software with engine.framework=.")
+    with _own_environment():
+        request = _request([*argv, f"engine={_ESTIMATOR}"], "estimate")
+        (point,) = freeze([request], Cluster.of([request]))
     if point.status == "invalid":
         raise BadInput(point.reason)
     return point.predicted
 
 
-def plan(*words: str, **keys: Any) -> "pd.DataFrame":
-    """Ranks the layouts, and gives a row each, the best first."""
-    return load(_command(["plan"], words, keys))
+def spec(*overrides: str, **keys: Any) -> RunSpec:
+    """The validated spec of one run, with every default filled in. It starts no run and writes no file."""
+    with _own_environment():
+        request = _request(_argv(overrides, keys), "spec")
+        return spec_of(request, Cluster.of([request]))
+
+
+def search_space(*overrides: str, **keys: Any) -> space.SearchSpace:
+    """What `plan` would search, for `runner.planning.search.search`."""
+    from runner.planning.sizing import sized  # late: it needs numpy
+
+    with _own_environment():
+        return sized(space.search_space(_request(_argv(overrides, keys), "plan")))
+
+
+def plan(*overrides: str, **keys: Any) -> "pd.DataFrame":
+    """Ranks the layouts, and gives a row each, the best first. It writes the folder that the command does."""
+    forget_snapshots()  # `profile` may have timed more since the last call
+    with _own_environment(), console.capture():
+        folder, options = write_plan(argv := _argv(overrides, keys))
+        finish(folder, tracking=options.tracking, flags=config_flags(argv))
+    return load(folder)
 
 
 def load(folder: str | os.PathLike[str]) -> "pd.DataFrame":
@@ -83,13 +117,30 @@ def load(folder: str | os.PathLike[str]) -> "pd.DataFrame":
     return frame
 
 
-def _spelled(value: object) -> str:
-    return spelled(value, from_python=True)
+def _formatted(value: object) -> str:
+    return format_for_hydra(value, from_python=True)
 
 
-def _words(words: Sequence[str], keys: Mapping[str, Any]) -> list[str]:
+def _argv(overrides: Sequence[str], keys: Mapping[str, Any]) -> list[str]:
     given = {key: value for key, value in keys.items() if value is not None}
-    return [*words, *(f"{key}={value if key == 'out' else _spelled(value)}" for key, value in given.items())]
+    return [*overrides, *(f"{key}={value if key == 'out' else _formatted(value)}" for key, value in given.items())]
+
+
+def _request(argv: Sequence[str], verb: str) -> Request:
+    request, options = one_request(argv, verb)
+    options.refuse_all_but("prune", "dry_run", "repeats", verb=verb)  # these change no spec and no prediction
+    return request
+
+
+@contextlib.contextmanager
+def _own_environment() -> Iterator[None]:
+    """`--config-dir` holds for one call only."""
+    before = os.environ.get(CONF_VARIABLE)
+    try:
+        yield
+    finally:
+        os.environ.pop(CONF_VARIABLE, None)
+        os.environ.update({} if before is None else {CONF_VARIABLE: before})
 
 
 def _own_session() -> None:
@@ -98,11 +149,12 @@ def _own_session() -> None:
     die_with_parent(signal.SIGINT)
 
 
-def _command(verb: Sequence[str], words: Sequence[str], keys: Mapping[str, Any]) -> Path:
+def _command(flags: Sequence[str], overrides: Sequence[str], keys: Mapping[str, Any]) -> Path:
     """In a process of its own, since a command takes over signals and Hydra's global state."""
-    typed = _words(words, keys)
-    folder = CommandOptions(out=split(typed).out).folder()
-    command = [sys.executable, "-P", "-m", "runner", *verb, *typed, f"out={folder}"]
+    argv = _argv(overrides, keys)
+    with _own_environment():
+        folder = CommandOptions(out=parse_argv(argv).out).folder()
+    command = [sys.executable, "-P", "-m", "runner", *flags, *argv, f"out={folder}"]
     with subprocess.Popen(
         command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, preexec_fn=_own_session
     ) as process:

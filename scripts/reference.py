@@ -1,22 +1,22 @@
 """Writes docs/reference.md from the records that validate the keys. A test keeps the page current."""
 
-import ast
-import inspect
-import itertools
-import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
 from pydantic.fields import FieldInfo
 
 from runner.cli.command_options import CommandOptions
-from runner.cli.help import GROUPS
 from runner.cli.keys import NESTED, TOP_LEVEL, choices
 from runner.cli.verbs import VERBS
-from runner.core.paths import group_options
-from runner.core.record import Record
-from runner.engines.base import load_engine
+from runner.core.knobs import Knob
+from runner.core.paths import GROUPS, group_options
+from runner.core.record import Record, meanings
+from runner.core.software import Software
+from runner.core.spec import KNOBS
+from runner.core.workloads import WORKLOADS
+from runner.engines.base import implemented, load_engine
 from runner.launch.base import load_launcher
+from runner.resolve.unheeded import NO_PART_IN_A_PREDICTION
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "reference.md"
 TITLES = {
@@ -28,17 +28,6 @@ TITLES = {
 }
 
 
-def meanings(record: type[Record]) -> dict[str, str]:
-    """Each field's docstring, which Python itself does not keep."""
-    found: dict[str, str] = {}
-    for base in reversed([base for base in record.__mro__ if issubclass(base, Record)]):
-        body = ast.parse(textwrap.dedent(inspect.getsource(base))).body[0].body  # type: ignore[attr-defined]
-        for field, after in itertools.pairwise(body):
-            if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr):
-                found[ast.unparse(field.target)] = " ".join(ast.literal_eval(after.value).split())
-    return found
-
-
 def default(field: FieldInfo) -> str:
     if field.is_required():
         return "needed"
@@ -47,13 +36,31 @@ def default(field: FieldInfo) -> str:
 
 
 def table(title: str, record: type[Record], prefix: str = "") -> Iterator[str]:
-    told = meanings(record)
+    docstrings = meanings(record)
+    if prefix == "engine.":  # a switch means the same in every engine, which may add what is its own
+        for name, shared in meanings(Software).items():
+            added = docstrings.get(name, shared)
+            docstrings[name] = added if shared in added or f"engine.{name}" not in KNOBS else f"{shared} {added}"
     yield f"\n## {title}\n\n| key | default | meaning |\n|---|---|---|"
     for name, field in record.model_fields.items():
         if name != "name" and f"{prefix}{name}" not in (*GROUPS, *NESTED):
             few = [f"`{choice}`" for choice in choices(field) if choice not in ("true", "false")]
-            meaning = " ".join(filter(None, [told.get(name), few and f"One of {', '.join(few)}."])).replace("|", "\\|")
+            meaning = " ".join(filter(None, [docstrings.get(name), few and f"One of {', '.join(few)}."])).replace(
+                "|", "\\|"
+            )
             yield f"| `{prefix}{name}` | {default(field)} | {meaning} |"
+
+
+def knob_row(knob: Knob) -> str:
+    engines = [name for name in group_options("engine") if takes(name, knob)]
+    workloads = list(filter(knob.serves, WORKLOADS)) if knob.needs else ["all"]
+    cells = [f"`{knob.key}`", ", ".join(workloads), ", ".join(engines), ", ".join(f"`{name}`" for name in knob.columns)]
+    return f"| {' | '.join(cell or 'none' for cell in cells)} |"
+
+
+def takes(name: str, knob: Knob) -> bool:
+    engine = load_engine(name)
+    return knob.key in implemented(engine) and any(map(knob.serves, engine.workloads))
 
 
 def page() -> Iterator[str]:
@@ -68,6 +75,13 @@ def page() -> Iterator[str]:
     yield from (f"| `{group}` | {', '.join(f'`{option}`' for option in group_options(group))} |" for group in GROUPS)
     for record in TOP_LEVEL:
         yield from table(TITLES[record.__name__], record)
+    yield "\n## Who takes each knob\n\nA knob is a key that changes the job. Other workloads and engines refuse it."
+    yield "An engine's own page says which values it can run."
+    yield "A [table of runs](predict.md) also takes the other column names."
+    yield "\n| knob | workloads | engines | other column names |\n|---|---|---|---|"
+    yield from map(knob_row, KNOBS.values())
+    unheeded = ", ".join(f"`{key}`" for key in NO_PART_IN_A_PREDICTION)
+    yield f"\nThese keys say how a run is measured, so an estimate takes them and is the same:\n{unheeded}."
     for name in group_options("engine"):
         yield from table(f"`engine={name}`", load_engine(name).Options, "engine.")
     for name in group_options("launcher"):

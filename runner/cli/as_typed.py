@@ -22,15 +22,15 @@ _TYPED = (OverrideLexer.INT, OverrideLexer.FLOAT, OverrideLexer.BOOL)
 _OF_NUMBERS = ("range", "interval", "int", "float", "bool", "sort")
 
 
-def as_typed(word: str, chosen: Chosen = ()) -> str:
+def as_typed(override: str, chosen: Chosen = ()) -> str:
     """The override with each value in the form that its key takes: text in quotes, and a number written out."""
-    key, _, value = word.partition("=")
-    if not any(map(_may_be_misread, _TOKEN.findall(value))) or not (tree := _tree(word)):
-        return word
+    key, _, value = override.partition("=")
+    if not any(map(_may_be_misread, _TOKEN.findall(value))) or not (tree := _tree(override)):
+        return override
     parts, done = [], 0
     for primitive, path, computed in _primitives(tree, tuple(key.lstrip("+~").split("."))):
         start, stop = primitive.start.start, primitive.stop.stop + 1
-        if not _may_be_misread(text := word[start:stop].strip()):
+        if not _may_be_misread(text := override[start:stop].strip()):
             continue
         kind = kind_at(path, chosen)
         if text.lower() == "null" and not (type(path[-1]) is int and str in kind.types):
@@ -39,9 +39,9 @@ def as_typed(word: str, chosen: Chosen = ()) -> str:
             text = written_out(kind, text)
         elif not computed and _is_typed(primitive):
             text = f"'{text}'"
-        parts += [word[done:start], text]
+        parts += [override[done:start], text]
         done = stop
-    return "".join([*parts, word[done:]])
+    return "".join([*parts, override[done:]])
 
 
 def written_out(kind: Kind, text: str) -> str:
@@ -72,9 +72,9 @@ class _Faults(ErrorListener):
         self.seen = True
 
 
-def _tree(word: str) -> Any:
-    """None for a word outside the grammar."""
-    lexer = OverrideLexer(InputStream(word))
+def _tree(override: str) -> Any:
+    """None for an override outside the grammar."""
+    lexer = OverrideLexer(InputStream(override))
     parser, faults = OverrideParser(CommonTokenStream(lexer)), _Faults()
     for reader in (lexer, parser):
         reader.removeErrorListeners()

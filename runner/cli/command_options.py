@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from omegaconf import DictConfig, OmegaConf
 from pydantic import Field
 
 from runner.core.errors import BadInput
+from runner.core.overrides import key_of
 from runner.core.record import Count, Record
 from runner.tracking.options import Tracking
 
@@ -38,15 +38,13 @@ class CommandOptions(Record):
         return bool(self.points or self.paired or self.each_node) or self.cases is not None
 
     @classmethod
-    def of(cls, config: DictConfig | Mapping[str, Any]) -> "CommandOptions":
-        values = {key: config.get(key) for key in cls.model_fields}
-        plain = {key: OmegaConf.to_container(v) if OmegaConf.is_config(v) else v for key, v in values.items()}
-        return cls.parse({key: value for key, value in plain.items() if value is not None})
+    def of(cls, values: Mapping[str, Any]) -> "CommandOptions":
+        return cls.parse({key: values[key] for key in cls.model_fields if values.get(key) is not None})
 
     @classmethod
-    def owns(cls, word: str) -> bool:
+    def owns(cls, override: str) -> bool:
         """Whether an override sets one of these keys, or a key under one."""
-        return word.partition("=")[0].lstrip("+~").partition(".")[0] in cls.model_fields
+        return key_of(override).partition(".")[0] in cls.model_fields
 
     def refuse_all_but(self, *keys: str, verb: str) -> None:
         """For a verb that would otherwise pass over the rest."""

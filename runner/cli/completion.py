@@ -4,10 +4,9 @@ import os
 import re
 from collections.abc import Sequence
 
-from runner.cli.help import GROUPS
 from runner.cli.verbs import VERBS
 from runner.core.errors import BadInput
-from runner.core.paths import group_options
+from runner.core.paths import GROUPS, group_options
 
 _BASH = """_meshrunner() {
   local IFS=$'\\n'
@@ -21,8 +20,8 @@ _SCRIPTS = {
 }
 
 
-def main(words: Sequence[str]) -> int:
-    action, _, shell = "".join(words[:1]).partition("=")
+def main(argv: Sequence[str]) -> int:
+    action, _, shell = "".join(argv[:1]).partition("=")
     if action not in ("install", "query") or shell not in _SCRIPTS:
         raise BadInput('Shell completion takes install=bash, zsh or fish: eval "$(meshrunner -sc install=bash)".')
     if action == "install":
@@ -42,15 +41,15 @@ def candidates(before: Sequence[str], current: str) -> list[str]:
     key, has_value, value = current.partition("=")
     if has_value and key in GROUPS:
         earlier = value[: value.rfind(",") + 1]
-        found = [f"{key}={earlier}{option}" for option in group_options(key)]
+        offered = [f"{key}={earlier}{option}" for option in group_options(key)]
     else:
         from runner.cli.keys import choices, keys_under  # late: the groups' options need no pydantic
 
         group = key.rpartition(".")[0]
         fields = keys_under(group, dict(word.partition("=")[::2] for word in before))
         if has_value:
-            found = [f"{key}={choice}" for choice in choices(fields.get(key.rpartition(".")[2]))]
+            offered = [f"{key}={choice}" for choice in choices(fields.get(key.rpartition(".")[2]))]
         else:
-            found = [f"{group}.{name}=".lstrip(".") for name in fields] + [*VERBS] * (not before)
-            found += [f"{name}=" for name in GROUPS] * (not group)
-    return sorted({word for word in found if word.startswith(current)})
+            offered = [f"{group}.{name}=".lstrip(".") for name in fields] + [*VERBS] * (not before)
+            offered += [f"{name}=" for name in GROUPS] * (not group)
+    return sorted({word for word in offered if word.startswith(current)})

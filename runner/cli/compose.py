@@ -1,70 +1,35 @@
 """Composes configs: through Hydra once for each choice of groups, with plain values laid over that."""
 
-import contextlib
 import functools
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import yaml
-from hydra import version
-from hydra._internal.hydra import Hydra
-from hydra._internal.utils import create_config_search_path
 from hydra.core.config_loader import ConfigLoader
-from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
-from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.utils import JobRuntime, setup_globals
-from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
+from runner.cli.app import hydra_errors, lone_loader
+from runner.cli.argv import parse_argv
+from runner.cli.as_request import as_request
 from runner.cli.command_options import CommandOptions
 from runner.cli.groups import accepted, group_of
-from runner.cli.keys import chosen_of, kind_at, kind_of_plugin, refuse_keys_of_other_verbs
-from runner.cli.loader import Loader, is_ours, params_of
-from runner.cli.overrides import as_recorded, parse, split
+from runner.cli.hydra_settings import names_a_folder, refuse_passed_over
+from runner.cli.keys import NESTED
+from runner.cli.loader import is_ours, params_of
+from runner.cli.overrides import ADD_MULTIRUN, parse, refuse_several_values
+from runner.cli.verbs import VERBS, Verb
 from runner.core.errors import BadInput, Malformed
 from runner.core.overrides import key_of
-from runner.core.paths import CONF, config_folders
-from runner.core.spec import RunSpec
+from runner.core.paths import CONF, config_folders, own_configs
+from runner.core.presets import read_preset
 from runner.resolve.request import Request
 
-
-@contextlib.contextmanager
-def hydra_errors() -> Iterator[None]:
-    """Hydra's errors, and those of the YAML files, come out as bad input."""
-    try:
-        yield
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
-        cause = error.__cause__ or error
-        told = "\n".join(dict.fromkeys(filter(None, (str(error), str(cause))))).partition("Config search path")[0]
-        raise Malformed("\n".join(line for line in told.splitlines()[:6] if line.strip())) from None
-    except RecursionError:
-        raise Malformed("A YAML file or a value nests too deeply. Check your own config files.") from None
-
-
-def _search_path(folders: Sequence[Path]) -> ConfigSearchPath:
-    search_path = create_config_search_path(f"file://{folders[0]}")
-    for folder in reversed(folders[1:]):
-        search_path.append("meshrunner", f"file://{folder}", anchor=SearchPathQuery(provider="main"))
-    return search_path
-
-
-@contextlib.contextmanager
-def hydra_app() -> Iterator[Hydra]:
-    """Hydra over our config folders."""
-    version.setbase("1.3")
-    try:
-        with hydra_errors():
-            app = Hydra("meshrunner", Loader(_search_path(config_folders())))
-            GlobalHydra.instance().initialize(app)
-            yield app
-    finally:
-        GlobalHydra.instance().clear()
+_PRESET_GROUPS = ("arch", "hardware")
+"""Among the shipped files, only these groups' own set their keys."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +40,7 @@ class _Base:
     interpolates: bool
     params: list[str]
     own_launcher: bool
+    names_a_folder: bool
 
 
 @dataclass(frozen=True)
@@ -103,12 +69,12 @@ class Composer:
             self._known.options[group] = [] if "." in group else self.loader.get_group_options(group)
         return self._known.options[group]
 
-    def is_group(self, word: str) -> bool:
-        return bool(self._options(group_of(word)))
+    def is_group(self, override: str) -> bool:
+        return bool(self._options(group_of(override)))
 
-    def accepted(self, word: str) -> str:
-        """The word as Hydra takes it: with `++` before a key, or with a group's options by their own names."""
-        return accepted(word, self._options)
+    def accepted(self, override: str) -> str:
+        """The override as Hydra takes it: with `++` before a key, or with a group's options by their own names."""
+        return accepted(override, self._options)
 
     def through_hydra(self, overrides: Sequence[str]) -> DictConfig:
         if self._master is not None:
@@ -119,19 +85,35 @@ class Composer:
         """Raises Malformed where the groups of a point change a setting of the whole command."""
         groups = tuple(filter(self._chooses, overrides))
         if groups not in self._bases:
-            config = self.through_hydra(groups)
-            values = _container(config, resolve=False)
-            interpolates = "${" in repr(values) or "???" in repr(values)
-            self._bases[groups] = _Base(values, interpolates, params_of(config), is_ours(config, "launcher"))
+            self._bases[groups] = self._with_presets(groups) or self._composed(groups)
         return self._bases[groups]
 
-    def _chooses(self, word: str) -> bool:
-        return self.is_group(word) or word.lstrip("+~").startswith("hydra.")
+    def _composed(self, groups: Sequence[str]) -> _Base:
+        config = self.through_hydra(groups)
+        refuse_passed_over(config)
+        values = _container(config, resolve=False)
+        interpolates = "${" in repr(values) or "???" in repr(values)
+        return _Base(values, interpolates, params_of(config), is_ours(config, "launcher"), names_a_folder(config))
+
+    def _with_presets(self, groups: Sequence[str]) -> _Base | None:
+        """Where all files are the shipped ones, a further model or device needs no further composition."""
+        chosen = dict(override.partition("=")[::2] for override in groups)
+        presets = {group: chosen[group] for group in _PRESET_GROUPS if group in chosen}
+        if not presets or self._config_name != "config" or own_configs():
+            return None
+        if not all((CONF / group / f"{option}.yaml").is_file() for group, option in chosen.items()):
+            return None
+        base = self.base([override for override in groups if key_of(override) not in presets])
+        read = {group: read_preset(group, option, NESTED[group]) for group, option in presets.items()}
+        return replace(base, values=base.values | read)
+
+    def _chooses(self, override: str) -> bool:
+        return self.is_group(override) or override.lstrip("+~").startswith("hydra.")
 
     def values(self, overrides: Sequence[str]) -> dict[str, Any]:
         """What Hydra composes from these overrides, resolved, without its own `hydra` node."""
         groups = list(filter(self._chooses, overrides))
-        plain = [_plain(word) for word in overrides if word not in groups]
+        plain = [_plain(override) for override in overrides if override not in groups]
         if None in plain:
             return resolved(self.through_hydra(overrides))
         base = self.base(groups)
@@ -149,62 +131,62 @@ class Composer:
             OmegaConf.copy_cache(self._master, config)  # so that ${now:} is the same in every point
         return _container(config, resolve=True)
 
-    def request(self, overrides: Sequence[str]) -> Request:
-        return as_request(overrides, self.values(overrides))
+    def request(self, overrides: Sequence[str], verb: str | None = None, config: DictConfig | None = None) -> Request:
+        """`config` is what Hydra has composed from these overrides, where that is at hand."""
+        self._refuse_replaced(overrides)
+        return as_request(overrides, self.values(overrides) if config is None else resolved(config), verb)
+
+    def _refuse_replaced(self, overrides: Sequence[str]) -> None:
+        """Of `roles.critic=llama3-8b` and `roles.critic.layers=2`, Hydra would keep only one."""
+        for key in map(key_of, overrides):
+            *parents, _ = key.split(".")
+            if not parents or parents[0] in ("env", "hydra") or "@" in key or self.is_group(parents[0]):
+                continue
+            others = [override for override in overrides if key_of(override).count(".") < len(parents)]
+            value: Any = self.values(others)
+            for depth, part in enumerate(parents, 1):
+                value = value.get(part) if isinstance(value, Mapping) else None
+                if isinstance(value, str | int | float):
+                    parent = ".".join(parents[:depth])
+                    raise Malformed(
+                        f"{parent}={value} and {key} cannot both hold: one would replace the other. "
+                        f"Give only one, or give keys alone, as in {parent}.name={value}."
+                    )
 
 
 @functools.lru_cache(maxsize=1)
 def _composer(folders: tuple[Path, ...], config_name: str, _edited: int) -> Composer:
-    """Kept while the files are unchanged. It leaves Hydra's global instance alone, as the caller may be a Hydra app."""
-    if version.getbase() is version._UNSPECIFIED_:
-        version.setbase("1.3")
-    setup_globals()
-    if "name" not in JobRuntime().conf:
-        JobRuntime().set("name", "meshrunner")
-    return Composer(Loader(_search_path(folders)), config_name=config_name)
+    """Kept while the files are unchanged."""
+    return Composer(lone_loader(folders), config_name=config_name)
 
 
-def one_request(words: Sequence[str], verb: str | None = None) -> tuple[Request, CommandOptions]:
-    """For a verb that takes the overrides of one run. The controls' `out` is what was given, or None."""
-    typed = split(words)
+def one_request(argv: Sequence[str], verb: str | None = None) -> tuple[Request, CommandOptions]:
+    """For a verb that takes the overrides of one run. The options' `out` is what was given, or None."""
+    line, name = parse_argv(argv), verb or "estimate"
+    declared = VERBS.get(name) or Verb("", "")
+    refuse_several_values(line.overrides, declared.one_value)
     with hydra_errors():
         folders = tuple(config_folders())
-        edited = max(
-            (path.stat().st_mtime_ns for own in folders if own != CONF for path in own.rglob("*.yaml")), default=0
-        )
-        composer = _composer(folders, typed.config_name, edited)
-        overrides = [composer.accepted(word) for word in typed.overrides]
-        values, base = composer.values(overrides), composer.base(overrides)
-    if swept := [key_of(word) for word in base.params if key_of(word) not in map(key_of, overrides)]:
+        users_files = (path for folder in folders if folder != CONF for path in folder.rglob("*.yaml"))
+        composer = _composer(folders, line.config_name, max((p.stat().st_mtime_ns for p in users_files), default=0))
+        overrides = list(map(composer.accepted, line.overrides))
+        request, base = composer.request(overrides, verb), composer.base(overrides)
+        options = CommandOptions.of(composer.values(overrides))
+        out = line.out or (composer.through_hydra(overrides).hydra.run.dir if base.names_a_folder else options.out)
+    if swept := [key for key in map(key_of, base.params) if key not in map(key_of, overrides)]:
         raise BadInput(
-            f"hydra.sweeper.params sweeps {', '.join(swept)}, and `{verb or 'estimate'}` makes no sweep. "
+            f"hydra.sweeper.params sweeps {', '.join(swept)}, and `{name}` makes no sweep. "
             "Give each one value, or add ~hydra.sweeper.params."
         )
-    if verb in ("tune", "profile") and not base.own_launcher:
-        raise BadInput(
-            f"`{verb}` starts its own runs, and takes no hydra/launcher. For a cluster, give launcher=slurm."
-        )
-    controls = CommandOptions.of(values)
-    return as_request(overrides, values, verb), controls.model_copy(update={"out": typed.out or controls.out})
+    if not base.own_launcher and (declared.starts_runs or "hydra/launcher" in map(key_of, overrides)):
+        does = "starts its own runs" if declared.starts_runs else "starts no run"
+        raise BadInput(f"`{name}` {does}, and takes no hydra/launcher. For a cluster, give launcher=slurm.")
+    return request, options.model_copy(update={"out": out})
 
 
-def as_request(overrides: Sequence[str], values: Mapping[str, Any], verb: str | None = None) -> Request:
-    """A composed config without what concerns only Hydra or the command as a whole, and with one spelling a value."""
-    for group in ("arch", "engine", "launcher", "hardware"):
-        if not isinstance(values.get(group), Mapping):
-            raise Malformed(f"No {group} is chosen. Give {group}=NAME; --help lists the names.")
-    rest = {key: value for key, value in values.items() if key not in CommandOptions.model_fields}
-    if isinstance(rest.get("parallelism"), Mapping):  # its file has no `@package` line
-        layout = rest.pop("parallelism")
-        rest |= {key: value for key, value in layout.items() if rest.get(key) is None}
-    if not RunSpec.model_fields.keys() >= rest.keys():
-        refuse_keys_of_other_verbs(rest, verb)
-    chosen = chosen_of({group: rest[group].get("name") for group in ("engine", "launcher")})
-    rest = kind_at(()).read(rest) | {group: kind_of_plugin(group, name).read(rest[group]) for group, name in chosen}
-    own = [
-        word for word in overrides if not CommandOptions.owns(word) and not word.removeprefix("++").startswith("hydra")
-    ]
-    return Request([as_recorded(word, chosen) for word in own], rest)
+def options_of(config: DictConfig) -> CommandOptions:
+    """Only these keys are resolved: another may refer to one that is swept."""
+    return CommandOptions.of({key: _value(config.get(key)) for key in CommandOptions.model_fields})
 
 
 def resolved(config: DictConfig) -> dict[str, Any]:
@@ -220,8 +202,8 @@ def resolved(config: DictConfig) -> dict[str, Any]:
 def _container(config: DictConfig, *, resolve: bool) -> dict[str, Any]:
     if resolve:
         return {str(key): _value(config[key]) for key in config if key != "hydra"}
-    own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-    return {str(key): value for key, value in dict(OmegaConf.to_container(own)).items()}  # type: ignore[arg-type]
+    job = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+    return {str(key): value for key, value in dict(OmegaConf.to_container(job)).items()}  # type: ignore[arg-type]
 
 
 def _value(node: Any) -> Any:
@@ -229,17 +211,14 @@ def _value(node: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=65536)
-def _plain(word: str) -> tuple[tuple[str, ...], Any] | None:
-    """The path and value of a word that only sets a scalar; None for any other, which is left to Hydra."""
-    override = parse(word)
-    if override.is_sweep_override():
-        raise BadInput(
-            f"{word.lstrip('+')} has several values, which makes a sweep. Add -m, or quote them as one value."
-        )
-    value = override.value()
+def _plain(override: str) -> tuple[tuple[str, ...], Any] | None:
+    """The path and value of an override that only sets a scalar; None for any other, which is left to Hydra."""
+    refuse_several_values([override], ADD_MULTIRUN)
+    parsed = parse(override)
+    value = parsed.value()
     scalar = not isinstance(value, list | dict) and "${" not in str(value) and value != "???"
-    if scalar and override.is_force_add() and override.package is None:
-        return tuple(override.key_or_group.split(".")), value
+    if scalar and parsed.is_force_add() and parsed.package is None:
+        return tuple(parsed.key_or_group.split(".")), value
     return None
 
 

@@ -33,7 +33,8 @@ class EachNode:
         for point in points:
             if point.status == "estimated":
                 raise BadInput(
-                    "each_node=true measures nodes, and engine=estimator runs on none. Choose another engine."
+                    f"each_node=true measures nodes, and engine={point.spec['engine']['name']} runs on none. "
+                    "Choose another engine."
                 )
             if point.status is None and (size := self._launcher.allocation(spec := point.run_spec())).nodes > 1:
                 raise BadInput(
@@ -52,14 +53,13 @@ class EachNode:
 
 
 def _sent_to(node: Node, request: Request) -> Request:
-    replaced = {f"launcher.{key}" for key in node.address}
-    words = [word for word in request.overrides if word.partition("=")[0].lstrip("+") not in replaced]
-    words += [f"launcher.{key}={_spelled(value)}" for key, value in node.address.items() if value is not None]
+    overrides = request.overrides_but([f"launcher.{key}" for key in node.address])
+    overrides += [f"launcher.{key}={_formatted(value)}" for key, value in node.address.items() if value is not None]
     advice = {key: value for key, value in node.advice.items() if f"launcher.{key}" not in request.explicit_keys}
-    return Request(words, {**request.values, "launcher": {**request.values["launcher"], **advice, **node.address}})
+    return Request(overrides, {**request.values, "launcher": {**request.values["launcher"], **advice, **node.address}})
 
 
-def _spelled(value: Any) -> str:
+def _formatted(value: Any) -> str:
     if isinstance(value, list):
-        return f"[{','.join(map(_spelled, value))}]"
+        return f"[{','.join(map(_formatted, value))}]"
     return quoted(value) if isinstance(value, str) and not re.fullmatch(r"[A-Za-z][\w.@-]*", value) else str(value)

@@ -1,4 +1,4 @@
-"""Expands a sweep's words into points: grids, paired values, cases, a file of points and files' own sweeps."""
+"""Expands a sweep's overrides into points: grids, paired values, cases, a file of points and files' own sweeps."""
 
 import itertools
 import math
@@ -11,7 +11,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from runner.cli.command_options import CommandOptions
 from runner.cli.compose import Composer
 from runner.cli.keys import kind_at
-from runner.cli.overrides import flattened, in_grammar, parse, spelled
+from runner.cli.overrides import flattened, format_for_hydra, in_grammar, parse
 from runner.core.errors import Malformed, suggest
 from runner.core.kinds import KeyPath, Kind
 from runner.core.overrides import key_of
@@ -21,36 +21,41 @@ from runner.core.yaml_files import read_yaml
 MOST_POINTS = 100_000
 LARGEST_POINTS_FILE_BYTES = 2**24
 Axis = list[tuple[str, ...]]
-"""The alternatives along one dimension; each is the words that it adds to a point."""
+"""The alternatives along one dimension; each is the overrides that it adds to a point."""
 
 
-def expand(words: Sequence[str], controls: CommandOptions, composer: Composer) -> list[list[str]]:
-    """In the order of Hydra's basic sweeper: the last word moves fastest."""
-    axes = {key_of(word): _axis(word, composer) for word in words}
-    for key in CommandOptions.model_fields:
-        if len(axes.pop(key, ())) > 1:
-            raise Malformed(f"{key} cannot be swept: it is a setting of the whole command.")
-    pairs = [key for key in controls.paired if isinstance(key, str)]
-    for keys in filter(None, [pairs, *(keys for keys in controls.paired if not isinstance(keys, str))]):
+def expand(overrides: Sequence[str], options: CommandOptions, composer: Composer) -> list[list[str]]:
+    """In the order of Hydra's basic sweeper: the last override moves fastest."""
+    axes = {
+        key_of(override): _axis(override, composer)
+        for override in overrides
+        if key_of(override) not in CommandOptions.model_fields
+    }
+    pairs = [key for key in options.paired if isinstance(key, str)]
+    for keys in filter(None, [pairs, *(keys for keys in options.paired if not isinstance(keys, str))]):
         _pair(axes, keys)
-    listed = [_listed(Path(controls.points), axes, composer)] if controls.points else []
-    if controls.cases is not None:
-        listed.append(_cases(controls.cases, [*axes.values(), *listed], composer))
+    listed = [_listed(Path(options.points), axes, composer)] if options.points else []
+    if options.cases is not None:
+        listed.append(_cases(options.cases, [*axes.values(), *listed], composer))
     # A listed point's own values come last, and so win over those given for all.
     dimensions = [*axes.values(), *listed]
-    refuse_too_many(math.prod(map(len, dimensions)) * controls.repeats)
+    refuse_too_many(math.prod(map(len, dimensions)) * options.repeats)
     return [
-        list({key_of(word): word for part in parts for word in part}.values())
+        list({key_of(override): override for part in parts for override in part}.values())
         for parts in itertools.product(*dimensions)
     ]
 
 
 def with_own_sweeps(
-    points: Sequence[list[str]], taken: list[str], typed: Collection[str], controls: CommandOptions, composer: Composer
+    points: Sequence[list[str]],
+    taken: list[str],
+    arguments: Collection[str],
+    options: CommandOptions,
+    composer: Composer,
 ) -> list[list[str]]:
     """Each point becomes those of the `hydra.sweeper.params` that its own groups bring.
 
-    `taken` are the params that the points came from. They give way to a file's own, and those to the `typed` words.
+    `taken` are the params that the points came from. They give way to a file's own, and those to `arguments`.
     """
 
     def under(point: list[str], taken: list[str]) -> Iterator[list[str]]:
@@ -58,17 +63,17 @@ def with_own_sweeps(
         if params == taken:
             yield point
             return
-        outdated = {key_of(word) for word in taken if word not in params} - {*map(key_of, typed)}
-        kept = [word for word in point if key_of(word) not in outdated]
+        outdated = {key_of(override) for override in taken if override not in params} - {*map(key_of, arguments)}
+        kept = [override for override in point if key_of(override) not in outdated]
         held = {*map(key_of, kept)}
-        axes = [_axis(composer.accepted(word), composer) for word in params if key_of(word) not in held]
+        axes = [_axis(composer.accepted(override), composer) for override in params if key_of(override) not in held]
         for parts in itertools.product(*axes):
             yield from under([*kept, *itertools.chain(*parts)], params)
 
-    found = list(itertools.islice((one for point in points for one in under(point, taken)), MOST_POINTS + 1))
-    refuse_too_many(len(found) * controls.repeats)
+    expanded = list(itertools.islice((inner for point in points for inner in under(point, taken)), MOST_POINTS + 1))
+    refuse_too_many(len(expanded) * options.repeats)
     # Points that differed only in a key which their file sweeps anew have become the same.
-    return found if found == points else list(map(list, dict.fromkeys(map(tuple, found))))
+    return expanded if expanded == points else list(map(list, dict.fromkeys(map(tuple, expanded))))
 
 
 def refuse_too_many(count: int) -> None:
@@ -76,20 +81,24 @@ def refuse_too_many(count: int) -> None:
         raise Malformed(f"The sweep has over {MOST_POINTS:,} points, the most that one takes. Try `plan`, or split it.")
 
 
-def _axis(word: str, composer: Composer) -> Axis:
-    override = OverridesParser.create(composer.loader).parse_overrides([word])[0] if "glob(" in word else parse(word)
-    if not override.is_sweep_override():
-        return [(word,)]
-    if not override.is_discrete_sweep():
-        raise Malformed(f"{word.lstrip('+')} is not a list of values. Give a list such as 1,2,4, or range(1,9).")
-    if override.is_range_sweep():  # Hydra would spell a shuffled range out before it could be counted
-        span: Any = override.value()
+def _axis(override: str, composer: Composer) -> Axis:
+    parsed = (
+        OverridesParser.create(composer.loader).parse_overrides([override])[0]
+        if "glob(" in override
+        else parse(override)
+    )
+    if not parsed.is_sweep_override():
+        return [(override,)]
+    if not parsed.is_discrete_sweep():
+        raise Malformed(f"{override.lstrip('+')} is not a list of values. Give a list such as 1,2,4, or range(1,9).")
+    if parsed.is_range_sweep():  # Hydra would spell a shuffled range out before it could be counted
+        span: Any = parsed.value()
         if not span.step:
-            raise Malformed(f"{word.lstrip('+')} has a step of 0.")
+            raise Malformed(f"{override.lstrip('+')} has a step of 0.")
         refuse_too_many(int((span.stop - span.start) / span.step))
-    axis: Axis = [(f"{override.get_key_element()}={value}",) for value in override.sweep_string_iterator()]
+    axis: Axis = [(f"{parsed.get_key_element()}={value}",) for value in parsed.sweep_string_iterator()]
     if not axis:
-        raise Malformed(f"{word.lstrip('+')} has no values.")
+        raise Malformed(f"{override.lstrip('+')} has no values.")
     return axis
 
 
@@ -107,7 +116,9 @@ def _pair(axes: dict[str, Axis], keys: Sequence[str]) -> None:
 
 def _cases(cases: Sequence[Any], others: Iterable[Axis], composer: Composer) -> Axis:
     keys = ("batch", "input_len", "output_len")
-    for key in sorted({key_of(word) for axis in others for words in axis for word in words}.intersection(keys)):
+    for key in sorted(
+        {key_of(override) for axis in others for choice in axis for override in choice}.intersection(keys)
+    ):
         raise Malformed(f"{key} is given, and so is cases, which sets it. Give only one of them.")
     for case in cases or [cases]:
         if not isinstance(case, list) or len(case) != len(keys) or any(isinstance(n, list | dict | None) for n in case):
@@ -115,7 +126,7 @@ def _cases(cases: Sequence[Any], others: Iterable[Axis], composer: Composer) -> 
                 f"cases holds {str(case)[:80]}, and a case is [batch,input_len,output_len]. "
                 "Give a list of them, such as cases=[[8,512,128],[1,128,32]]."
             )
-    return [_words(zip(keys, case, strict=True), composer) for case in cases]
+    return [_overrides(zip(keys, case, strict=True), composer) for case in cases]
 
 
 def _listed(path: Path, axes: Mapping[str, Axis], composer: Composer) -> Axis:
@@ -125,7 +136,7 @@ def _listed(path: Path, axes: Mapping[str, Axis], composer: Composer) -> Axis:
         listed = listed["points"]
     if not isinstance(listed, list) or not listed:
         raise Malformed(f"points={path} must hold a list of points, such as `- {{tp: 2, pp: 4}}`.")
-    swept = {key_of(word) for axis in axes.values() if len(axis) > 1 for word in axis[0]}
+    swept = {key_of(override) for axis in axes.values() if len(axis) > 1 for override in axis[0]}
     axis = []
     for number, point in enumerate(listed, 1):
         if point is None:
@@ -139,7 +150,7 @@ def _listed(path: Path, axes: Mapping[str, Axis], composer: Composer) -> Axis:
             if key in values:
                 raise Malformed(f"Point {number} of {path} sets {key} twice. Keep one of them.")
             values[key] = value
-        axis.append(_words(values.items(), composer))
+        axis.append(_overrides(values.items(), composer))
     return axis
 
 
@@ -148,5 +159,5 @@ def _kind_in_a_point(path: KeyPath) -> Kind:
     return kind_at([part for key in keys for part in (key_of(key).split(".") if isinstance(key, str) else [key])])
 
 
-def _words(values: Iterable[tuple[str, Any]], composer: Composer) -> tuple[str, ...]:
-    return tuple(composer.accepted(in_grammar(f"{key}={spelled(value)}")) for key, value in values)
+def _overrides(values: Iterable[tuple[str, Any]], composer: Composer) -> tuple[str, ...]:
+    return tuple(composer.accepted(in_grammar(f"{key}={format_for_hydra(value)}")) for key, value in values)

@@ -2,20 +2,25 @@
 
 from collections.abc import Sequence
 
-from hydra._internal.utils import get_args_parser
+from runner.cli.app import hydra_app
+from runner.cli.argv import parse_argv
+from runner.cli.compose import Composer
+from runner.cli.hydra_private import get_args_parser
+from runner.cli.overrides import quoted
+from runner.core.errors import Malformed
 
-from runner.cli.compose import Composer, hydra_app
-from runner.cli.overrides import split
 
-
-def inspect(words: Sequence[str]) -> int:
+def inspect(argv: Sequence[str]) -> int:
     parser = get_args_parser()
-    flags = parser.parse_intermixed_args(words)
+    flags = parser.parse_intermixed_args(argv)
+    if flags.config_path or flags.experimental_rerun:
+        flag = "--config-path" if flags.config_path else "--experimental-rerun"
+        raise Malformed(f"{flag} is not taken here. Name a folder of your own files with --config-dir.")
     name = flags.config_name or "config"
-    own = ["--config-dir", flags.config_dir] if flags.config_dir else []
-    typed = split([*own, *flags.overrides])
+    line = parse_argv([*(["--config-dir", flags.config_dir] if flags.config_dir else []), *flags.overrides])
     with hydra_app() as app:
-        overrides = list(map(Composer(app.config_loader).accepted, typed.overrides))
+        overrides = list(map(Composer(app.config_loader).accepted, line.overrides))
+        overrides += [f"++out={quoted(line.out)}"] if line.out else []
         if flags.hydra_help:
             app.hydra_help(name, parser, flags)
         elif flags.cfg:

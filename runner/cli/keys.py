@@ -12,8 +12,11 @@ from runner.core.errors import BadInput, Malformed
 from runner.core.hardware import Hardware
 from runner.core.kinds import FREE, TEXT, KeyPath, Kind, kind_of, kind_of_records
 from runner.core.model import Model, Typical, Vision
+from runner.core.paths import GROUPS
 from runner.core.plugins import load_plugin, registered
+from runner.core.presets import default_option
 from runner.core.record import Record
+from runner.core.software import Software
 from runner.core.spec import RunSpec
 from runner.planning.space import PlanOptions
 from runner.profiling.options import ProfileKeys
@@ -31,13 +34,13 @@ NESTED: dict[str, type[Record]] = {
 }
 Chosen = tuple[tuple[str, str], ...]
 """The engine and the launcher, as far as they are known: each group with its name."""
-_PLUGINS = ("engine", "launcher")
+PLUGIN_GROUPS = ("engine", "launcher")
 _HYDRAS_OWN = dict.fromkeys(("launcher", "job", "run", "sweep"), kind_of(str | int | float | bool))
 """Much under these goes to sbatch or into the environment. Hydra's schemas make numbers of the text that needs it."""
 
 
 def chosen_of(names: Mapping[str, Any]) -> Chosen:
-    return tuple((group, str(names[group])) for group in _PLUGINS if str(names.get(group)) in registered(group))
+    return tuple((group, str(names[group])) for group in PLUGIN_GROUPS if str(names.get(group)) in registered(group))
 
 
 def kind_at(path: KeyPath, chosen: Chosen = ()) -> Kind:
@@ -55,7 +58,9 @@ def kind_at(path: KeyPath, chosen: Chosen = ()) -> Kind:
 @functools.cache
 def kind_of_plugin(group: str, name: str | None) -> Kind:
     """Of the options of an engine or a launcher; with no name, of them all."""
-    return kind_of_records(*filter(None, (_options(group, one) for one in ([name] if name else registered(group)))))
+    return kind_of_records(
+        *filter(None, (_options(group, plugin) for plugin in ([name] if name else registered(group))))
+    )
 
 
 def _options(group: str, name: str) -> type[Record] | None:
@@ -73,13 +78,30 @@ def refuse_keys_of_other_verbs(values: Mapping[str, Any], verb: str | None) -> N
                 raise Malformed(f"{key}={values[key]} means nothing to {asked}. Leave it out, or use `{owner}`.")
 
 
+def unset_keys() -> dict[str, Any]:
+    """Each top-level key that is no group, so that Hydra shows it and can interpolate it."""
+    return {key: {} if key == "env" else None for key in keys_under("", {}) if key not in GROUPS}
+
+
+def unset_switches(engine: str) -> dict[str, Any]:
+    """The same for the switches of the software that an engine takes."""
+    return {
+        name: dict.fromkeys(keys_under(f"engine.{name}", {"engine": engine})) or None
+        for name in keys_under("engine", {"engine": engine})
+        if name in Software.model_fields
+    }
+
+
 def keys_under(group: str, chosen: Mapping[str, str]) -> dict[str, FieldInfo]:
     """Of the top level for an empty group. `chosen` may name the engine and the launcher."""
     if not group:
         return {name: field for record in TOP_LEVEL for name, field in record.model_fields.items()}
-    usual = {"engine": "autosp", "launcher": "local"}
-    record = _options(group, chosen.get(group, usual[group])) if group in usual else NESTED.get(group)
-    return {name: field for name, field in record.model_fields.items() if name != "name"} if record else {}
+    root, *inner = group.split(".")
+    if root in PLUGIN_GROUPS:
+        kind = kind_of_plugin(root, chosen.get(root) or default_option(root)).at(inner)
+    else:
+        kind = kind_at([root, *inner])
+    return {name: field for record in kind.records for name, field in record.model_fields.items() if name != "name"}
 
 
 def choices(field: FieldInfo | None) -> list[str]:
@@ -91,7 +113,9 @@ def choices(field: FieldInfo | None) -> list[str]:
         if get_origin(annotation) in (dict, list, tuple):
             return []
         return (
-            ["true", "false"] if annotation is bool else [one for part in get_args(annotation) for one in within(part)]
+            ["true", "false"]
+            if annotation is bool
+            else [choice for part in get_args(annotation) for choice in within(part)]
         )
 
     return within(field.annotation) if field else []

@@ -14,29 +14,29 @@ from runner.core.errors import BadInput, suggest
 _HYDRA_FLAGS = {"--cfg", "-c", "--info", "-i", "--hydra-help"}
 
 
-def dispatch(words: Sequence[str]) -> int:
+def dispatch(argv: Sequence[str]) -> int:
     """Each branch imports only what it needs, so that help and refusals come at once."""
-    first = words[0] if words else "="
+    first = argv[0] if argv else "="
     if "=" not in first and not first.startswith(("-", "~")) and first != "help":
         if first not in VERBS:
             raise BadInput(f"{first[:80]} is not a verb, and a setting is written key=value. {suggest(first, VERBS)}")
-        return int(importlib.import_module(f"runner.cli.verbs.{VERBS[first].module or first}").main(list(words[1:])))
-    if first == "help" or {"--help", "-h", "--version"} & set(words):
+        return int(importlib.import_module(f"runner.cli.verbs.{VERBS[first].module or first}").main(list(argv[1:])))
+    if first == "help" or {"--help", "-h", "--version"} & set(argv):
         from runner.cli.help import help_text, version_text
 
-        print(version_text() if "--version" in words else help_text())
+        print(version_text() if "--version" in argv else help_text())
         return 0
     if first in ("--shell-completion", "-sc"):
         from runner.cli.completion import main as complete
 
-        return complete(words[1:])
-    if _HYDRA_FLAGS & {word.partition("=")[0] for word in words}:
+        return complete(argv[1:])
+    if _HYDRA_FLAGS & {argument.partition("=")[0] for argument in argv}:
         from runner.cli.inspect import inspect
 
-        return inspect(words)
+        return inspect(argv)
     from runner.cli.run import run
 
-    return run(words)
+    return run(argv)
 
 
 def main() -> int:

@@ -5,17 +5,17 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.config_repository import ConfigRepository
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 
 from runner.cli.groups import option_named
-from runner.cli.keys import chosen_of, kind_at
+from runner.cli.hydra_private import ConfigRepository, FileConfigSource, header_of, option_file
+from runner.cli.keys import chosen_of, kind_at, unset_keys, unset_switches
 from runner.core.errors import BadInput, Malformed
 from runner.core.kinds import TEXT, KeyPath, Kind
-from runner.core.paths import group_options
+from runner.core.paths import CONF, group_options
+from runner.core.presets import merged
 from runner.core.user_files import read_at_most
 from runner.core.yaml_files import read_yaml
 
@@ -25,12 +25,14 @@ LARGEST_CONFIG_BYTES = 2**24
 class Repository(ConfigRepository):
     def initialize_sources(self, config_search_path: ConfigSearchPath) -> None:
         super().initialize_sources(config_search_path)
-        self.sources = [_Files(one.provider, one.path) if one.scheme() == "file" else one for one in self.sources]
+        self.sources = [
+            _Files(source.provider, source.path) if source.scheme() == "file" else source for source in self.sources
+        ]
 
 
 class _Files(FileConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
-        name = Path(self._normalize_file_name(config_path))
+        name = Path(option_file(config_path))
         path = Path(f"{self.path}/{name}")
         header, values = _read(read_at_most(path, LARGEST_CONFIG_BYTES, limit_of="a config"), path, name)
         if isinstance(values, dict) and isinstance(values.get("defaults"), list):
@@ -42,11 +44,13 @@ class _Files(FileConfigSource):
 def _read(content: bytes, path: Path, name: Path) -> tuple[dict[str, str | None], Any]:
     """A file's header and values. Hydra asks again for each composition. `name` is the path within its folder."""
     try:
-        header = FileConfigSource._get_header_dict(content.decode("utf-8-sig"))
+        header = header_of(content.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
         raise Malformed(f"{path} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from None
     except ValueError as error:
         raise Malformed(f"{path} has a header that is not as in `# @package _global_`: {error}.") from None
+    if name.parent.name == "parallelism" and header["package"] is None:  # its keys are top-level ones
+        header["package"] = "_global_"
     package = name.parent.parts if header["package"] in (None, "_group_") else str(header["package"]).split(".")
     under = tuple(part for part in package if part not in ("_global_", "/"))
     chosen = chosen_of({name.parent.name: name.stem})
@@ -56,6 +60,10 @@ def _read(content: bytes, path: Path, name: Path) -> tuple[dict[str, str | None]
 
     if not isinstance(values := read_yaml(content, path, kind), dict | list | None):
         raise Malformed(f"{path} must hold keys and values, such as `tp: 2`.")
+    if path == CONF / "config.yaml":
+        values = merged(unset_keys(), values)
+    elif under == ("engine",) and chosen and isinstance(values, dict) and "defaults" not in values:
+        values = values | merged(unset_switches(name.stem), values)  # the file's own keys come first
     return header, {} if values is None else values
 
 

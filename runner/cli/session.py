@@ -7,6 +7,7 @@ from pathlib import Path
 
 from runner.cli.command_options import CommandOptions
 from runner.cli.each_node import EachNode
+from runner.cli.finish import Detached, Interrupted
 from runner.core.errors import BadInput
 from runner.core.point import Point, write_point
 from runner.core.result import Result
@@ -22,39 +23,32 @@ from runner.tracking.options import remembered
 from runner.tracking.process import tracked
 
 
-class Detached(Exception):
-    """The command ends with this code while the sweep is unfinished, on purpose."""
-
-    def __init__(self, code: int) -> None:
-        self.code = code
-
-
 class Session:
     """Takes points in one batch or in several, as a sweeper that optimises gives them."""
 
     def __init__(
         self,
         folder: str | Path,
-        controls: CommandOptions,
+        options: CommandOptions,
         *,
         single: bool = False,
-        site: Cluster | None = None,
+        cluster: Cluster | None = None,
     ) -> None:
         self.folder = Path(folder)
         self.sweep: Sweep | None = None
-        self._controls, self._single = controls, single
+        self._options, self._single = options, single
         self._numbers: dict[str, int] = {}
-        self._site = site
+        self._cluster = cluster
 
     def run(self, requests: Sequence[Request]) -> list[Result | None]:
         """A result for each request: that of its first repeat, which equal requests share."""
         if self.sweep is None:
             refuse_used(self.folder)
-        self._site = self._site or Cluster.of(requests)
-        controls = self._controls
-        spread = EachNode(requests, self._site.launcher, controls.repeats) if controls.each_node else None
+        self._cluster = self._cluster or Cluster.of(requests)
+        options = self._options
+        spread = EachNode(requests, self._cluster.launcher, options.repeats) if options.each_node else None
         requests = spread.requests if spread else requests
-        points = freeze(requests, self._site, prune=controls.prune, dry_run=controls.dry_run)
+        points = freeze(requests, self._cluster, prune=options.prune, dry_run=options.dry_run)
         points = spread.checked(points) if spread else points
         keys = [json.dumps(point.spec) for point in points]
         new: dict[str, Point] = {}
@@ -65,14 +59,14 @@ class Session:
         self._numbers |= {key: known + index for index, key in enumerate(new)}
         # Whole rounds, so that a drift of the machine falls on all points alike.
         again = [point for point in new.values() if point.status is None]
-        repeats = [point.model_copy(update={"repeat": n}) for n in range(1, controls.repeats) for point in again]
+        repeats = [point.model_copy(update={"repeat": n}) for n in range(1, options.repeats) for point in again]
         sweep = self._add([*new.values(), *repeats])
         if len(new) < len(points):
             console.print(f"{len(points) - len(new)} of the {len(points)} points equal others, and run only once.")
-        if controls.dry_run:
-            dry_run_sweep(sweep, self._site.launcher)
+        if options.dry_run:
+            dry_run_sweep(sweep, self._cluster.launcher)
             raise Detached(0)
-        run_sweep(sweep, self._site.launcher)
+        run_sweep(sweep, self._cluster.launcher)
         answering = [keys[first] for first in spread.firsts] if spread else keys
         return [sweep.result(self._numbers[key]) for key in answering]
 
@@ -84,7 +78,7 @@ class Session:
             raise BadInput(f"{lead}{points[0].reason}")
         else:
             self.sweep = Sweep.create(self.folder, points, single=self._single and len(points) == 1)
-            self._controls.tracking.remember(self.folder)
+            self._options.tracking.remember(self.folder)
         return self.sweep
 
 
@@ -98,7 +92,7 @@ def dry_run_sweep(sweep: Sweep, launcher: Launcher) -> None:
 
 
 def run_sweep(sweep: Sweep, launcher: Launcher, *, again: bool = False, wait: bool | None = None) -> None:
-    """Starts what is due and waits for it. Raises Left where the user, or `launcher.wait=false`, does not wait."""
+    """Starts what is due and waits for it. Raises Detached where the user, or `launcher.wait=false`, does not wait."""
     if wait is None:
         wait = not launcher.detached or sweep.points[0].spec["launcher"].get("wait", True)
     started = False
@@ -127,7 +121,3 @@ def run_sweep(sweep: Sweep, launcher: Launcher, *, again: bool = False, wait: bo
     if remembered(sweep.folder).on:
         console.print("`resume` or `publish` sends their results to W&B.")
     raise Detached(code)
-
-
-class Interrupted(Exception):
-    """Ctrl-C or `cancel` has stopped the sweep, and no run of it is left."""

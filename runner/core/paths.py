@@ -9,6 +9,8 @@ PACKAGE = Path(__file__).resolve().parents[1]
 CHECKOUT = PACKAGE.parent
 CONF = CHECKOUT / "conf" if (CHECKOUT / "conf" / "parallelism").is_dir() else PACKAGE / "conf"
 CONF_VARIABLE = "MESHRUNNER_CONF"
+GROUPS = ("arch", "parallelism", "precision", "engine", "launcher", "workload", "hardware", "tracking")
+"""The config groups of conf/config.yaml."""
 
 
 def config_folders() -> list[Path]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from runner.core.errors import Malformed, suggest
 from runner.core.kinds import FREE, TEXT, KeyPath, Kind, kind_of_records
-from runner.core.paths import config_folders, group_options
+from runner.core.paths import CONF, config_folders, group_options
 from runner.core.record import Record
 from runner.core.spelling import one_of
 from runner.core.user_files import read_at_most
@@ -32,6 +32,14 @@ def read_preset(group: str, name: str, record: type[Record] | None = None) -> di
 def read_preset_file(path: Path, group: str, record: type[Record] | None = None) -> dict[str, Any]:
     """The same for a file that lies anywhere. Its `defaults` list names presets of the group."""
     return _merged_with_defaults(path, PurePosixPath(group), group, record, ())
+
+
+@functools.cache
+def default_option(group: str) -> str:
+    """The option that conf/config.yaml chooses."""
+    path = CONF / "config.yaml"
+    defaults = read_yaml(path.read_bytes(), path, lambda _: TEXT)["defaults"]
+    return next(str(default[group]) for default in defaults if isinstance(default, dict) and group in default)
 
 
 def _composed(name: PurePosixPath, group: str, record: type[Record] | None, chain: tuple[Path, ...]) -> dict[str, Any]:

@@ -11,13 +11,13 @@ from runner.core.point import Point
 from runner.core.record import PluginConfig
 from runner.core.secrets import refuse_secrets
 from runner.core.spec import RunSpec
-from runner.engines.base import load_engine, why_unpredicted
-from runner.engines.command.sweeps import Asked, refuse_unheard
+from runner.engines.base import SweepPoint, load_engine, why_unpredicted
 from runner.launch.base import Launcher, launcher_choice, load_launcher
 from runner.launch.duration import time_limit_s
 from runner.resolve.provenance import provenance
 from runner.resolve.request import Request
 from runner.resolve.spec import resolve
+from runner.resolve.unheeded import refuse_unmodelled_variables
 
 
 class Cluster:
@@ -25,8 +25,7 @@ class Cluster:
 
     def __init__(self, launcher: Launcher) -> None:
         self.launcher = launcher
-        self.scripts: list[Asked] = []
-        """The points so far that run a user's script: a sweeper that optimises may bring one at a time."""
+        self._points: dict[str, list[SweepPoint]] = {}
         self._decided: dict[str, dict[str, Any]] = {}
 
     @classmethod
@@ -48,18 +47,25 @@ class Cluster:
             self._decided[key] = {"launcher": options, "hardware": hardware, "device": device}
         return {**request.values, **self._decided[key]}
 
+    def check_sweep(self, points: Sequence[SweepPoint]) -> None:
+        """Each engine is shown all its points so far: a sweeper that optimises may bring one at a time."""
+        for point in points:
+            self._points.setdefault(point.spec.engine.name, []).append(point)
+        for name in dict.fromkeys(point.spec.engine.name for point in points):
+            load_engine(name).check_sweep(self._points[name])
+
     def _describe(self, given: Mapping[str, Any], options: PluginConfig, device: str | None) -> Hardware | None:
         if given.get("name") != "detect":
             return Hardware.parse(given, "hardware.")
-        found, edits = self.launcher.hardware(options, device), {k: v for k, v in given.items() if k != "name"}
-        if edits and found is None:
+        detected, edits = self.launcher.hardware(options, device), {k: v for k, v in given.items() if k != "name"}
+        if edits and detected is None:
             raise Malformed(f"hardware.{min(edits)} has nothing to change: no known GPU was found. Name a preset.")
-        return Hardware.parse(found.model_dump() | edits, "hardware.") if found and edits else found
+        return Hardware.parse(detected.model_dump() | edits, "hardware.") if detected and edits else detected
 
 
 def freeze(
     requests: Sequence[Request],
-    site: Cluster,
+    cluster: Cluster,
     *,
     prune: bool = True,
     dry_run: bool = False,
@@ -74,13 +80,14 @@ def freeze(
             f"device={','.join(sorted(asked))} cannot be swept: times from both do not compare. Run one sweep for each."
         )
     device = asked.pop() if asked else "cuda"
-    specs = [_resolve(request, site, device) for request in requests]
-    site.scripts += [
-        Asked(request.values, spec)
-        for request, spec in zip(requests, specs, strict=True)
-        if isinstance(spec, RunSpec) and spec.engine.name == "command"
-    ]
-    refuse_unheard(site.scripts)
+    specs = [_resolve(request, cluster, device) for request in requests]
+    cluster.check_sweep(
+        [
+            SweepPoint(request.values, spec)
+            for request, spec in zip(requests, specs, strict=True)
+            if isinstance(spec, RunSpec)
+        ]
+    )
     measured = {
         index: spec
         for index, spec in enumerate(specs)
@@ -88,18 +95,18 @@ def freeze(
     }
     for_elsewhere = dry_run and any("hardware" in request.explicit_keys for request in requests)
     unasked = not any(request.values.get("device") for request in requests)
-    if unasked and not for_elsewhere and _falls_back(measured.values(), site.launcher, may_leave_gpus):
+    if unasked and not for_elsewhere and _falls_back(measured.values(), cluster.launcher, may_leave_gpus):
         for index in (index for index, spec in measured.items() if spec.arch.small):
-            specs[index] = _resolve(requests[index], site, "cpu")
+            specs[index] = _resolve(requests[index], cluster, "cpu")
     for index in measured:
         if _meant_for_absent_gpus(specs[index]):
-            specs[index] = _resolve(requests[index], site, "cuda", hardware=None)
+            specs[index] = _resolve(requests[index], cluster, "cuda", hardware=None)
     points = []
     for request, spec in zip(requests, specs, strict=True):
         try:
             if isinstance(spec, BadInput):
                 raise spec
-            point = _point(request, spec, site.launcher, prune=prune, dry_run=dry_run)
+            point = _point(request, spec, cluster.launcher, prune=prune, dry_run=dry_run)
         except Malformed:
             raise
         except BadInput as error:
@@ -109,11 +116,22 @@ def freeze(
     return points
 
 
-def _resolve(request: Request, site: Cluster, device: str, **instead: Any) -> RunSpec | BadInput:
+def spec_of(request: Request, cluster: Cluster) -> RunSpec:
+    """On the device that it asks for, whether or not that is to be had here."""
+    refuse_secrets(request.values)
+    spec = _resolve(request, cluster, request.values.get("device") or "cuda")
+    if _meant_for_absent_gpus(spec):
+        spec = _resolve(request, cluster, "cuda", hardware=None)
+    if isinstance(spec, BadInput):
+        raise spec
+    return spec
+
+
+def _resolve(request: Request, cluster: Cluster, device: str, **instead: Any) -> RunSpec | BadInput:
     try:
         engine = request.values.get("engine") or {}
         measures = "name" not in engine or load_engine(engine["name"]).measures
-        values = site.values(request, device) | instead
+        values = cluster.values(request, device) | instead
         return resolve(values if measures else values | {"device": request.values.get("device")}, request.explicit_keys)
     except Malformed:
         raise
@@ -128,9 +146,9 @@ def _meant_for_absent_gpus(spec: RunSpec | BadInput) -> bool:
 
 def _falls_back(specs: Collection[RunSpec], launcher: Launcher, may_leave_gpus: bool) -> bool:
     """Small presets all move to the CPU when one lacks GPUs, unless a large model is there to use those that exist."""
-    found = [launcher.gpus(spec) for spec in specs]
-    short = any(gpus is not None and gpus < spec.gpus for spec, gpus in zip(specs, found, strict=True))
-    return short and (not any(found) or (may_leave_gpus and all(spec.arch.small for spec in specs)))
+    available = [launcher.gpus(spec) for spec in specs]
+    short = any(gpus is not None and gpus < spec.gpus for spec, gpus in zip(specs, available, strict=True))
+    return short and (not any(available) or (may_leave_gpus and all(spec.arch.small for spec in specs)))
 
 
 def _point(request: Request, spec: RunSpec, launcher: Launcher, *, prune: bool, dry_run: bool) -> Point:
@@ -141,6 +159,8 @@ def _point(request: Request, spec: RunSpec, launcher: Launcher, *, prune: bool, 
         if nodes > 1:  # an even spread may leave each node part empty, and then other links are crossed
             filled = spec.hardware.model_copy(update={"gpus_per_node": spec.gpus // nodes})
             spec = spec.model_copy(update={"hardware": filled})
+    if not measures:
+        refuse_unmodelled_variables(spec)
     predicted = _predict(spec, required=not measures) if not why_unpredicted(spec) else {}
     ending: dict[str, Any] = {} if measures else {"status": "estimated"}
     if measures and prune and predicted.get("would_prune") and spec.hardware and spec.hardware.vendor != "cpu":
@@ -156,7 +176,7 @@ def _point(request: Request, spec: RunSpec, launcher: Launcher, *, prune: bool, 
         spec=spec.model_dump(mode="json"),
         model=engine.describe(spec),
         predicted=predicted,
-        environment=provenance() | ({"own_configs": own} if (own := own_configs()) else {}),
+        environment=provenance() | ({"own_configs": folders} if (folders := own_configs()) else {}),
         **ending,
     )
 

@@ -1,16 +1,17 @@
-"""Which profile a run's prediction gets. It is pinned when the run is resolved, so later timings do not change it."""
+"""Which profile a run's prediction gets. It is fixed when the run is resolved, so later timings do not change it."""
 
+import functools
 import os
 import sys
 
 from runner.core.errors import BadInput
 from runner.core.spec import RunSpec
-from runner.engines.base import default_interpreter, interpreter, load_engine
+from runner.engines.base import default_interpreter, engines_by_preference, interpreter, load_engine
 from runner.engines.probe import probe
 from runner.estimate.constants import load_calibration
 from runner.estimate.measured import location
 
-_pins: dict[tuple[object, ...], str | None] = {}
+_snapshots: dict[tuple[object, ...], str | None] = {}
 
 
 def profile_snapshot(spec: RunSpec) -> str | None:
@@ -23,15 +24,15 @@ def profile_snapshot(spec: RunSpec) -> str | None:
     measures = load_engine(spec.engine.name).measures
     python = interpreter(spec) if measures else _usual_interpreter(spec.workload)
     key = root, spec.profile, spec.hardware.model_dump_json(), python, _threads(spec), measures
-    if key not in _pins:
-        _pins[key] = location.find(
+    if key not in _snapshots:
+        _snapshots[key] = location.find(
             spec.profile, spec.hardware, lambda: software_of(spec, python), any_torch=not measures
         )
-    return _pins[key]
+    return _snapshots[key]
 
 
 def forget_snapshots() -> None:
-    _pins.clear()
+    _snapshots.clear()
 
 
 def software_of(spec: RunSpec, python: str) -> str:
@@ -51,12 +52,17 @@ def _goes_with_a_profile(calibration: str) -> bool:
         return False
 
 
+@functools.cache
 def _usual_interpreter(workload: str) -> str:
-    return default_interpreter("vllm") if workload in ("generate", "serve") else sys.executable
+    """That of the engine which would measure this workload."""
+    for name, engine in engines_by_preference().items():
+        if engine.measures and engine.framework and workload in engine.workloads:
+            return default_interpreter(name)
+    return sys.executable
 
 
 def _threads(spec: RunSpec) -> str | None:
     if spec.hardware is None or spec.hardware.vendor != "cpu":
         return None
-    told = spec.env.get("OMP_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS")
-    return str(told or getattr(spec.launcher, "cpus_per_gpu", None) or "") or None
+    threads = spec.env.get("OMP_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS")
+    return str(threads or getattr(spec.launcher, "cpus_per_gpu", None) or "") or None

@@ -13,13 +13,13 @@ from runner.core.paths import CHECKOUT
 @functools.cache
 def provenance() -> dict[str, Any]:
     """Meshrunner's version and commit, the commit of the folder it was called in, and the time."""
-    found = {
+    facts = {
         "meshrunner": importlib.metadata.version("meshrunner"),
         "meshrunner_commit": _commit(CHECKOUT) if (CHECKOUT / ".git").exists() else None,
         "git_commit": _commit(Path.cwd()),
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
     }
-    return {name: value for name, value in found.items() if value}
+    return {name: value for name, value in facts.items() if value}
 
 
 @functools.cache

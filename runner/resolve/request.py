@@ -31,7 +31,7 @@ class Request:
     def overrides_but(self, keys: Collection[str]) -> list[str]:
         """Without those of these keys, or of any key under one."""
         under = tuple(f"{key}." for key in keys)
-        return [one for one in self.overrides if key_of(one) not in keys and not key_of(one).startswith(under)]
+        return [override for override in self.overrides if not f"{key_of(override)}.".startswith(under)]
 
     def with_values(self, changes: Mapping[str, Any]) -> "Request":
         """By their dotted keys. The overrides stay as they are."""

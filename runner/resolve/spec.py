@@ -12,8 +12,9 @@ from runner.core.errors import BadInput, Malformed, either
 from runner.core.hf import read_model
 from runner.core.layout import enforce, fill_degrees
 from runner.core.model import Model
+from runner.core.overrides import format_value
 from runner.core.record import PluginConfig
-from runner.core.spec import WORKLOAD_KEYS, RunSpec, foreign_keys
+from runner.core.spec import KNOBS, RunSpec, foreign_keys
 from runner.core.workloads import WORKLOADS
 from runner.engines.base import Engine, EngineOptions, load_engine, refuse_unimplemented
 from runner.resolve.profile_snapshot import profile_snapshot
@@ -21,9 +22,9 @@ from runner.resolve.profile_snapshot import profile_snapshot
 CPU_BUDGET_S = 10.0
 
 
-def resolve(values: Mapping[str, Any], typed: Collection[str] = ()) -> RunSpec:
-    """`values` is a composed config, null where nothing was given; `typed` has the keys of the command line."""
-    spec = complete(values, typed)
+def resolve(values: Mapping[str, Any], explicit_keys: Collection[str] = ()) -> RunSpec:
+    """`values` is a composed config, null where nothing was given; `explicit_keys` has the keys of the command line."""
+    spec = complete(values, explicit_keys)
     engine = load_engine(spec.engine.name)
     refuse_unimplemented(engine, spec)
     enforce(engine.all_rules(spec), spec)
@@ -31,7 +32,7 @@ def resolve(values: Mapping[str, Any], typed: Collection[str] = ()) -> RunSpec:
     return spec
 
 
-def complete(values: Mapping[str, Any], typed: Collection[str] = ()) -> RunSpec:
+def complete(values: Mapping[str, Any], explicit_keys: Collection[str] = ()) -> RunSpec:
     """Checks keys and types and fills in the defaults, but does not yet ask whether the layout can run."""
     given = {key: value for key, value in values.items() if value is not None}
     if str(given.get("precision")).lower() == "auto":
@@ -42,15 +43,16 @@ def complete(values: Mapping[str, Any], typed: Collection[str] = ()) -> RunSpec:
         if not isinstance(given.get(group), Mapping) or (group == "engine" and "name" not in given[group]):
             raise Malformed(f"No {group} is chosen. Give {group}=NAME; --help lists the names.")
     engine = load_engine(given["engine"]["name"])
-    options, choice = _engine_options(json.dumps(given["engine"]))
+    options, choice = _engine_options(engine_json := json.dumps(given["engine"]))
     given |= {"arch": _model(json.dumps(given["arch"])), "engine": choice, "env": _variables(given.get("env", {}))}
     given |= WORKLOADS.get(str(given.get("workload")), WORKLOADS[engine.workloads[0]]).load("defaults").described(given)
     checked = RunSpec.parse(given)
     given = {key: getattr(checked, key) for key in given}
 
-    defaults = dict(engine.defaults(given | {"engine": options}, typed))
+    defaults = dict(engine.defaults(given | {"engine": options}, explicit_keys))
     settings = {"workload": engine.workloads[0]} | defaults | given | {"arch": defaults.get("arch", given["arch"])}
     _check_workload(settings["workload"], given, engine, choice.name)
+    _refuse_foreign_switches(settings["workload"], engine_json)
     settings.setdefault("precision", _best_precision(checked))
     if settings["precision"] not in engine.precisions:
         offered = either(f"precision={name}" for name in engine.precisions)
@@ -60,8 +62,8 @@ def complete(values: Mapping[str, Any], typed: Collection[str] = ()) -> RunSpec:
     fill_degrees(settings)
     WORKLOADS[settings["workload"]].load("defaults").fill_work(settings)
     spec = engine.pinned(checked.model_copy(update=settings))
-    pin = profile_snapshot(spec)
-    return spec if pin == spec.profile else spec.model_copy(update={"profile": pin})
+    snapshot = profile_snapshot(spec)
+    return spec if snapshot == spec.profile else spec.model_copy(update={"profile": snapshot})
 
 
 @functools.lru_cache(maxsize=1024)
@@ -97,8 +99,22 @@ def _check_workload(workload: str, given: Mapping[str, Any], engine: Engine, nam
         offered = either(f"workload={option}" for option in engine.workloads)
         raise BadInput(f"engine={name} cannot run workload={workload}. Try {offered}.")
     for key in sorted(given.keys() & foreign_keys(workload)):
-        users = either(f"workload={other}" for other, keys in WORKLOAD_KEYS.items() if key in keys)
-        raise BadInput(f"{key}={given[key]} means nothing to workload={workload}. Leave it out, or use {users}.")
+        raise _means_nothing(key, given[key], workload)
+
+
+@functools.lru_cache(maxsize=1024)
+def _refuse_foreign_switches(workload: str, engine_json: str) -> None:
+    """One that is at its engine's default was set by nobody, or changes nothing."""
+    options = _engine_options(engine_json)[0]
+    given, defaults = {"engine": options}, {"engine": type(options).model_construct()}
+    for key in sorted(foreign_keys(workload)):
+        if KNOBS[key].role == "software" and (value := KNOBS[key].of(given)) != KNOBS[key].of(defaults):
+            raise _means_nothing(key, value, workload)
+
+
+def _means_nothing(key: str, value: Any, workload: str) -> BadInput:
+    users = either(f"workload={other}" for other in filter(KNOBS[key].serves, WORKLOADS))
+    return BadInput(f"{key}={format_value(value)} means nothing to workload={workload}. Leave it out, or use {users}.")
 
 
 def _best_precision(spec: RunSpec) -> str:

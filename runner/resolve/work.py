@@ -18,8 +18,8 @@ def described(given: Mapping[str, Any]) -> dict[str, Any]:
 def fill_work(settings: dict[str, Any]) -> None:
     model, keys = settings["arch"], WORKLOAD_KEYS[settings["workload"]]
     typical = model.typical
-    for key in ("seq_len", "batch", "input_len", "output_len"):
-        if key in keys:
+    for key in type(typical).model_fields:
+        if key in keys and key not in ("micro_batch", "visual_tokens"):  # these two follow from others, below
             settings.setdefault(key, getattr(typical, key))
     if "micro_batch" in keys:
         total = settings.get("global_batch")

@@ -31,7 +31,7 @@ CASES = {
     "sp=2 gpus=3": "Try gpus=2 or gpus=4.",
     "sp=2 dp=2 gpus=2": "Give only one of gpus and dp.",
     "dp=2 global_batch=3": "Try global_batch=2 or global_batch=4.",
-    "tp=2": "engine=autosp cannot run tp=2. Try tp=1.",
+    "tp=2": "engine=autosp does not implement tp",
     "precision=int4": "Try precision=fp32, precision=fp16 or precision=bf16.",
     "batch=8": "batch=8 means nothing to workload=train",
     "workload=generate": "engine=autosp cannot run workload=generate",

@@ -7,10 +7,11 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
+from runner.cli.app import hydra_app
+from runner.cli.argv import parse_argv
 from runner.cli.command_options import CommandOptions
-from runner.cli.compose import Composer, hydra_app
+from runner.cli.compose import Composer, resolved
 from runner.cli.grid import expand
-from runner.cli.overrides import split
 
 OWN_FILES = {
     "parallelism/nested.yaml": "# @package _global_\ndefaults: [fsdp, override /precision: fp16]\narch: {layers: 3}\n",
@@ -44,7 +45,7 @@ def app(tmp_path, monkeypatch):
 @pytest.mark.parametrize("sweep", SWEEPS)
 def test_same_configs_in_the_same_order_as_the_basic_sweeper(app, sweep):
     loader = app.config_loader
-    words = list(map(Composer(loader).accepted, split(sweep.split()).overrides))
+    words = list(map(Composer(loader).accepted, parse_argv(sweep.split()).overrides))
     master = loader.load_configuration("config", words, RunMode.MULTIRUN)
     composer = Composer(loader, master)
     ours = [composer.values(point) for point in expand(words, CommandOptions(), composer)]
@@ -94,5 +95,19 @@ def test_listed_points_cross_the_grid_and_win_over_fixed_values(app, tmp_path, t
 @pytest.mark.parametrize("path", ["/a b/é's (1)/config.json", "~/x=y", "a\\b", "https://host/a?b=c&d"])
 def test_a_path_that_hydra_would_refuse_arrives_whole(app, path):
     composer = Composer(app.config_loader)
-    words = list(map(composer.accepted, split([f"arch.source={path}"]).overrides))
+    words = list(map(composer.accepted, parse_argv([f"arch.source={path}"]).overrides))
     assert composer.values(words)["arch"]["source"] == path
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "arch=qwen2vl-7b hardware=gb200 precision=fp8 ++arch.vision.layers=2",
+        "arch=hf arch=deepseek-v3 engine=vllm parallelism=3d hardware=detect",
+        "hardware=mi300x launcher=slurm ~parallelism",
+    ],
+)
+def test_shipped_presets_are_laid_over_as_hydra_would_compose_them(line):
+    with hydra_app() as hydra:
+        composer = Composer(hydra.config_loader)
+        assert repr(composer.values(line.split())) == repr(resolved(composer.through_hydra(line.split())))

@@ -1,7 +1,8 @@
 import pytest
 
 from runner import api
-from runner.cli.compose import Composer, hydra_app
+from runner.cli.app import hydra_app
+from runner.cli.compose import Composer
 from runner.core.errors import BadInput
 from runner.core.hardware import Hardware
 from runner.core.model import Model

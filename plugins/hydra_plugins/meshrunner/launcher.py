@@ -20,21 +20,20 @@ class MeshrunnerLauncher(submitit_launcher.BaseSubmititLauncher):
         self._session: Session | None = None
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
-        from runner.cli.command_options import CommandOptions
-        from runner.cli.compose import Composer
+        from runner.cli.compose import Composer, options_of
         from runner.cli.session import Session
         from runner.comparing.ranking import objective
 
         assert self.config is not None and self.hydra_context is not None
         composer = Composer(self.hydra_context.config_loader, self.config)
-        requests, site = [composer.request(overrides) for overrides in job_overrides], None
+        requests, cluster = [composer.request(overrides) for overrides in job_overrides], None
         if self._carrier:
             from runner.cli.stock.carrier import Carrier
             from runner.cli.stock.choose import carried
 
-            site, requests = carried(Carrier(self._carrier, self.params, self.hydra_context, self.config), requests)
+            cluster, requests = carried(Carrier(self._carrier, self.params, self.hydra_context, self.config), requests)
         self._session = self._session or Session(
-            self.config.hydra.sweep.dir, CommandOptions.of(self.config), single=self._single, site=site
+            self.config.hydra.sweep.dir, options_of(self.config), single=self._single, cluster=cluster
         )
         # A failed point is a finding: returning it as a failed job would stop the sweeper.
         return [

@@ -18,15 +18,14 @@ class MeshrunnerSweeper(Sweeper):
         self._launcher = Plugins.instance().instantiate_launcher(hydra_context, task_function, config)
 
     def sweep(self, arguments: list[str]) -> list[Sequence[JobReturn]]:
-        from runner.cli.command_options import CommandOptions
-        from runner.cli.compose import Composer
+        from runner.cli.compose import Composer, options_of
         from runner.cli.grid import expand, with_own_sweeps
         from runner.cli.loader import params_of
         from runner.cli.overrides import in_grammar
 
-        composer, controls = Composer(self._context.config_loader, self._config), CommandOptions.of(self._config)
-        words = [composer.accepted(in_grammar(word)) for word in self._params] + arguments
+        composer, options = Composer(self._context.config_loader, self._config), options_of(self._config)
+        overrides = [composer.accepted(in_grammar(param)) for param in self._params] + arguments
         points = with_own_sweeps(
-            expand(words, controls, composer), params_of(self._config), arguments, controls, composer
+            expand(overrides, options, composer), params_of(self._config), arguments, options, composer
         )
         return [self._launcher.launch(points, initial_job_idx=0)]

@@ -1,4 +1,4 @@
-"""One module a verb, each with `main(words) -> exit code`."""
+"""One module a verb, each with `main(argv) -> exit code`."""
 
 from typing import NamedTuple
 
@@ -8,12 +8,29 @@ class Verb(NamedTuple):
     does: str
     module: str | None = None
     """Where its name is not the verb's."""
+    one_value: str = "Give one."
+    """The way out for a key with several values, since -m is none under a verb."""
+    starts_runs: bool = False
 
 
 VERBS = {
-    "plan": Verb("OVERRIDES", "rank every valid layout by prediction"),
-    "profile": Verb("OVERRIDES", "time operators and collectives here, for the estimator"),
-    "tune": Verb("OVERRIDES", "plan, measure the best few, calibrate, and repeat"),
+    "plan": Verb(
+        "OVERRIDES",
+        "rank every valid layout by prediction",
+        one_value="Give one, or leave a layout key out and the plan tries all.",
+    ),
+    "profile": Verb(
+        "OVERRIDES",
+        "time operators and collectives here, for the estimator",
+        one_value="Give one; `profile` times the shapes around it too.",
+        starts_runs=True,
+    ),
+    "tune": Verb(
+        "OVERRIDES",
+        "plan, measure the best few, calibrate, and repeat",
+        one_value="Give one, or leave a layout key out and `tune` chooses.",
+        starts_runs=True,
+    ),
     "calibrate": Verb("RUNS.csv|DIR... --out FILE", "fit the estimator to measured runs"),
     "predict": Verb("RUNS.csv --out OUT.csv", "add predictions to a table of runs"),
     "import": Verb("LOG OVERRIDES", "turn a Megatron log from elsewhere into a result", "import_log"),

@@ -3,20 +3,21 @@
 from pathlib import Path
 
 from runner.cli.verbs.parser import parser_for
-from runner.core.sweep import Sweep
 from runner.launch import drive
 from runner.reporting.console import console
-from runner.tuning.record import TUNE_FILE, read_tuning
+from runner.reporting.folder import open_folder
 
 
-def main(words: list[str]) -> int:
+def main(argv: list[str]) -> int:
     parser = parser_for("cancel")
     parser.add_argument("folder", type=Path)
-    sweep = Sweep.open(parser.parse_args(words).folder)
-    if (sweep.folder / TUNE_FILE).exists() and read_tuning(sweep.folder).outcome is None:
-        from runner.cli.tuning_session import cancel_tuning  # late: it needs numpy
+    folder = open_folder(parser.parse_args(argv).folder)
+    sweep = folder.sweep
+    if folder.kind == "tuning" and folder.tuning.outcome is None:
+        from runner.tuning.loop import cancel_tuning  # late: it needs numpy
 
         cancel_tuning(sweep)
+        console.print("Cancelled. Its results are kept, and `resume` goes on with the tuning.")
         return 0
     finished = len(sweep.results())
     if drive.cancel(sweep, drive.launcher_of(sweep)):

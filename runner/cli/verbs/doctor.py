@@ -1,5 +1,6 @@
 """`doctor`"""
 
+import re
 import shutil
 import sys
 from collections import Counter
@@ -27,10 +28,12 @@ OK, MISSING, FAULTY = Text("ok", "green"), Text("missing", "yellow"), Text("faul
 Finding = tuple[str, Text, str]
 
 
-def main(words: list[str]) -> int:
+def main(argv: list[str]) -> int:
     parser = parser_for("doctor")
     parser.add_argument("python", nargs="?", metavar="engine.python=PATH", help="ask this interpreter instead")
-    python = parser.parse_args(words).python
+    python = parser.parse_args(argv).python
+    if python and re.match(r"[\w.]+=", python) and not python.startswith("engine.python="):
+        raise BadInput(f"{python[:80]} means nothing to `doctor`, which takes only engine.python=PATH.")
     table = Table.grid(padding=(0, 2))
     for column in range(3):
         table.add_column(overflow="fold", no_wrap=column < 2)
@@ -66,35 +69,38 @@ def _engines(python: str | None, cards: Cards) -> Iterator[Finding]:
             if not load_engine(name).measures:
                 yield f"engine={name}", OK, "needs no device"
                 continue
-            found = probe(shutil.which(python) or python if python else default_interpreter(name), name)
-            faults = _faults(load_engine(name), found, cards)
+            interpreter = probe(shutil.which(python) or python if python else default_interpreter(name), name)
+            faults = _faults(load_engine(name), interpreter, cards)
         except BadInput as error:
             yield f"engine={name}", MISSING, str(error)
             continue
-        yield f"engine={name}", FAULTY if faults else OK, "\n".join([_describe(found, cards), *faults])
+        yield f"engine={name}", FAULTY if faults else OK, "\n".join([_describe(interpreter, cards), *faults])
 
 
-def _faults(engine: Engine, found: Interpreter, cards: Cards) -> list[str]:
-    fault, own = torch_fault(found, cards), engine.diagnose(found.packages, _vendor(found, cards))
-    if own and (hopeless := without_a_build(found, cards)):  # the engine's advice could not help
+def _faults(engine: Engine, interpreter: Interpreter, cards: Cards) -> list[str]:
+    fault, of_engine = (
+        torch_fault(interpreter, cards),
+        engine.diagnose(interpreter.packages, _vendor(interpreter, cards)),
+    )
+    if of_engine and (hopeless := without_a_build(interpreter, cards)):  # the engine's advice could not help
         return [fault or hopeless]
-    return [fault, *own] if fault else own
+    return [fault, *of_engine] if fault else of_engine
 
 
-def _vendor(found: Interpreter, cards: Cards) -> str | None:
+def _vendor(interpreter: Interpreter, cards: Cards) -> str | None:
     """Where a cluster has both vendors' GPUs, or does not say whose it has, the installed build settles it."""
-    built = probe_torch(found.path).build.vendor if cards.kinds and "torch" in found.packages else None
+    built = probe_torch(interpreter.path).build.vendor if cards.kinds and "torch" in interpreter.packages else None
     return built if built and any(card.vendor in (built, None) for card in cards.kinds) else cards.vendor
 
 
-def _describe(found: Interpreter, cards: Cards) -> str:
-    versions = [f"{package} {version}" for package, version in found.packages.items()]
-    text = f"{', '.join([*versions, f'Python {found.version}'])} in {found.path}"
-    if "torch" not in found.packages:
+def _describe(interpreter: Interpreter, cards: Cards) -> str:
+    versions = [f"{package} {version}" for package, version in interpreter.packages.items()]
+    text = f"{', '.join([*versions, f'Python {interpreter.version}'])} in {interpreter.path}"
+    if "torch" not in interpreter.packages:
         return text
-    if not found.gpu_build:
+    if not interpreter.gpu_build:
         return f"{text} (its torch is for CPUs only)"
-    if not cards.here and (oldest := OLDEST_DRIVERS.get(probe_torch(found.path).build.cuda or 0)):
+    if not cards.here and (oldest := OLDEST_DRIVERS.get(probe_torch(interpreter.path).build.cuda or 0)):
         return f"{text} (it needs NVIDIA's driver {oldest} or later, which `doctor` checks on a GPU node)"
     return text
 

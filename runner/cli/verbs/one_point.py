@@ -1,28 +1,30 @@
 """The start of a verb that takes the overrides of a single run."""
 
+from collections.abc import Sequence
+from pathlib import Path
+
 from runner.cli.command_options import CommandOptions
 from runner.cli.compose import one_request
-from runner.cli.overrides import parse, split
+from runner.cli.help import key_lines
+from runner.cli.keys import OF_VERBS
 from runner.cli.verbs.parser import parser_for
-from runner.core.errors import BadInput
+from runner.core.sweep import refuse_used
 from runner.resolve.request import Request
 
 
-def showed_help(verb: str, words: list[str], *, overrides: str, epilog: str) -> bool:
-    """Prints the verb's help, if that is what the words ask for."""
-    if not {"-h", "--help"} & set(words):
+def showed_help(verb: str, argv: Sequence[str], *, overrides: str, page: str) -> bool:
+    """Prints the verb's help, if that is what the arguments ask for."""
+    if not {"-h", "--help"} & set(argv):
         return False
     parser = parser_for(verb)
     parser.add_argument("OVERRIDES", nargs="*", help=overrides)
-    parser.epilog = epilog
-    parser.print_help()
+    print(f"{parser.format_help()}\nkeys of its own:\n{key_lines(OF_VERBS[verb])}\n\nSee docs/{page}.md.")
     return True
 
 
-def unswept_request(verb: str, words: list[str], *, way_out: str) -> tuple[Request, CommandOptions]:
-    """Refuses what makes a sweep. `way_out` is for a key with several values, since -m is none here."""
-    if several := [word for word in split(words).overrides if parse(word).is_sweep_override()]:
-        raise BadInput(f"{several[0]} has several values. {way_out}")
-    request, controls = one_request(words, verb)
-    controls.refuse_all_but("dry_run", verb=verb)
-    return request, controls
+def unswept_request(verb: str, argv: Sequence[str]) -> tuple[Request, CommandOptions, Path]:
+    """With the folder, which is not yet in use. Refuses what makes a sweep."""
+    request, options = one_request(argv, verb)
+    options.refuse_all_but("dry_run", verb=verb)
+    refuse_used(folder := options.folder())
+    return request, options, folder

@@ -56,6 +56,7 @@ def lineage(entry: FrameworkEntry) -> list[FrameworkEntry]:
     return chain
 
 
+@cache
 def framework_of(engine: str, workload: str) -> str:
     """What an engine's run is costed as where `engine.framework` is not given."""
     if engine not in registered("engine"):  # a stored run outlives its plugin

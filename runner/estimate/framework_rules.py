@@ -11,8 +11,8 @@ from runner.core.overrides import format_value
 from runner.core.record import Record
 from runner.core.spec import KNOBS, LAYOUT_KEYS, RunSpec
 from runner.core.workloads import WORKLOADS, Trait
-from runner.estimate.framework_entries import entry_for, lineage
-from runner.estimate.setting import software
+from runner.estimate.framework_entries import entry_for, framework_of, lineage
+from runner.estimate.setting import options_of
 
 _LACKING: dict[Trait, str] = {"backward": "train", "decoding": "generate"}
 
@@ -44,7 +44,7 @@ def framework_rules(spec: RunSpec) -> tuple[Rule, ...]:
     """
     if WORKLOADS[spec.workload].has("graph"):
         return ()
-    framework = getattr(spec.engine, "framework", None) or software(dict(spec.engine), spec.workload)["framework"]
+    framework = options_of(spec).get("framework") or framework_of(spec.engine.name, spec.workload)
     return _rules(framework, spec.workload)
 
 

@@ -2,7 +2,7 @@
 
 from runner.core.workloads import WORKLOADS
 from runner.estimate.setting import Setting
-from runner.estimate.values import Values, any_, exp, maximum
+from runner.estimate.values import Values, exp, maximum
 from runner.estimate.workloads.costs import QUEUE, Costs
 
 Z_90 = 1.645
@@ -33,7 +33,7 @@ def sigma(setting: Setting, costs: Costs, time_s: Values, profiled_share: Values
     Uncertainty about the device's own speed holds only for the share of the time that no profile has sampled.
     """
     breakdown_s, decodes = costs.breakdown_s, WORKLOADS[setting.workload].has("decoding")
-    parts_s2 = sum((PART_SIGMA[name] * seconds) ** 2 for name, seconds in breakdown_s.items() if any_(seconds))
+    parts_s2 = sum([(PART_SIGMA[name] * seconds) ** 2 for name, seconds in breakdown_s.items()])
     lacking = maximum(1 - setting.device.watts_per_tflops / setting.constants.ample_watts_per_tflops, 0.0)
     of_device = (
         (THROTTLE_SIGMA * lacking) ** 2

@@ -48,8 +48,8 @@ class Layouts:
     @classmethod
     def of(cls, spec: RunSpec, **varied: Values) -> Self:
         """The spec's own layout, with arrays or other values for the fields in `varied`."""
-        own = {name: getattr(spec, name) for name, knob in _FIELDS.items() if knob.role != "software"}
-        return cls(**{name: value for name, value in own.items() if value is not None} | varied)
+        given = {name: getattr(spec, name) for name, knob in _FIELDS.items() if knob.role != "software"}
+        return cls(**{name: value for name, value in given.items() if value is not None} | varied)
 
     def replace(self, **changes: Values) -> Self:
         return type(self)(**vars(self) | changes)
@@ -67,11 +67,14 @@ class Layouts:
 
     def as_floats(self) -> Self:
         """Products of sizes overflow integers, and mixed arrays are slow."""
-        return type(self)(**{key: value if _is_no_number(value) else value * 1.0 for key, value in vars(self).items()})
+        floats = object.__new__(type(self))  # every estimate passes here, and the fields are known to be right
+        floats.__dict__ = {key: _as_float(value) for key, value in vars(self).items()}
+        return floats
 
 
-def _is_no_number(value: Values) -> bool:
-    return value is None or type(value) is str or (type(value) is np.ndarray and value.dtype.kind == "U")
+def _as_float(value: Values) -> Values:
+    is_no_number = value is None or type(value) is str or (type(value) is np.ndarray and value.dtype.kind == "U")
+    return value if is_no_number else value * 1.0
 
 
 def take(value: Values, index: Any) -> Values:

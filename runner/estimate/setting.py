@@ -22,7 +22,6 @@ from runner.estimate.values import GIB, Values, stack_records, where
 FUSED_LOSS_TRAFFIC_BYTES = 28
 """Megatron's fused_cross_entropy.py is compiled, but still works over fp32 logits."""
 SOFTWARE_KEYS = tuple(Software.model_fields)
-_SWITCHES = [(knob, knob.key.split(".")[1:]) for knob in KNOBS.values() if knob.role == "software"]
 _SEARCHED = tuple(knob for knob in LAYOUT_KNOBS if knob.role == "software")
 _FACT_NAMES = {
     "overlap": "dp_overlap",
@@ -89,7 +88,7 @@ class Setting:
                 f"calibration={spec.calibration} was fitted on {', '.join(calibration.hardware)}, not on "
                 f"hardware={spec.hardware.name}. Leave it out, or calibrate on runs of this hardware."
             )
-        given = software(dict(spec.engine), spec.workload)
+        given = software(options_of(spec), spec.workload)
         options = Software.parse(given, prefix="engine.")
         if spec.arch.experts and options.balanced_routing is False:
             raise BadInput(
@@ -136,24 +135,29 @@ class Setting:
         return replace(settings[0], **{name: getattr(columns, name) for name in varied})
 
 
+def options_of(spec: RunSpec) -> dict[str, Any]:
+    """The keys under `engine.` that are not null."""
+    given = {key: value for key, value in (spec.engine.model_extra or {}).items() if value is not None}
+    return given | {"name": spec.engine.name}
+
+
 def software(engine: Mapping[str, Any], workload: str) -> dict[str, Any]:
     """Those of an engine's options that are Software's, with the framework always named."""
-    off = engine.get(KERNELS_OFF) or ()
+    off = dict.fromkeys(engine.get(KERNELS_OFF) or (), False)
 
-    def decided(values: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:
-        return {key: value for key in keys if (value := False if key in off else values.get(key)) is not None}
+    def decided(values: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
+        return {key: value for key, value in {**values, **off}.items() if value is not None and key in keys}
 
     given = decided({**engine, "fusions": decided(engine.get("fusions") or {}, FUSIONS) or None}, SOFTWARE_KEYS)
     return {"framework": given.get("framework") or framework_of(engine["name"], workload)} | given
 
 
-def given_switches(engine: Mapping[str, Any]) -> Iterator[tuple[Knob, Any]]:
+def given_switches(options: Mapping[str, Any], prefix: str = "engine.") -> Iterator[tuple[Knob, Any]]:
     """Those of an engine's options that are switches and are not null, with their values."""
-    for knob, (option, *parts) in _SWITCHES:
-        value = engine.get(option)
-        for part in parts:
-            value = (value or {}).get(part)
-        if value is not None:
+    for name, value in options.items():
+        if isinstance(value, dict):
+            yield from given_switches(value, f"{prefix}{name}.")
+        elif value is not None and (knob := KNOBS.get(f"{prefix}{name}")):
             yield knob, value
 
 

@@ -11,7 +11,7 @@ from runner.core.workloads import USUAL_CONCURRENCY, WORKLOADS
 from runner.engines.base import Engine, EngineOptions
 from runner.estimate.framework_entries import UNKNOWN, frameworks, is_listed
 from runner.estimate.framework_rules import framework_rules
-from runner.estimate.setting import refuse_idle_switches
+from runner.estimate.setting import options_of, refuse_idle_switches
 
 
 class EstimatorOptions(Software, EngineOptions):
@@ -43,7 +43,7 @@ class Estimator(Engine):
         """
         if WORKLOADS[spec.workload].has("graph"):
             return ()
-        refuse_idle_switches(dict(spec.engine), [spec.workload], f"workload={spec.workload}")
+        refuse_idle_switches(options_of(spec), [spec.workload], f"workload={spec.workload}")
         return (*super().all_rules(spec), *framework_rules(spec))
 
     def check(self, spec: RunSpec) -> None:

@@ -14,14 +14,14 @@ from runner.estimate.constants import Calibration
 from runner.estimate.cost import evaluate, with_timings
 from runner.estimate.framework_rules import framework_rules
 from runner.estimate.layouts import Layouts
-from runner.estimate.setting import Setting, capacity_gib, given_switches, refuse_idle_switches
+from runner.estimate.setting import Setting, capacity_gib, given_switches, options_of, refuse_idle_switches
 from runner.estimate.values import Values, ceil, maximum, where
 from runner.rlhf.cost.lengths import Lengths, lengths
 
 _WORKLOADS = {"generate": "generate", "score": "forward", "train": "train"}
-_OF_THE_TRAINER = ("engine.framework", "engine.flash_attention")
+_OF_THE_TRAINER = ("framework", "flash_attention")
 """Generation is the usual server's, whatever these say."""
-_PLACED = ("engine.optimizer_offload", "engine.memory_share")
+_PLACED = ("optimizer_offload", "memory_share")
 """Each call's placement decides these, and takes them as its defaults."""
 
 
@@ -114,8 +114,9 @@ class Work:
 def _software(spec: RunSpec, call: Call) -> PluginConfig:
     """The options of one call. Raises BadInput for a switch that no call of the graph would hear."""
     assert spec.algorithm
-    engine, workloads = dict(spec.engine), {_WORKLOADS[other.does] for other in spec.algorithm.calls}
+    engine, workloads = options_of(spec), {_WORKLOADS[other.does] for other in spec.algorithm.calls}
+    workload = _WORKLOADS[call.does]
     refuse_idle_switches(engine, workloads, f"any call of algorithm={spec.algorithm.name}")
-    unheard = [knob.key for knob, _ in given_switches(engine) if not knob.serves(_WORKLOADS[call.does])]
+    unheard = [knob.key.removeprefix("engine.") for knob, _ in given_switches(engine) if not knob.serves(workload)]
     unheard += [*_PLACED, *(_OF_THE_TRAINER if call.does == "generate" else ())]
-    return PluginConfig(**with_keys({"engine": engine}, dict.fromkeys(unheard))["engine"])
+    return PluginConfig(**with_keys(engine, dict.fromkeys(unheard)))

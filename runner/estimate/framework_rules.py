@@ -1,6 +1,7 @@
 """The jobs that a framework cannot run. Its entry declares them, and they are rules like an engine's."""
 
 from functools import cache
+from types import SimpleNamespace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -12,15 +13,17 @@ from runner.core.record import Record
 from runner.core.spec import KNOBS, LAYOUT_KEYS, RunSpec
 from runner.core.workloads import WORKLOADS, Trait
 from runner.estimate.framework_entries import entry_for, framework_of, lineage
-from runner.estimate.setting import options_of
+from runner.estimate.setting import given_switches, options_of
 
 _LACKING: dict[Trait, str] = {"backward": "train", "decoding": "generate"}
+_RULED = (*LAYOUT_KEYS, *(key for key, knob in KNOBS.items() if knob.role == "software"))
 
 
 class DeclaredRule(Record):
     """One of an entry's `rules`."""
 
     key: str
+    """A layout key, or a switch such as `engine.optimizer_offload`."""
     only: Annotated[tuple[bool | int | str, ...], Field(min_length=1)]
     """The values that the knob may have."""
     multiple_of: str | None = None
@@ -40,17 +43,22 @@ class DeclaredLimits(Record):
 def framework_rules(spec: RunSpec) -> tuple[Rule, ...]:
     """Those of the framework that the spec is costed as, for `enforce` or a search. The common ones are not among them.
 
-    A graph of calls has none: each call has its own.
+    Raises BadInput for a workload or a given switch that the framework cannot run in any layout. A graph of calls has
+    no rules: each call has its own.
     """
     if WORKLOADS[spec.workload].has("graph"):
         return ()
-    framework = options_of(spec).get("framework") or framework_of(spec.engine.name, spec.workload)
-    return _rules(framework, spec.workload)
+    options = options_of(spec)
+    rules = _rules(options.get("framework") or framework_of(spec.engine.name, spec.workload), spec.workload)
+    for knob, value in given_switches(options):
+        chosen = SimpleNamespace(**dict(spec), **{knob.name: value})
+        for rule in (rule for rule in rules if rule.key == knob.key and not rule.holds(chosen)):
+            raise BadInput(rule.fault.format(s=chosen))
+    return rules
 
 
 @cache
 def _rules(framework: str, workload: str) -> tuple[Rule, ...]:
-    """Raises BadInput for a workload that the framework cannot run in any layout."""
     entry = entry_for(framework)
     declared = {key: value for link in lineage(entry) for key, value in link.keys.items()}
     limits = DeclaredLimits.parse(
@@ -62,16 +70,19 @@ def _rules(framework: str, workload: str) -> tuple[Rule, ...]:
             f"run workload={workload}. Try engine.framework={WORKLOADS[workload].framework}."
         )
     for rule in limits.rules:
-        for key in (key for key in (rule.key, rule.multiple_of, rule.beside) if key and key not in LAYOUT_KEYS):
-            raise entry.fault(f"has a rule of {key}, which is no layout key. {suggest(key, LAYOUT_KEYS)}")
+        for key, known in ((rule.key, _RULED), (rule.multiple_of, LAYOUT_KEYS), (rule.beside, LAYOUT_KEYS)):
+            if key is not None and key not in known:
+                raise entry.fault(f"has a rule of {key}, which no rule can name there. {suggest(key, known)}")
     return tuple(_rule(rule, entry.name) for rule in limits.rules if KNOBS[rule.key].serves(workload))
 
 
 def _rule(declared: DeclaredRule, framework: str) -> Rule:
     key, beside, multiple_of = declared.key, declared.beside, declared.multiple_of
+    name = KNOBS[key].name
 
     def holds(s: Any) -> Any:
-        value = getattr(s, key)
+        if (value := getattr(s, name, None)) is None:  # a switch that is left to the framework
+            return True
         allowed = sum(value == choice for choice in declared.only) > 0
         if multiple_of:
             allowed = allowed | (value % getattr(s, multiple_of) == 0)
@@ -80,7 +91,7 @@ def _rule(declared: DeclaredRule, framework: str) -> Rule:
     choices = [f"{key}={format_value(value)}" for value in declared.only]
     needs = either([*choices, f"a multiple of {multiple_of}"] if multiple_of else choices)
     # A format string would print a flag as Python does. One that breaks the rule has its other value.
-    shown = format_value(not declared.only[0]) if type(KNOBS[key].off) is bool else f"{{s.{key}}}"
+    shown = format_value(not declared.only[0]) if type(declared.only[0]) is bool else f"{{s.{name}}}"
     other = beside or multiple_of
     return Rule(
         key,

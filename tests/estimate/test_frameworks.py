@@ -117,6 +117,14 @@ def test_a_framework_refuses_what_it_cannot_run(framework, keys, message):
     assert predict(spec_of("mixtral-8x7b", engine={"framework": "unknown"}, **keys))
 
 
+def test_a_switch_that_a_framework_lacks_is_refused_and_is_not_searched():
+    with pytest.raises(BadInput, match=r"nanotron cannot run engine\.optimizer_offload=true"):
+        spec_of("llama3-8b", engine={"framework": "nanotron", "optimizer_offload": True})
+    rules = framework_rules.framework_rules(spec_of("llama3-8b", engine={"framework": "nanotron"}))
+    (rule,) = (rule for rule in rules if rule.key == "engine.optimizer_offload")
+    assert rule.holds(SimpleNamespace(optimizer_offload=np.array([False, True]))).tolist() == [True, False]
+
+
 def test_a_rule_holds_for_arrays_of_layouts():
     rules = framework_rules.framework_rules(spec_of("llama3-8b", engine={"framework": "gpt-neox"}))
     layouts = SimpleNamespace(zero=np.array([1, 2, 2, 3]), pp=np.array([4, 1, 4, 4]), vpp=1, cp=1)

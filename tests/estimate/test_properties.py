@@ -44,7 +44,9 @@ def specs(draw, workloads=("train", "train", "forward", "generate")):
         keys["recompute"] = draw(one_of("none", "selective", "full"))
     engine = {"framework": draw(one_of("unknown", *frameworks())), "year": draw(one_of(None, 2021, 2023, 2024))}
     try:
-        spec = spec_of(arch, draw(one_of(*preset_names())), engine=engine, workload=workload, **keys)
+        # The formulas must hold for every framework's facts, even in a layout that its rules leave out.
+        spec = spec_of(arch, draw(one_of(*preset_names())), engine={"framework": "unknown"}, workload=workload, **keys)
+        spec = spec.model_copy(update={"engine": spec.engine.model_copy(update=engine)})
         Setting.of(spec)
     except BadInput:
         assume(False)

@@ -68,8 +68,8 @@ def _check_settings(spec: RunSpec, options: MegatronOptions) -> None:
             spec.precision != "fp32" and not computes_in(spec, spec.precision)
         ),
         "engine.loss_scale is for precision=fp16. Leave it out.": options.loss_scale and spec.precision != "fp16",
-        "engine.optimizer_offload=true needs a GPU, and a sharded optimizer. Give zero=1, on a GPU.": (
-            options.optimizer_offload and (spec.zero == 0 or spec.device == "cpu")
+        "engine.optimizer_offload=true needs a GPU. Leave it out.": (
+            options.optimizer_offload and spec.device == "cpu"
         ),
         "engine.prescale_gradients=true is a setting of Megatron-DeepSpeed at zero=0. Leave it out.": (
             options.prescale_gradients and (spec.zero > 0 or not options.deepspeed)

@@ -34,8 +34,8 @@ from runner.engines.megatron.unmodelled import unmodelled_arguments
 from runner.engines.worker_protocol import RunFailed
 
 ENGINE = "megatron"
-FOR_CALIBRATION = ("arch", "hardware", "gpus", "seq_len", "global_batch")
-FOR_PREDICTION = (*FOR_CALIBRATION, "micro_batch", "precision", "zero", "recompute")
+_FOR_CALIBRATION = ("arch", "hardware", "gpus", "seq_len", "global_batch")
+FOR_PREDICTION = (*_FOR_CALIBRATION, "micro_batch", "precision", "zero", "recompute")
 _KEYS = (
     *(key for key, knob in KNOBS.items() if knob.serves("train")),
     *("gpus", "device", "seed", "warmup", "iters", "calibration"),
@@ -85,7 +85,7 @@ def import_log(path: Path, values: Mapping[str, Any], typed: Collection[str]) ->
     measured.method.update({"earlier_starts": log.earlier_starts} if log.earlier_starts else {})
     measured.method.update({"routing": routing} if (routing := logged_routing(args)) else {})
     measured.method.update({"unmodelled": list(unmodelled)} if unmodelled else {})
-    unstated = [key for key in FOR_CALIBRATION if key not in stated and key not in untrue]
+    unstated = [key for key in _FOR_CALIBRATION if key not in stated and key not in untrue]
     measured.method.update({"unstated": unstated} if unstated else {})
     measured.environment["imported_from"] = str(path.absolute())
     measured.model.update(describe(spec.arch) if known_model else {})

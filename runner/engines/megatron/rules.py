@@ -34,6 +34,12 @@ RULES = (
         lambda s: _deepspeed(s) | (s.zero <= 1),
         "zero={s.zero} needs a Megatron-DeepSpeed checkout as engine.code_base: Megatron's own optimizer is ZeRO 1.",
     ),
+    Rule(
+        "zero",
+        "offload needs a sharded optimizer",
+        lambda s: (not getattr(s.engine, "optimizer_offload", None)) | (s.zero > 0),
+        "engine.optimizer_offload=true needs a sharded optimizer, and zero=0.",
+    ),
     # validate_args, and GPTModelConfig for the virtual stages
     Rule(
         "pp",

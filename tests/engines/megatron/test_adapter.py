@@ -105,6 +105,8 @@ def test_a_checkout_whose_tokenizer_adds_a_token_is_given_one_fewer(spec_of, tmp
         ("gpt", {"fusions": {"rotary": True}}, {"device": "cuda"}, "needs rotary positions"),
         ("gpt", {"flash_attention": True}, {"device": "cuda", "precision": "fp32"}, "needs 16 bits"),
         ("gpt", {"flash_attention": False}, {"device": "cuda", "cp": 2}, "cp=2 needs flash attention"),
+        ("gpt", {"optimizer_offload": True}, {"device": "cuda"}, "needs a sharded optimizer.* Try zero=1"),
+        ("gpt", {"optimizer_offload": True}, {"zero": 1}, "needs a GPU"),
         ("gpt", {"prescale_gradients": True}, {}, "a setting of Megatron-DeepSpeed"),
         ("gpt", {"extra_args": ["--tensor-model-parallel-size=2"]}, {}, "describe another run"),
         ("gpt", {"code_base": "/nowhere"}, {}, "is not a checkout"),

@@ -75,5 +75,5 @@ def test_the_flags_for_a_real_job_never_force_it(spec_of, options):
 
 @pytest.mark.parametrize(("balanced", "flag"), [(False, FORCE), (None, "--moe-router-force-biased=1")])
 def test_an_extra_flag_cannot_make_the_record_false(spec_of, balanced, flag):
-    with pytest.raises(BadInput, match=r"Set it with engine\.balanced_routing="):
+    with pytest.raises(BadInput, match=r"set it with engine\.balanced_routing="):
         spec_of("moe", options={"balanced_routing": balanced, "extra_args": [flag]})

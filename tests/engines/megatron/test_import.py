@@ -160,10 +160,11 @@ def test_a_job_that_our_keys_cannot_say_keeps_only_its_own_figures(imported, cap
     assert {"arch", "precision", "recompute"} - result.spec.keys() == ({untrue} if untrue else set())
     assert "unstated" not in result.method
     assert named[0] in "".join(capsys.readouterr().out.split("\n")).replace("  ", " ")
-    with pytest.raises(BadInput, match=None if untrue == "arch" else named[0]):
-        of_result(result)
-    with pytest.raises(BadInput, match=named[0]):
-        run_of({name: str(cell) for name, cell in result_row(result).items() if cell is not None})
+    row = {name: str(cell) for name, cell in result_row(result).items() if cell is not None}
+    assert named[0] in row["unpredicted"]
+    for learn_from, source in ((of_result, result), (run_of, row)):
+        with pytest.raises(BadInput, match=None if untrue == "arch" else named[0]):
+            learn_from(source)
 
 
 def test_a_typed_model_does_not_make_a_job_plain(imported):

@@ -18,7 +18,7 @@ from runner.estimate.constants import Calibration, definitions
 from runner.estimate.cost import Estimate, estimate
 from runner.estimate.intervals import PART_SIGMA
 from runner.estimate.layouts import Layouts
-from runner.estimate.prior import PRIOR_TAILS, Floats, Prior, nudged
+from runner.estimate.prior import Floats, Prior, nudged
 from runner.estimate.residuals import OOM, Residuals
 from runner.estimate.runs import Run
 from runner.estimate.values import Values
@@ -124,7 +124,7 @@ class Fit:
         prior, sigmas = self.prior, self._sigmas
         log_offsets = np.clip([slowdown * (name == "slowdown") for name in definitions()], prior.least, prior.most)
         errors, slopes = self._linearised(log_offsets) if slowdown else self._at_prior
-        variances = np.maximum(prior.spreads**2, _variance(log_offsets**2, prior.spreads, PRIOR_TAILS))
+        variances = np.maximum(prior.spreads**2, _variance(log_offsets**2, prior.spreads, prior.tails))
         noise = sigmas**2 if trusting else _variance(errors**2, sigmas, TAILS)
         for count in range(MOST_STEPS):
             weighted = slopes.T * (weights / noise)
@@ -143,7 +143,7 @@ class Fit:
             squares = errors**2 + ((slopes @ covariance) * slopes).sum(axis=1)
             sigmas = self._rescaled(squares * sigmas**2 / noise, weights)
             noise = _variance(squares, sigmas, TAILS)
-            variances = _variance(log_offsets**2 + np.diag(covariance), prior.spreads, PRIOR_TAILS)
+            variances = _variance(log_offsets**2 + np.diag(covariance), prior.spreads, prior.tails)
             if abs(cut * step / prior.spreads).max() < SETTLED:
                 break
         return Posterior(prior, log_offsets, variances, covariance, errors, sigmas)
@@ -159,7 +159,7 @@ class Fit:
     def _surprise(self, log_offsets: Floats, errors: Floats, weights: Floats) -> float:
         """The negative logarithm of the posterior's density, but for a constant."""
         of_runs = weights @ _student_loss(errors / self._sigmas, TAILS)
-        return float(of_runs + _student_loss(log_offsets / self.prior.spreads, PRIOR_TAILS).sum())
+        return float(of_runs + _student_loss(log_offsets / self.prior.spreads, self.prior.tails).sum())
 
     def _linearised(self, log_offsets: Floats) -> tuple[Floats, Floats]:
         rows = nudged(log_offsets, SLOPE_STEP)

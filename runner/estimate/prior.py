@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 from runner.estimate.constants import Calibration, Constants, definitions
 
 Floats = NDArray[np.float64]
-PRIOR_TAILS = 4.0
+TAILS = 4.0
 """Student's degrees of freedom. Heavy tails put a wrong figure of a preset on one constant, not a little on each."""
+GAUSSIAN_TAILS = 1e6
+"""For constants that are to hold on any cluster, where no one cluster's fault may carry a constant far."""
 REACH = 2.5
 """The factor by which a constant may pass its physical bounds, since the preset that it multiplies may be wrong."""
 MOST_SLOWDOWN = 10.0
@@ -28,6 +30,7 @@ class Prior:
     spreads: Floats
     least: Floats
     most: Floats
+    tails: float = TAILS
 
     @classmethod
     def around(cls, base: Calibration, *, cpu: bool, runs: int = 1, slowdown_doubt: float = 0.0) -> Self:
@@ -43,10 +46,10 @@ class Prior:
 
     @classmethod
     def bounded(cls, base: Calibration, free: Collection[str] | None = None) -> Self:
-        """Inside the physical bounds, for constants that are to hold on any cluster. Only those in `free` move."""
+        """Inside the physical bounds, and Gaussian. Only those in `free` move."""
         prior = cls._within(base, np.array([constant.spread for constant in definitions().values()]), 1.0)
         movable = np.array([free is None or name in free for name in definitions()])
-        return cls(base, prior.spreads, prior.least * movable, prior.most * movable)
+        return cls(base, prior.spreads, prior.least * movable, prior.most * movable, GAUSSIAN_TAILS)
 
     @classmethod
     def _within(cls, base: Calibration, spreads: Floats, reach: Floats | float) -> Self:

@@ -10,6 +10,7 @@ from runner.core.spec import DEGREES, KNOBS, RunSpec, foreign_keys
 from runner.core.workloads import WORKLOADS
 from runner.estimate.constants import priors
 from runner.estimate.cost import estimate
+from runner.estimate.framework_rules import framework_rules
 from runner.estimate.frameworks import framework_for
 from runner.estimate.layouts import Layouts
 from runner.estimate.runs import Run
@@ -39,13 +40,18 @@ def complete_run(
     settings |= guessed
     WORKLOADS[spec.workload].load("defaults").fill_work(settings)
     spec = spec.model_copy(update=settings)
-    enforce(COMMON_RULES, spec)
+    rules = (*COMMON_RULES, *framework_rules(spec))
+    for key in (rule.key for rule in rules if rule.key in guessed and not rule.holds(spec)):
+        if KNOBS[key].off is not None:  # the usual choice is one that this framework lacks
+            spec = spec.model_copy(update={key: KNOBS[key].off})
+    enforce(rules, spec)
     # The run may well have run, so where the usual choice cannot fit, what it leaves open saves more memory.
     for key, value in (("recompute", "selective"), ("recompute", "full"), ("zero", 3 if spec.pp == 1 else 1)):
         if key in guessed:
             if not estimate(Setting.of(spec, priors()), Layouts.of(spec)).would_prune:
                 break
-            spec = spec.model_copy(update={key: value})
+            leaner = spec.model_copy(update={key: value})
+            spec = leaner if all(rule.holds(leaner) for rule in rules) else spec
     assert spec.hardware
     assumed = {key: getattr(spec, key) for key in (*guessed, *_defaults_that_matter(spec, values, nodes, accumulation))}
     if network_guessed := not network_stated and spec.gpus > _link_domain(spec.hardware):

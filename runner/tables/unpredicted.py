@@ -22,7 +22,7 @@ def why_undescribed(result: Result) -> str | None:
         return f"it ran with {', '.join(map(str, settings))}, which the estimator does not model"
     if settings := result.method.get("unstated"):
         return f"its log does not state {', '.join(map(str, settings))}, which `import` takes as overrides"
-    if result.status in ("estimated", "invalid") or "imported_from" in result.environment:
+    if result.status == "invalid" or "imported_from" in result.environment:
         return None
     try:
         if reason := why_unpredicted(spec := RunSpec.parse(result.spec)):

@@ -153,3 +153,16 @@ def test_a_run_on_another_device_is_no_measurement_of_the_preset_in_a_table_eith
     assert (code, f"ran on {name}" in text, "median error" in text) == (0, True, False)
     code, text = in_process("calibrate", "predicted.csv", "--out", "fit.json")
     assert (code, f"ran on {name}" in text) == (2, True)
+
+
+def test_units_are_read_and_a_run_with_a_time_that_is_not_is_named(in_process, sweep, tmp_path):
+    rows = [result_row(result_of(training(tp=tp))) for tp in (1, 2, 4, 8)]
+    spelled = [row | {"step_time_s": f"{row['step_time_s'] * 1000} ms", "rack": "r7", "zero": ""} for row in rows]
+    write_table(tmp_path / "ms.csv", [*spelled, rows[0] | {"step_time_s": "about 2", "peak_memory_gib": 50}])
+    assert "rack=r7" in in_process("calibrate", "ms.csv", "--out", "ms.json")[1]
+    text = " ".join(in_process("calibrate", "ms.csv", "--out", "ms.json", "--ignore", "rack")[1].split())
+    in_process("calibrate", "runs.csv", "--out", "fit.json")
+    assert stored(tmp_path, "ms.json")["constants"] == pytest.approx(stored(tmp_path)["constants"], rel=1e-3)
+    assert "line 6: step_time_s=about 2 cannot be read" in text
+    assert "Ignored columns: model, rack" in text
+    assert "Assumed in 4 runs: zero=1" in text

@@ -5,9 +5,9 @@ from estimate_specs import spec_of
 from planted_runs import cluster_with, timed, training, under
 
 from runner.calibration.calibrate import calibrate
-from runner.calibration.posterior import Observation
 from runner.estimate.constants import shipped
-from runner.tables.runs import Run
+from runner.estimate.fit import Observation
+from runner.estimate.runs import Run
 
 LAYOUTS = [
     {"tp": 2},

@@ -6,13 +6,13 @@ import pytest
 from estimate_specs import spec_of
 
 from runner.core.errors import BadInput
-from runner.estimate.constants import Calibration, definitions, load_calibration, shipped
+from runner.estimate.constants import RETIRED, Calibration, definitions, load_calibration, shipped
 from runner.estimate.cost import estimate
 from runner.estimate.fit import fit
 from runner.estimate.layouts import Layouts
 from runner.estimate.predict import predict
+from runner.estimate.runs import Run
 from runner.estimate.setting import Setting
-from runner.tables.runs import Run
 
 SLOW_LINKS = Calibration(constants=shipped().constants | {"link_efficiency": 0.58, "matmul_efficiency": 0.85})
 
@@ -59,6 +59,35 @@ def test_only_the_free_constants_move():
     assert {name for name, value in fitted.constants.items() if value != shipped().constants[name]} == {
         "link_efficiency"
     }
+
+
+def test_runs_that_disagree_are_believed_by_their_weights():
+    spec = layout(2, 1)
+    before_s = under(shipped(), spec).time_s
+    runs = [Run(spec, measured={"step_time_s": before_s * factor}) for factor in (0.97, 1.03)]
+
+    def change(*weights):
+        return under(fit(runs, shipped(), weights=weights), spec).time_s / before_s
+
+    assert change(20, 0) == pytest.approx(0.97, abs=0.004)
+    assert change(0, 20) == pytest.approx(1.03, abs=0.004)
+    assert 0.985 < change(0.05, 0) < 1
+
+
+def test_a_fit_stays_inside_the_physical_bounds():
+    fitted = fit([measured(layout(tp, 1), factor=1.6) for tp in (1, 2, 4, 8)], shipped(), weights=[50] * 4)
+    bounds = {name: definition.bounds for name, definition in definitions().items()}
+    assert {
+        name for name, value in fitted.constants.items() if not bounds[name][0] <= value <= bounds[name][1]
+    } == set()
+    assert fitted.constants["matmul_efficiency"] == pytest.approx(bounds["matmul_efficiency"][0])
+
+
+def test_a_stored_calibration_opens_after_its_constants_are_renamed_or_removed(tmp_path, monkeypatch):
+    monkeypatch.setitem(RETIRED, "wire_efficiency", "link_efficiency")
+    monkeypatch.setitem(RETIRED, "luck", None)
+    Calibration(constants={"wire_efficiency": 0.31, "luck": 7.0}).write(path := tmp_path / "old.json")
+    assert load_calibration(path).constants == shipped().constants | {"link_efficiency": 0.31}
 
 
 def test_every_shipped_constant_is_defined_and_within_its_bounds():

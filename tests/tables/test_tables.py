@@ -66,6 +66,8 @@ def test_a_table_as_people_save_it_gives_what_a_clean_one_does(predicted, text):
         (f"{HEADER}\n{ROW},more", "line 2: 15 cells under 14 columns"),
         (f"{HEADER}\n{ROW.replace('first', chr(34) + 'open')}\n{ROW}", "Check its quotes"),
         (CLEAN.replace(",", ";").replace("2.25", "2,250"), "line 2: 2,250 may have decimals or thousands"),
+        (CLEAN.replace("2.25", '"2,250"'), "line 2: 2,250 may have decimals or thousands"),
+        (CLEAN.replace("2.25", '"2,250 s"'), "line 2: 2,250 s may have decimals or thousands"),
         (CLEAN.encode("utf-16"), "is not UTF-8"),
     ],
 )
@@ -156,15 +158,34 @@ def test_a_sweep_of_estimates_round_trips_through_the_command_line(meshrunner):
 @pytest.mark.skipif(not SHARED.is_dir(), reason="the published runs are not here")
 @pytest.mark.parametrize(
     ("table", "most"),
-    [("training", {"time": 0.065, "memory": 0.05, "regret": 0.01, "wrong_prune": 0.01}), ("inference", {"time": 0.1})],
+    [
+        ("training", {"time": 0.065, "memory": 0.05, "regret": 0.01, "wrong_prune": 0.01, "oom_missed": 0.2}),
+        ("inference", {"time": 0.06}),
+    ],
 )
 def test_the_shipped_constants_predict_the_published_runs(predicted, table, most):
     score = runpy.run_path(str(SHARED / "score.py"))["score"]
     found = score(predicted((SHARED / "measured" / f"{table}.csv").read_bytes()))["mean"]
+    if "oom_missed" in most:
+        found["oom_missed"] = 1 - found["oom_pruned"]
     assert {name: found[name] for name, limit in most.items() if found[name] > limit} == {}
-    assert found["answered"] >= 0.99
+    assert found["answered"] == 1
     assert 0.85 <= found["in_interval"] <= 0.95
-    assert found.get("oom_pruned", 1) >= 0.8
+
+
+@pytest.mark.skipif(not SHARED.is_dir(), reason="the published runs are not here")
+@pytest.mark.parametrize("table", ["fine-tuning", "long-context", "recipes", "serving"])
+def test_no_published_run_is_answered_for_another_job(predicted, table):
+    lacking = ("peft", "optimizer", "param_offload", "activation_offload", "tiled_mlp", "compile", "fused_kernels")
+    lacking += ("shard_group", "mtp_layers", "dispatcher", "quantized", "arrivals", "max_seqs", "max_batched_tokens")
+    rows = predicted((SHARED / "measured" / f"{table}.csv").read_bytes())
+    for cells in rows:
+        settings = [name for name in lacking if cells.get(name, "") not in ("", "false")]
+        settings += ["precision"] * (cells["precision"] == "fp4")
+        if settings:
+            assert not cells["would_prune"]
+            assert any(name in cells["prediction_reason"] for name in settings)
+    assert any(cells["would_prune"] for cells in rows)
 
 
 def test_a_table_of_ones_own_hardware_needs_no_yaml_file(meshrunner, predicted, tmp_path):

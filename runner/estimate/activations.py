@@ -1,9 +1,8 @@
 """The tensors that a layer keeps for its backward pass, in bytes on one rank for one micro-batch."""
 
-from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from runner.estimate.block import RankWork, Tensors
+from runner.estimate.block import BlockCost, RankWork, Tensors
 from runner.estimate.shape import Layer
 from runner.estimate.step import ShardedStep
 from runner.estimate.values import Values, added, any_, maximum, where
@@ -22,7 +21,7 @@ def saved_by_kind(step: ShardedStep) -> list[Saved]:
     GPT's layer keeps sbh(34 + 5as/h) bytes (Korthikanti et al. 2022, equation 1). Grouped heads, gates, experts and
     fusion change the terms, so each block gives its own.
     """
-    blocks: dict[Hashable, tuple[Tensors, Values]] = {}
+    blocks: dict[BlockCost[Any], tuple[Tensors, Values]] = {}
     kinds = []
     for layer in step.setting.shape.kinds:
         if (work := step.work(layer, dropout=True)) is None:
@@ -30,13 +29,12 @@ def saved_by_kind(step: ShardedStep) -> list[Saved]:
             continue
         widest_bytes = 0.0
         for cost in layer.blocks:
-            if cost.key not in blocks:
+            if cost not in blocks:
                 tensors = cost.saved(work)
-                blocks[cost.key] = tensors, cost.widest_bytes(work, tensors)
-            widest_bytes = maximum(widest_bytes, blocks[cost.key][1])
-        saved = _saved(step, layer, work, added([blocks[cost.key][0] for cost in layer.blocks]), widest_bytes)
-        runs = step.busy(layer) * (layer.count > 0)
-        kinds.append(Saved(*(runs * part for part in saved)) if any_(runs == 0) else saved)
+                blocks[cost] = tensors, cost.widest_bytes(work, tensors)
+            widest_bytes = maximum(widest_bytes, blocks[cost][1])
+        saved = _saved(step, layer, work, added([blocks[cost][0] for cost in layer.blocks]), widest_bytes)
+        kinds.append(step.where_busy(layer, saved))
     return kinds
 
 

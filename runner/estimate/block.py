@@ -77,6 +77,9 @@ class Exposed(NamedTuple):
     """Operators that they add for the host, in one pass."""
 
 
+NO_COLLECTIVES = Exposed()
+
+
 class Passes(NamedTuple):
     """How often a micro-batch goes through a block, and what times it."""
 
@@ -149,7 +152,7 @@ class BlockCost(Generic[B]):
 
     def collectives(self, work: RankWork, passes: Passes, times: Pass) -> Exposed:
         """Any others. `times` are those of its own operators."""
-        return Exposed()
+        return NO_COLLECTIVES
 
     def prefill_values(self, work: RankWork) -> Values:
         """Alive at once for each token of a prompt."""

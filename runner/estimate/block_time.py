@@ -1,6 +1,5 @@
 """The time that one micro-batch spends in one layer of each kind, and in each end of the model."""
 
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from runner.estimate.block import BlockCost, Exposed, Passes, RankWork
@@ -46,11 +45,13 @@ class BlockTime:
         self.network: Network = setting.network(setting.device, setting.constants)
         # Ranks are numbered tp first, then sp, cp, dp and pp, as in Megatron.
         self.tp_group = self.network.group(step.layouts.tp)
+        self._has_tp = any_(step.layouts.tp > 1)
+        self._all_reduces_s: dict[bool, Values] = {}
 
     def by_kind(self) -> list[LayerTime]:
         """For one layer of each of the shape's kinds."""
         step, kinds = self.step, []
-        timed: dict[Hashable, _TimedBlock] = {}
+        timed: dict[BlockCost[Any], _TimedBlock] = {}
         for layer in step.setting.shape.kinds:
             if (work := step.work(layer, dropout=step.training)) is None:
                 kinds.append(LayerTime())
@@ -59,12 +60,11 @@ class BlockTime:
             forward = 1 + step.full_recompute if backward and not layer.end else 1.0
             passes = Passes(self.network, self.kernels, forward, backward)
             for cost in layer.blocks:
-                if cost.key not in timed:
-                    timed[cost.key] = self._block(cost, work, passes)
-            blocks = [timed[cost.key] for cost in layer.blocks]
+                if cost not in timed:
+                    timed[cost] = self._block(cost, work, passes)
+            blocks = [timed[cost] for cost in layer.blocks]
             time = self._end(layer, work, passes, *blocks) if layer.end else self._layer(layer, work, passes, blocks)
-            busy = step.busy(layer)
-            kinds.append(LayerTime(*(busy * seconds for seconds in time)) if any_(busy == 0) else time)
+            kinds.append(step.where_busy(layer, time))
         return kinds
 
     def _block(self, cost: BlockCost[Any], work: RankWork, passes: Passes) -> _TimedBlock:
@@ -84,7 +84,7 @@ class BlockTime:
         if passes.backward:
             compute_s = compute_s + times.backward_s + self._recompute_s(times, compute_s, blocks[-1].last_gemm_s)
         tp_s = exposed.tp
-        if any_(work.shard.tp > 1):
+        if self._has_tp:
             gemms_s = times.linear_s / maximum(all_reduces, 1.0)
             tp_s = tp_s + all_reduces * self._tensor_parallel(layer, work, passes, gemms_s)
         # An operator's backward pass costs the host twice as much as its forward pass.
@@ -102,15 +102,18 @@ class BlockTime:
             redone_s = redone_s + step.selective_recompute * where(drops_scores, times.attention_s, others_s)
         return redone_s
 
-    def _half_all_reduce_s(self, layer: Layer, work: RankWork) -> Values:
-        """An all-reduce is a reduce-scatter and an all-gather, which sequence parallelism runs apart."""
-        state_bytes = work.shard.tokens * (layer.hidden * self.device.value_bytes)
-        return self.network.all_gather(self.tp_group, state_bytes, halved=1 - self.layouts.sequence_parallel)
+    def _all_reduce_s(self, layer: Layer, work: RankWork) -> Values:
+        """Of the residual stream: a reduce-scatter and an all-gather, which sequence parallelism runs apart."""
+        if layer.on_images not in self._all_reduces_s:
+            state_bytes = work.shard.tokens * (layer.hidden * self.device.value_bytes)
+            half_s = self.network.all_gather(self.tp_group, state_bytes, halved=1 - self.layouts.sequence_parallel)
+            self._all_reduces_s[layer.on_images] = 2 * half_s
+        return self._all_reduces_s[layer.on_images]
 
     def _tensor_parallel(self, layer: Layer, work: RankWork, passes: Passes, gemms_s: Values) -> Values:
         """For one pair of column- and row-parallel GEMMs (Korthikanti et al. 2022, section 4.2.2)."""
         framework, network, sharded = self.framework, self.network, self.layouts.sequence_parallel
-        all_reduce_s = 2 * self._half_all_reduce_s(layer, work)
+        all_reduce_s = self._all_reduce_s(layer, work)
         hidden_s = framework.tp_overlap * sharded * (all_reduce_s - network.exposed(all_reduce_s, gemms_s))
         forward_s = all_reduce_s - hidden_s
         if not passes.backward:
@@ -122,8 +125,8 @@ class BlockTime:
     def _end(self, layer: Layer, work: RankWork, passes: Passes, block: _TimedBlock) -> LayerTime:
         """Its all-reduce is in one direction only, and nothing hides it."""
         times, exposed, tp_s = block.times, block.exposed, block.exposed.tp
-        if any_(block.all_reduces) and any_(work.shard.tp > 1):
-            tp_s = tp_s + block.all_reduces * 2 * self._half_all_reduce_s(layer, work)
+        if any_(block.all_reduces) and self._has_tp:
+            tp_s = tp_s + block.all_reduces * self._all_reduce_s(layer, work)
         dispatches = times.kernels * (1 + 2 * passes.backward) + exposed.dispatches * passes.total
         dispatch_s = dispatches * self.kernels.ends_dispatch_s
         return LayerTime(times.forward_s + times.backward_s, tp_s, exposed.sp, exposed.cp, exposed.ep, dispatch_s)

@@ -1,16 +1,15 @@
 """The time of generation: prefill, then decoding over a growing KV cache."""
 
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from runner.core.block import attended_pairs
-from runner.estimate.block import BlockCost, Passes, RankWork
+from runner.estimate.block import NO_COLLECTIVES, Passes, RankWork
 from runner.estimate.generation_memory import GenerationMemory
 from runner.estimate.layouts import Layouts
 from runner.estimate.operators import LocalBatch
 from runner.estimate.setting import Setting
 from runner.estimate.step import busiest_load
-from runner.estimate.values import Values, ceil, dot, floor, maximum, minimum, smooth_maximum, where
+from runner.estimate.values import Values, ceil, floor, maximum, minimum, smooth_maximum, where
 
 Times = dict[str, Values]
 
@@ -34,12 +33,6 @@ class Generation:
         self.tp_group = self.network.group(layouts.tp)
         self.expert_tp = maximum(layouts.tp / layouts.ep, 1.0)
         self.expert_load = busiest_load(setting, layouts.ep)
-        self.blocks: dict[Hashable, tuple[BlockCost[Any], Values, bool]] = {}
-        """Each with its count, and whether it is an end. Embeddings take no time, and there are no images."""
-        for layer in (layer for layer in self.shape.kinds if layer.place != "first"):
-            for cost in layer.blocks:
-                earlier = self.blocks[cost.key][1] if cost.key in self.blocks else 0.0
-                self.blocks[cost.key] = cost, earlier + layer.count, layer.end
 
     def estimate(self) -> Generated:
         layouts = self.layouts
@@ -95,13 +88,13 @@ class Generation:
     def _pass(self, work: RankWork, launched: Values) -> Times:
         """One micro-batch through the whole model. `launched` is 0 where a captured graph is replayed."""
         shape, layouts, network, shard, device = self.shape, self.layouts, self.network, work.shard, work.device
-        passes, counts, blocks = Passes(network, self.kernels), [], []
-        for cost, count, is_end in self.blocks.values():
+        passes, compute_s, kernels, tp_s, ep_s, reductions = Passes(network, self.kernels), 0.0, 0.0, 0.0, 0.0, 0.0
+        for cost, count in shape.served_blocks:
             times = self.kernels.run(cost.operators(work), backward=False)
-            exposed, all_reduces = cost.collectives(work, passes, times), 0.0 if is_end else cost.all_reduces(work)
-            counts.append(count)
-            blocks.append((times.forward_s, times.kernels, exposed.tp, exposed.ep, all_reduces))
-        compute_s, kernels, tp_s, ep_s, reductions = (dot(counts, each) for each in zip(*blocks, strict=True))
+            compute_s, kernels = compute_s + count * times.forward_s, kernels + count * times.kernels
+            reductions = reductions + count * cost.all_reduces(work)
+            if (exposed := cost.collectives(work, passes, times)) is not NO_COLLECTIVES:
+                tp_s, ep_s = tp_s + count * exposed.tp, ep_s + count * exposed.ep
         state_bytes, reductions = shard.tokens * (shape.hidden * device.value_bytes), reductions * (shard.tp > 1)
         one_kernel = self.framework.custom_all_reduce * (1 - device.pcie)
         tp_s = tp_s + reductions * network.all_reduce(self.tp_group, state_bytes, one_kernel)

@@ -3,10 +3,10 @@
 from runner.core.block import cached_tokens
 from runner.estimate.block import RankWork
 from runner.estimate.layouts import Layouts
-from runner.estimate.pipeline import block_parameters, stages
+from runner.estimate.pipeline import partition
 from runner.estimate.setting import Setting
 from runner.estimate.step_memory import context_bytes
-from runner.estimate.values import GIB, Values, ceil, dot, floor, maximum, minimum, where
+from runner.estimate.values import GIB, Values, ceil, floor, maximum, minimum, where
 
 LOGIT_BYTES = 8
 """Logits and probabilities, in fp32."""
@@ -17,21 +17,24 @@ class GenerationMemory:
         """`prompt` is the prefill of one request."""
         shape, device, constants, tp = setting.shape, setting.device, setting.constants, layouts.tp
         self._setting, self._layouts = setting, layouts
-        parameters = block_parameters(shape, tp, layouts.ep * prompt.shard.expert_tp)
+        model = partition(shape, tp, layouts.pp, layouts.ep * prompt.shard.expert_tp)
         self.weights_bytes: Values = 0.0
-        for stage in stages(shape, layouts.pp):
-            held = parameters.held_by(stage)
+        for stage, held in zip(model.stages, model.held, strict=True):
             stage_bytes = (held.blocks + held.experts) * device.weight_bytes + held.ends * device.value_bytes
             self.weights_bytes = maximum(self.weights_bytes, (stage.copies > 0) * stage_bytes)
 
         length = layouts.input_len + layouts.output_len
         attended, cache_bytes, prefill_values = cached_tokens(shape.masks, length), 0.0, 0.0
-        for layer in (layer for layer in shape.kinds if layer.place == "decoder"):
-            for block in (cost.block for cost in layer.blocks):
-                block_bytes = block.cache_bytes(attended if block.attends else length, tp, device.kv_bytes)
-                cache_bytes = cache_bytes + dot([layer.count], [block_bytes])
-            layer_values = sum(cost.prefill_values(prompt) for cost in layer.blocks)
-            prefill_values = maximum(prefill_values, (layer.count > 0) * layer_values)
+        for layer in shape.kinds:
+            if layer.place == "decoder":
+                layer_bytes = layer_values = 0.0
+                for cost in layer.blocks:
+                    layer_bytes += cost.block.cache_bytes(
+                        attended if cost.block.attends else length, tp, device.kv_bytes
+                    )
+                    layer_values += cost.prefill_values(prompt)
+                cache_bytes = cache_bytes + layer.count * layer_bytes
+                prefill_values = maximum(prefill_values, (layer.count > 0) * layer_values)
         self.cache_bytes = cache_bytes * (ceil(shape.layers / layouts.pp) / shape.layers)
         """Of one finished request."""
 

@@ -56,20 +56,25 @@ class Kernels:
         self._pointwise_bytes_s = self._memory_bytes_s * constants.pointwise_efficiency
         self.dispatch_s = self.ends_dispatch_s = constants.dispatch_s * framework.dispatches / device.host_speed
         """Host time for an operator in one pass: in a block, and in the embedding or head."""
+        self._wave_values = TILE_VALUES * device.compute_units
+        self._tail_waves = constants.tail_waves * (1 - device.cpu)
+        self._summed_bytes = where(framework.fused_accumulation, 2 * framework.gradient_bytes, device.value_bytes)
+        self._sums_apart, self._casts = any_(1 - framework.fused_accumulation), any_(device.quantises_inputs)
+        self._some_flash, self._some_unfused = any_(framework.flash_attention), any_(1 - framework.flash_attention)
 
     def run(self, operators: Iterable[Operator], *, backward: bool) -> Pass:
-        forward_s: dict[type, Values] = {Linear: 0.0, Attention: 0.0, CachedAttention: 0.0, Pointwise: 0.0}
-        backward_s = attention_backward_s = kernels = 0.0
+        linear_s = attention_s = pointwise_s = backward_s = attention_backward_s = kernels = 0.0
         for operator in operators:
-            forward_s[type(operator)] = forward_s[type(operator)] + self.forward(operator)
-            kernels = kernels + operator.kernels
-            if backward:
-                seconds = self.backward(operator)
-                backward_s = backward_s + seconds
-                if type(operator) is Attention:
-                    attention_backward_s = attention_backward_s + seconds
-        attention_s = forward_s[Attention] + forward_s[CachedAttention]
-        return Pass(forward_s[Linear], attention_s, forward_s[Pointwise], backward_s, attention_backward_s, kernels)
+            kind, forward_s = type(operator), self.forward(operator)
+            reverse_s = self.backward(operator) if backward else 0.0
+            backward_s, kernels = backward_s + reverse_s, kernels + operator.kernels
+            if kind is Linear:
+                linear_s = linear_s + forward_s
+            elif kind is Pointwise:
+                pointwise_s = pointwise_s + forward_s
+            else:
+                attention_s, attention_backward_s = attention_s + forward_s, attention_backward_s + reverse_s
+        return Pass(linear_s, attention_s, pointwise_s, backward_s, attention_backward_s, kernels)
 
     def forward(self, operator: Operator) -> Values:
         if isinstance(operator, Pointwise):
@@ -111,16 +116,15 @@ class Kernels:
 
     def _gemm_roofline(self, outputs: Values, depth: Values, moved_bytes: Values, flops_s: Values) -> Values:
         """A roofline (Williams et al. 2009) with a rounded ridge. Tiles' ramps and the last wave add to the FLOPs."""
-        constants = self.constants
-        wave = TILE_VALUES * self.device.compute_units
+        constants, wave = self.constants, self._wave_values
         # Under one wave, libraries turn to smaller tiles or split the depth, which wins some of it back.
-        outputs = outputs + constants.tail_waves * (minimum(outputs, wave) * wave) ** 0.5 * (1 - self.device.cpu)
+        outputs = outputs + self._tail_waves * (minimum(outputs, wave) * wave) ** 0.5
         math_s = outputs * (depth + constants.ramp_depth) * (2 / flops_s)
         memory_s = moved_bytes / self._gemm_bytes_s
         return (math_s * math_s + memory_s * memory_s) ** 0.5 + constants.product_latency_s
 
     def _linear_gemms(self, op: Linear, *, backward: bool) -> Values:
-        device, framework, value_bytes = self.device, self.framework, self.device.value_bytes
+        device, value_bytes = self.device, self.device.value_bytes
         rows = op.rows * op.groups
         inputs, outputs, weights = rows * op.inputs, rows * op.outputs, op.inputs * op.outputs * op.groups
         flops_s, weight_bytes = self._unquantised_flops_s, value_bytes
@@ -130,21 +134,26 @@ class Kernels:
         moved_bytes = activation_bytes + weights * weight_bytes
         if not backward:
             return self._gemm_roofline(outputs, op.inputs, moved_bytes, flops_s)
-        summed_bytes = where(framework.fused_accumulation, 2 * framework.gradient_bytes, value_bytes)
         seconds = self._gemm_roofline(inputs, op.outputs, moved_bytes, flops_s)
-        weight_gradient_s = self._gemm_roofline(weights, op.rows, activation_bytes + weights * summed_bytes, flops_s)
+        weight_gradient_s = self._gemm_roofline(
+            weights, op.rows, activation_bytes + weights * self._summed_bytes, flops_s
+        )
         return seconds + (weight_gradient_s if op.trainable == 1 else op.trainable * weight_gradient_s)
 
     def _linear(self, op: Linear, *, backward: bool) -> Values:
-        return (self.gemms(op, backward=backward) + self._beside_gemms(op, backward=backward)) * op.kernels
+        seconds = self.gemms(op, backward=backward)
+        if self._casts or (backward and self._sums_apart):
+            seconds = seconds + self._beside_gemms(op, backward=backward)
+        return seconds * op.kernels
 
     def _beside_gemms(self, op: Linear, *, backward: bool) -> Values:
         device, framework, value_bytes = self.device, self.framework, self.device.value_bytes
         seconds = 0.0
-        if backward and any_(unfused := op.trainable * (1 - framework.fused_accumulation)):
+        if backward and self._sums_apart:
+            unfused = op.trainable * (1 - framework.fused_accumulation)
             sum_bytes = value_bytes + 2 * minimum(framework.gradient_bytes, 4.0)
             seconds = seconds + self.stream(op.inputs * op.outputs * op.groups * (unfused * sum_bytes), unfused)
-        if op.quantised and any_(device.quantises_inputs):
+        if op.quantised and self._casts:
             inputs, outputs = op.rows * op.groups * op.inputs, op.rows * op.groups * op.outputs
             # Training writes each operand and its transpose: the input forward, the output's gradient backward.
             cast_bytes = (value_bytes + 1) * inputs
@@ -154,10 +163,10 @@ class Kernels:
         return seconds
 
     def _attention(self, op: Attention, *, backward: bool) -> Values:
-        flash = self.framework.flash_attention
-        flash_s = self.gemms(op, backward=backward) if any_(flash) else 0.0
-        unfused_s = self._unfused(op, backward=backward) if any_(1 - flash) else 0.0
-        return where(flash, flash_s, unfused_s) * op.kernels
+        if not self._some_unfused:
+            return self.gemms(op, backward=backward) * op.kernels
+        flash_s = self.gemms(op, backward=backward) if self._some_flash else 0.0
+        return where(self.framework.flash_attention, flash_s, self._unfused(op, backward=backward)) * op.kernels
 
     def _flash(self, op: Attention, *, backward: bool) -> Values:
         """The backward pass has five GEMMs to the forward's two, as it makes the scores again (Dao 2023)."""

@@ -1,6 +1,9 @@
 """Which layers and parameters each pipeline stage holds."""
 
+from functools import lru_cache
 from typing import NamedTuple
+
+from numpy import ndarray
 
 from runner.core.blocks.head import HeadBlock
 from runner.estimate.shape import Layer, Shape
@@ -22,7 +25,7 @@ class Stage(NamedTuple):
     """For each of the shape's kinds of layer, the ends included."""
 
 
-def stages(shape: Shape, pp: Values) -> list[Stage]:
+def _stages(shape: Shape, pp: Values) -> list[Stage]:
     """The first, the fullest of those between, and the last.
 
     Where the layers do not divide, the last stage and then the first hold one fewer, as they have more else to do.
@@ -43,11 +46,12 @@ def stages(shape: Shape, pp: Values) -> list[Stage]:
         ]
         return Stage(position, copies, layers, ends["first"], ends["last"], counts)
 
-    return [
+    samples = [
         stage(0.0, 1.0, first, first, {"first": 1.0, "last": 1.0 * (pp == 1)}),
         stage(1.0, between, shape.layers - last, middle, {"first": 0.0, "last": 0.0}),
         stage(pp - 1, 1.0 * (pp > 1), shape.layers, last, {"first": 0.0, "last": 1.0}),
     ]
+    return [sample for sample in samples if any_(sample.copies)]
 
 
 def _among(layer: Layer, end: Values, layers: Values, shape: Shape) -> Values:
@@ -90,7 +94,7 @@ class BlockParameters(NamedTuple):
         return StageParameters(blocks, experts, ends)
 
 
-def block_parameters(shape: Shape, tp: Values, expert_ranks: Values, *, trained: bool = False) -> BlockParameters:
+def _block_parameters(shape: Shape, tp: Values, expert_ranks: Values, *, trained: bool) -> BlockParameters:
     """All of them, or only those that train."""
     blocks, experts, ends, head = [], [], [], 0.0
     for layer in shape.kinds:
@@ -104,3 +108,34 @@ def block_parameters(shape: Shape, tp: Values, expert_ranks: Values, *, trained:
         if layer.blocks[0].block.kind == HeadBlock.kind:
             head = head + layer.count * held
     return BlockParameters(blocks, experts, ends, head, dot([shape.tied_embeddings], [head]))
+
+
+class Partition(NamedTuple):
+    """A model, cut over the ranks of one replica."""
+
+    stages: list[Stage]
+    parameters: BlockParameters
+    held: list[StageParameters]
+    """One for each of `stages`."""
+    trained_parameters: BlockParameters
+    trained: list[StageParameters]
+    """The part of each that has gradients and optimizer state. It is `held` itself where everything trains."""
+
+
+def partition(shape: Shape, tp: Values, pp: Values, expert_ranks: Values) -> Partition:
+    many = type(tp) is ndarray or type(pp) is ndarray or type(expert_ranks) is ndarray
+    return (_partition if many else _remembered_partition)(shape, tp, pp, expert_ranks)
+
+
+def _partition(shape: Shape, tp: Values, pp: Values, expert_ranks: Values) -> Partition:
+    stages = _stages(shape, pp)
+    parameters = trained_parameters = _block_parameters(shape, tp, expert_ranks, trained=False)
+    held = trained = [parameters.held_by(stage) for stage in stages]
+    if any(cost.trainable for layer in shape.kinds for cost in layer.blocks):
+        trained_parameters = _block_parameters(shape, tp, expert_ranks, trained=True)
+        trained = [trained_parameters.held_by(stage) for stage in stages]
+    return Partition(stages, parameters, held, trained_parameters, trained)
+
+
+_remembered_partition = lru_cache(maxsize=256)(_partition)
+"""The points of a sweep have few meshes among them."""

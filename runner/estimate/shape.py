@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, lru_cache
 from itertools import zip_longest
 from typing import Any, Literal, Self
 
@@ -42,11 +42,11 @@ class Layer:
     def key(self) -> Hashable:
         return tuple(cost.key for cost in self.blocks)
 
-    @property
+    @cached_property
     def hidden(self) -> Values:
         return self.blocks[0].block.hidden
 
-    @property
+    @cached_property
     def backward(self) -> bool:
         return self.blocks[0].backward
 
@@ -70,7 +70,16 @@ class Shape:
         """How many blocks of a kind it has."""
         return sum(layer.count for layer in self.kinds for cost in layer.blocks if cost.block.kind == kind)
 
-    @property
+    @cached_property
+    def served_blocks(self) -> list[tuple[BlockCost[Any], Values]]:
+        """Those that take time in generation, each with its count. Embeddings take none, and there are no images."""
+        counts: dict[BlockCost[Any], Values] = {}
+        for layer in self.kinds:
+            for cost in layer.blocks if layer.place != "first" else ():
+                counts[cost] = counts.get(cost, 0.0) + layer.count
+        return list(counts.items())
+
+    @cached_property
     def moe_layers(self) -> Values:
         return self.count(MoeBlock.kind)
 
@@ -89,8 +98,8 @@ class Shape:
         costs = {}
         for key, each in _aligned([{c.key: c for layer in shape.kinds for c in layer.blocks} for shape in shapes]):
             alike = filled(each)
-            fields = {name: [getattr(cost, name) for cost in alike] for name in ("block", "weights", "trained")}
-            costs[key] = replace(alike[0], **{name: stack_records(rows, index) for name, rows in fields.items()})
+            records = {name: [getattr(cost, name) for cost in alike] for name in ("block", "weights", "trained")}
+            costs[key] = replace(alike[0], **{name: stack_records(rows, index) for name, rows in records.items()})
 
         kinds = []
         for _, each in _aligned([{layer.key: layer for layer in shape.kinds} for shape in shapes]):
@@ -111,7 +120,7 @@ class Shape:
             (stack_records([pair[0] for pair in filled(each)], index), column([(pair or (0, 0))[1] for pair in each]))
             for _, each in _aligned([_masks_by_key(shape.masks) for shape in shapes])
         )
-        numbers = {name for name in vars(shapes[0]) if name not in ("kinds", "masks")}
+        numbers = [field.name for field in fields(cls) if field.name not in ("kinds", "masks")]
         return cls(tuple(kinds), masks, **{name: column([getattr(s, name) for s in shapes]) for name in numbers})
 
 

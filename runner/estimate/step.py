@@ -1,22 +1,25 @@
 """How one training or forward step is sharded over ranks: what its time and its memory both start from."""
 
-from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from numpy import ndarray
 
 from runner.core.block import attended_pairs
 from runner.core.workloads import WORKLOADS
 from runner.estimate.block import RankWork
 from runner.estimate.layouts import Layouts
 from runner.estimate.operators import LocalBatch
-from runner.estimate.pipeline import BlockParameters, Stage, StageParameters, block_parameters, stages
+from runner.estimate.pipeline import Partition, StageParameters, partition
 from runner.estimate.schedules import Schedule
 from runner.estimate.setting import Setting
 from runner.estimate.shape import Layer
 from runner.estimate.values import Values, any_, ceil, log, maximum, minimum, where
 from runner.estimate.zero import ZeroStage, zero_stage
 
+T = TypeVar("T", bound=tuple[Values, ...])
 
-@dataclass(frozen=True)
-class ShardedStep:
+
+class ShardedStep(NamedTuple):
     setting: Setting
     layouts: Layouts
     training: bool
@@ -26,13 +29,7 @@ class ShardedStep:
     text: RankWork
     images: RankWork | None
     """None where there are none."""
-    stages: list[Stage]
-    parameters: BlockParameters
-    trained_parameters: BlockParameters
-    held: list[StageParameters]
-    """One for each of `stages`."""
-    trained: list[StageParameters]
-    """The part of each that has gradients and optimizer state."""
+    partition: Partition
     replicas: Values
     """Ranks that hold the same weights, over which ZeRO shards them."""
     expert_replicas: Values
@@ -46,12 +43,14 @@ class ShardedStep:
     def work(self, layer: Layer, *, dropout: bool) -> RankWork | None:
         """None for a layer that has nothing to do."""
         work = self.images if layer.on_images else self.text
-        drops = dropout * self.setting.framework.dropout * layer.dropout
-        return work._replace(dropout=drops) if work and any_(drops) else work
+        if dropout and work and any_(drops := self.setting.framework.dropout * layer.dropout):
+            return work._replace(dropout=drops)
+        return work
 
-    def busy(self, layer: Layer) -> Values:
-        """Where only some of many runs have images, which."""
-        return self.setting.tower.positions > 0 if layer.on_images else True
+    def where_busy(self, layer: Layer, costs: T) -> T:
+        """A layer's costs, but zero for those of many runs that lack it or give it no images."""
+        busy = layer.count * self.setting.tower.positions if layer.on_images else layer.count
+        return type(costs)(*(cost * (busy > 0) for cost in costs)) if type(busy) is ndarray else costs
 
     def share_of(self, held: StageParameters) -> Values:
         """The parameters that are a rank's own under ZeRO."""
@@ -79,12 +78,6 @@ def shard_step(setting: Setting, layouts: Layouts) -> ShardedStep:
         positions = maximum(tower.positions, 1.0)
         images = work(positions, tower.pairs, maximum(tower.pairs, 1.0), visual_share=tower.visual_tokens / positions)
 
-    split = stages(shape, layouts.pp)
-    parameters = trained_parameters = block_parameters(shape, tp, layouts.ep * expert_tp)
-    held = trained = [parameters.held_by(stage) for stage in split]
-    if any(cost.trainable for layer in shape.kinds for cost in layer.blocks):
-        trained_parameters = block_parameters(shape, tp, layouts.ep * expert_tp, trained=True)
-        trained = [trained_parameters.held_by(stage) for stage in split]
     return ShardedStep(
         setting=setting,
         layouts=layouts,
@@ -99,11 +92,7 @@ def shard_step(setting: Setting, layouts: Layouts) -> ShardedStep:
             expert_load=busiest_load(setting, layouts.ep),
         ),
         images=images,
-        stages=split,
-        parameters=parameters,
-        trained_parameters=trained_parameters,
-        held=held,
-        trained=trained,
+        partition=partition(shape, tp, layouts.pp, layouts.ep * expert_tp),
         replicas=replicas,
         expert_replicas=maximum(replicas * tp / (layouts.ep * expert_tp), 1.0),
         full_recompute=1.0 * (layouts.recompute == "full") if training else 0.0,

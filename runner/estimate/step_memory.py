@@ -1,48 +1,31 @@
 """The memory of a training or forward step, on its fullest stage."""
 
-from typing import NamedTuple
-
 from runner.estimate.activations import saved_by_kind
+from runner.estimate.model_state import ModelState
 from runner.estimate.pipeline import Stage, StageParameters
 from runner.estimate.setting import Setting
 from runner.estimate.step import ShardedStep
 from runner.estimate.values import GIB, Values, any_, dot, maximum, minimum, where
 
-ADAM_BYTES = 8
-MASTER_BYTES = 4
-
-
-class _Activations(NamedTuple):
-    """Of one micro-batch."""
-
-    kept_bytes: list[Values]
-    """By one layer of each kind."""
-    working_bytes: dict[str, Values]
-    """The most that any layer needs besides while it runs, by its place."""
-
 
 def step_memory(step: ShardedStep) -> dict[str, Values]:
     """Bytes by part."""
-    setting, layouts = step.setting, step.layouts
-    activations = _Activations([], dict.fromkeys(("first", "decoder", "last"), 0.0))
-    for layer, saved in zip(setting.shape.kinds, saved_by_kind(step), strict=True):
-        scale = setting.constants.kept_activations if layer.place == "decoder" else 1.0
-        activations.kept_bytes.append(scale * saved.kept_bytes)
-        activations.working_bytes[layer.place] = maximum(activations.working_bytes[layer.place], saved.working_bytes)
-
+    layouts, model = step.layouts, step.partition
     groups = 1.0 * (layouts.tp > 1) + 2.0 * (layouts.pp > 1) + (step.replicas > 1) + (layouts.ep > 1)
-    outside_bytes = context_bytes(setting, groups + (layouts.cp > 1) + (layouts.sp > 1))
-    room_bytes = 0.99 * setting.device.capacity_bytes - outside_bytes
+    outside_bytes = context_bytes(step.setting, groups + (layouts.cp > 1) + (layouts.sp > 1))
+    memory = _StageMemory(step, room_bytes=0.99 * step.setting.device.capacity_bytes - outside_bytes)
     fullest: dict[str, Values] = {}
     allocated_bytes = reserved_bytes = 0.0
-    for stage, held, trained in zip(step.stages, step.held, step.trained, strict=True):
-        parts = _stage(step, stage, held, trained, activations, room_bytes)
-        reserve_bytes, present = parts.pop("reserve"), stage.copies > 0
-        total_bytes = sum(parts.values()) * present
-        more = total_bytes > allocated_bytes
-        fullest = {name: where(more, parts[name], old) for name, old in fullest.items()} if fullest else parts
-        allocated_bytes = maximum(total_bytes, allocated_bytes)
-        reserved_bytes = maximum(total_bytes + reserve_bytes * present, reserved_bytes)
+    for stage, held, trained in zip(model.stages, model.held, model.trained, strict=True):
+        parts, total_bytes, reserve_bytes = memory.of(stage, held, trained)
+        if not fullest:
+            fullest, allocated_bytes, reserved_bytes = parts, total_bytes, total_bytes + reserve_bytes
+            continue
+        present = stage.copies > 0
+        if any_(more := present & (total_bytes > allocated_bytes)):
+            fullest = {name: where(more, parts[name], old) for name, old in fullest.items()}
+            allocated_bytes = where(more, total_bytes, allocated_bytes)
+        reserved_bytes = maximum((total_bytes + reserve_bytes) * present, reserved_bytes)
     return fullest | {"reserve": reserved_bytes - allocated_bytes, "context": outside_bytes}
 
 
@@ -52,104 +35,68 @@ def context_bytes(setting: Setting, groups: Values) -> Values:
     return where(setting.device.cpu, 0.5, constants.context_gib + groups * constants.communicator_gib) * GIB
 
 
-def _stage(
-    step: ShardedStep,
-    stage: Stage,
-    held: StageParameters,
-    trained: StageParameters,
-    activations: _Activations,
-    room_bytes: Values,
-) -> dict[str, Values]:
-    setting, shard, framework, constants = step.setting, step.shard, step.setting.framework, step.setting.constants
-    shape, value_bytes, on_gpu = setting.shape, setting.device.value_bytes, 1 - setting.device.cpu
-    state, stepping_bytes, gathered_bytes = _state(step, stage, held, trained)
+class _StageMemory:
+    def __init__(self, step: ShardedStep, room_bytes: Values) -> None:
+        setting, shard, framework = step.setting, step.shard, step.setting.framework
+        self.step, self.room_bytes, self.state = step, room_bytes, ModelState(step)
+        self.kept_bytes: list[Values] = []
+        """For one micro-batch, by one layer of each kind."""
+        self.working_bytes: dict[str, Values] = {"first": 0.0, "decoder": 0.0, "last": 0.0}
+        """The most that any layer needs besides while it runs, by its place."""
+        for layer, (kept_bytes, working_bytes) in zip(setting.shape.kinds, saved_by_kind(step), strict=True):
+            self.kept_bytes.append(kept_bytes * (setting.constants.kept_activations if layer.place == "decoder" else 1))
+            self.working_bytes[layer.place] = maximum(self.working_bytes[layer.place], working_bytes)
 
-    in_flight = step.schedule.in_flight(stage.position) if step.training else 1.0
-    state_bytes = shard.residual_tokens * (shape.hidden * value_bytes)
-    # Each micro-batch in flight also keeps what it hands on: to the next stage, or to the last norm and the head.
-    kept_bytes = in_flight * (dot(stage.counts, activations.kept_bytes) + (1 + stage.last) * state_bytes)
-    working_bytes = activations.working_bytes["decoder"]
-    for here, place in ((stage.first, "first"), (stage.last, "last")):
-        if any_(activations.working_bytes[place]):
-            working_bytes = maximum(working_bytes, here * activations.working_bytes[place])
-    # Unless it is summed as it is made, a weight's gradient is a tensor of its own for a while.
-    loose_bytes = step.training * (1 - framework.fused_accumulation) * value_bytes
-    head_gradient_bytes = loose_bytes * step.trained_parameters.head
-    embedding_gradient_bytes = loose_bytes * minimum(step.parameters.head, trained.ends)
-    logits = (
-        minimum(shard.tokens, where(framework.loss_tile, framework.loss_tile, shard.tokens)) * shape.vocab / shard.tp
-    )
-    # A tile's gradient is written over its logits, beside one fp32 copy.
-    logits_bytes = stage.last * logits * where(framework.loss_tile, value_bytes + 4, framework.loss_peak_bytes)
+        value_bytes, tile = setting.device.value_bytes, framework.loss_tile
+        self.state_bytes = shard.residual_tokens * (setting.shape.hidden * value_bytes)
+        # Unless it is summed as it is made, a weight's gradient is a tensor of its own for a while.
+        self.loose_bytes = step.training * (1 - framework.fused_accumulation) * value_bytes
+        # A tile's gradient is written over its logits, beside one fp32 copy.
+        logits = minimum(shard.tokens, where(tile, tile, shard.tokens)) * setting.shape.vocab / shard.tp
+        self.logits_bytes = logits * where(tile, value_bytes + 4, framework.loss_peak_bytes)
+        head_gradient_bytes = self.loose_bytes * step.partition.trained_parameters.head
+        loss_bytes = self.logits_bytes + (tile > 0) * (head_gradient_bytes + self.state_bytes)
+        self.working_bytes["last"] = maximum(self.working_bytes["last"], loss_bytes)
 
-    # The loss, a layer's backward pass and the optimizer's step come one after another, so only the largest counts...
-    loss_bytes = logits_bytes + stage.last * (framework.loss_tile > 0) * (head_gradient_bytes + state_bytes)
-    passes_bytes = maximum(kept_bytes + maximum(loss_bytes, working_bytes), stage.first * embedding_gradient_bytes)
-    peak_bytes = maximum(passes_bytes, stepping_bytes)
-    # ...but the allocator keeps the blocks of the passes, which are too small for the step's flat buffers.
-    cached_bytes = minimum(passes_bytes, stepping_bytes)
-    if any_(framework.holds_gathered):
-        gathers = framework.holds_gathered * constants.held_gathers * stage.layers * (shard.tp > 1)
-        cached_bytes = cached_bytes + gathers * shard.tokens * (shape.hidden * value_bytes)
-    # Unlike fragments, those blocks are given back when the device fills up.
-    reserve_bytes = constants.fragmentation * (passes_bytes + gathered_bytes)
-    buffers_bytes = gathered_bytes + on_gpu * constants.workspace_gib * GIB
-    spare_bytes = room_bytes - (sum(state.values()) + peak_bytes + buffers_bytes + reserve_bytes)
-    reserve_bytes = reserve_bytes + minimum(cached_bytes, maximum(spare_bytes, 0.0))
-    return state | {
-        "activations": passes_bytes - logits_bytes,
-        "logits": logits_bytes,
-        "buffers": buffers_bytes + peak_bytes - passes_bytes,
-        "reserve": on_gpu * reserve_bytes,
-    }
+    def of(
+        self, stage: Stage, held: StageParameters, trained: StageParameters
+    ) -> tuple[dict[str, Values], Values, Values]:
+        """The tensors by part, their sum, and the allocator's reserve."""
+        step, setting, working = self.step, self.step.setting, self.working_bytes
+        constants, on_gpu = setting.constants, 1 - setting.device.cpu
+        state = self.state.of(stage, held, trained)
+        in_flight = step.schedule.in_flight(stage.position) if step.training else 1.0
+        # Each micro-batch in flight also keeps what it hands on: to the next stage, or to the last norm and the head.
+        kept_bytes = in_flight * (dot(stage.counts, self.kept_bytes) + (1 + stage.last) * self.state_bytes)
 
+        # The loss, a layer's backward pass and the optimizer's step come in turn, so only the largest counts...
+        ends_bytes = maximum(stage.first * working["first"], stage.last * working["last"])
+        passes_bytes = kept_bytes + maximum(working["decoder"], ends_bytes)
+        if any_(loose_bytes := stage.first * self.loose_bytes):  # the embedding's gradient comes last of all
+            passes_bytes = maximum(passes_bytes, loose_bytes * minimum(step.partition.parameters.head, trained.ends))
+        peak_bytes = maximum(passes_bytes, state.stepping_bytes)
+        # ...but the allocator keeps the blocks of the passes, which are too small for the step's flat buffers.
+        cached_bytes = minimum(passes_bytes, state.stepping_bytes)
+        if any_(holds := setting.framework.holds_gathered):
+            gathers = holds * constants.held_gathers * stage.layers * (step.shard.tp > 1)
+            cached_bytes = cached_bytes + gathers * step.shard.tokens * (
+                setting.shape.hidden * setting.device.value_bytes
+            )
 
-def _state(
-    step: ShardedStep, stage: Stage, held: StageParameters, trained: StageParameters
-) -> tuple[dict[str, Values], Values, Values]:
-    """What lasts, what the optimizer's step makes, and the buffers of data parallelism.
-
-    With mixed precision and Adam, the first is the (2 + 2 + 12) bytes a parameter of Rajbhandari et al. 2020, section
-    3.1, of which a frozen parameter needs the first term only.
-    """
-    framework, device, zero = step.setting.framework, step.setting.device, step.zero
-    value_bytes, has_replicas = device.value_bytes, step.replicas > 1
-    whole, share, layer = _sizes(step, stage, held)
-    # With sharded weights, a rank has the running layer and the next one whole, and the ends throughout.
-    gathered_bytes = where(zero.shards_weights * has_replicas, (2 * layer + held.ends) * value_bytes, 0.0)
-    if not step.training:
-        weights_bytes = (whole - held.ends) * device.weight_bytes + held.ends * value_bytes
-        weights_bytes = weights_bytes * where(zero.shards_weights, share / maximum(whole, 1.0), 1.0)
-        return {"weights": weights_bytes, "gradients": 0.0, "optimizer": 0.0}, 0.0, gathered_bytes
-
-    all_trained, trained_share, trained_layer = (
-        (whole, share, layer) if trained is held else _sizes(step, stage, trained)
-    )
-    mixed_precision = value_bytes < MASTER_BYTES
-    # FSDP keeps only the master's shard of a weight that has one, and casts it as it is gathered.
-    sharded = where(framework.fsdp * mixed_precision, share - trained_share, share)
-    weights_bytes = where(zero.shards_weights, sharded, whole) * value_bytes
-    if any_(fp8_copies := device.quantises_inputs * (1 - framework.fsdp) * (1 - framework.fp8_weights)):
-        # Transformer Engine keeps each fp8 weight and its transpose.
-        weights_bytes = weights_bytes + where(zero.shards_weights, 0.0, fp8_copies * 2 * (whole - held.ends))
-    gradients = where(zero.shards_gradients, trained_share, all_trained)
-    updated = where(framework.optimizer_offload, 0.0, where(zero.shards_optimizer, trained_share, all_trained))
-    state = {
-        "weights": weights_bytes,
-        "gradients": gradients * where(mixed_precision, framework.gradient_bytes, value_bytes),
-        "optimizer": updated * (ADAM_BYTES + where(mixed_precision, MASTER_BYTES, 0.0)),
-    }
-
-    # A gradient is whole until it is scattered; a GEMM that sums its own still hands autograd a placeholder.
-    tables = 1 + stage.first * stage.last * (1 - step.setting.shape.tied_embeddings)
-    scattered_bytes = where(zero.shards_gradients * has_replicas, framework.reduce_bytes, 0.0)
-    largest = maximum(trained.ends / tables, trained_layer)
-    fresh_bytes = largest * (framework.fused_accumulation * value_bytes + scattered_bytes)
-    buckets_bytes = has_replicas * minimum(framework.bucket_bytes, all_trained * value_bytes)
-    return state, updated * framework.step_bytes, gathered_bytes + fresh_bytes + buckets_bytes
-
-
-def _sizes(step: ShardedStep, stage: Stage, parameters: StageParameters) -> tuple[Values, Values, Values]:
-    """All of them, the rank's own shard, and those of a mean layer."""
-    layer = (parameters.blocks + parameters.experts) / maximum(stage.layers, 1.0)
-    return parameters.total, step.share_of(parameters), layer
+        buffers_bytes = state.buffers_bytes + on_gpu * constants.workspace_gib * GIB
+        total_bytes = state.weights_bytes + state.gradients_bytes + state.optimizer_bytes + peak_bytes + buffers_bytes
+        # Unlike fragments, those blocks are given back when the device fills up.
+        reserve_bytes = constants.fragmentation * (passes_bytes + state.buffers_bytes)
+        reserve_bytes = reserve_bytes + minimum(
+            cached_bytes, maximum(self.room_bytes - total_bytes - reserve_bytes, 0.0)
+        )
+        logits_bytes = stage.last * self.logits_bytes
+        parts = {
+            "weights": state.weights_bytes,
+            "gradients": state.gradients_bytes,
+            "optimizer": state.optimizer_bytes,
+            "activations": passes_bytes - logits_bytes,
+            "logits": logits_bytes,
+            "buffers": buffers_bytes + peak_bytes - passes_bytes,
+        }
+        return parts, total_bytes, on_gpu * reserve_bytes

@@ -15,9 +15,11 @@ class StepTime:
         self.pp_group = self.network.group(step.layouts.pp, step.layouts.tp * step.replicas)
         self.dp_group = self.network.group(step.replicas, step.layouts.tp)
         self.layers = ceil(step.setting.shape.layers / step.layouts.pp)
-        self.held = _fullest(step.held)
-        self.trained = self.held if step.trained is step.held else _fullest(step.trained)
+        held, trained = step.partition.held, step.partition.trained
+        self.held = _fullest(held)
+        self.trained = self.held if trained is held else _fullest(trained)
         self.sends_s = self._sends()
+        self._covers_sends = self.framework.pp_overlap * (step.layouts.vpp > 1)
         self.dp_each_s, self.dp_once_s = self._data_parallel()
 
     def breakdown(self) -> dict[str, Values]:
@@ -32,7 +34,7 @@ class StepTime:
         # In a full interleaved pipeline a chunk's gradients are ready while the other chunks still work.
         beside = maximum((micro_batches >= layouts.pp) * layouts.pp * (1 - 1 / layouts.vpp), 1.0)
         once_s = self.network.exposed(self.dp_once_s, self.framework.dp_overlap * beside * spare_s)
-        tied_bytes = step.training * step.trained_parameters.tied * self.framework.reduce_bytes
+        tied_bytes = step.training * step.partition.trained_parameters.tied * self.framework.reduce_bytes
         chunk_share = ceil(self.layers / layouts.vpp) / self.layers
         return times | {
             "dp": times["dp"] + once_s + self.network.send(self.pp_group, tied_bytes),
@@ -46,7 +48,7 @@ class StepTime:
         on_device, on_host = [kind.device_s for kind in kinds], [kind.dispatch for kind in kinds]
         counts: list[Values] = []
         slowest_device_s = slowest_s = all_stages_s = 0.0
-        for stage in self.step.stages:
+        for stage in self.step.partition.stages:
             device_s = dot(stage.counts, on_device)
             stage_s = self.timer.kernels.pace(device_s, dot(stage.counts, on_host)) * (stage.copies > 0)
             pp_s, dp_s, _ = self._waits(stage_s)
@@ -61,7 +63,7 @@ class StepTime:
 
     def _waits(self, stage_s: Values) -> tuple[Values, Values, Values]:
         """A micro-batch's exposed pp and dp time, and how much of `stage_s` is left to hide anything else."""
-        cover_s = self.framework.pp_overlap * (self.layouts.vpp > 1) * stage_s
+        cover_s = self._covers_sends * stage_s
         spare_s = stage_s - minimum(self.sends_s, cover_s)
         pp_s, dp_s = self.network.exposed(self.sends_s, cover_s), self.network.exposed(self.dp_each_s, spare_s)
         return pp_s, dp_s, maximum(spare_s - self.dp_each_s, 0.0)

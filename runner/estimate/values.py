@@ -46,14 +46,16 @@ def where(condition: Values, chosen: Values, otherwise: Values) -> Values:
 
 def any_(condition: Values) -> bool:
     """Whether it holds for any layout; if not, the work that depends on it can be skipped."""
-    return bool(condition.any() if type(condition) is ndarray else condition)
+    if type(condition) is ndarray:
+        return bool((condition.size and condition.item(0)) or condition.any())  # the first often settles it
+    return bool(condition)
 
 
 def dot(counts: Sequence[Values], values: Sequence[Values]) -> Values:
     """The sum of the products, with no array spent on a term that is zero for all layouts."""
     total = None
-    for count, value in zip(counts, values, strict=True):
-        if (type(count) is ndarray or count) and (type(value) is ndarray or value):
+    for position, value in enumerate(values):
+        if (type(value) is ndarray or value) and (type(count := counts[position]) is ndarray or count):
             total = count * value if total is None else total + count * value
     return 0.0 if total is None else total
 
@@ -62,14 +64,7 @@ def added(records: Sequence[T]) -> T:
     """Named tuples of one class, summed field by field."""
     if len(records) == 1:
         return records[0]
-    sums = []
-    for field in zip(*records, strict=True):  # type: ignore[call-overload]
-        total = 0.0
-        for value in field:
-            if type(value) is ndarray or value:
-                total = total + value if type(total) is ndarray or total else value
-        sums.append(total)
-    return type(records[0])(*sums)
+    return cast(T, tuple.__new__(type(records[0]), map(sum, zip(*records, strict=True))))  # type: ignore[call-overload]
 
 
 def ceil(value: Values) -> Values:

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from typing import TypeVar
 
 from runner.core.blocks.attention import AttentionBlock
-from runner.estimate.block import BlockCost, Exposed, Passes, RankWork, Tensors
+from runner.estimate.block import NO_COLLECTIVES, BlockCost, Exposed, Passes, RankWork, Tensors
 from runner.estimate.blocks.residual import norm_operator, norm_saved_bytes
 from runner.estimate.kernels import Pass
 from runner.estimate.operators import Attention, CachedAttention, Linear, Operator, Pointwise
@@ -92,7 +92,7 @@ class AttentionCost(BlockCost[A]):
     def collectives(self, work: RankWork, passes: Passes, times: Pass) -> Exposed:
         ulysses, ring = any_(work.shard.sp > 1), any_(work.cp > 1)
         if not (ulysses or ring):
-            return Exposed()
+            return NO_COLLECTIVES
         block, network, stream = self.block, passes.network, passes.kernels.stream
         (heads, kv_heads), tp, sp, cp = self._attending_heads(work), work.shard.tp, work.shard.sp, work.cp
         head_bytes = work.shard.sequences * (work.length / cp) * work.device.value_bytes

@@ -23,6 +23,10 @@ class HeadCost(BlockCost[HeadBlock]):
         """The logits are freed before the next micro-batch, so the step's memory counts them apart."""
         return Tensors()
 
+    def all_reduces(self, work: RankWork) -> Values:
+        """That of its input's gradient. A server gathers the logits instead."""
+        return 0.0 if work.serving else 1.0
+
     def held(self, weights: SplitWeights, tp: Values, vocab: Values) -> Values:
         """A reward model has one output in place of the vocabulary."""
         return weights.on_rank(tp) * (vocab / self.block.vocab)

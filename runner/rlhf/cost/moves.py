@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from runner.estimate.pipeline import block_parameters, stages
+from runner.estimate.pipeline import partition
 from runner.estimate.setting import Setting
 
 MOST_ZERO_PIECES = 32
@@ -59,8 +59,7 @@ def move_s(setting: Setting, source: tuple[Mesh, Shards], target: tuple[Mesh, Sh
 def traffic(setting: Setting, source: tuple[Mesh, Shards], target: tuple[Mesh, Shards]) -> Transfer:
     if source == target:
         return Transfer()
-    (model,) = stages(setting.shape, 1.0)
-    whole = block_parameters(setting.shape, 1.0, 1.0).held_by(model)
+    (whole,) = partition(setting.shape, tp=1.0, pp=1.0, expert_ranks=1.0).held
     kinds = [(whole.blocks + whole.ends, False)] + [(whole.experts, True)] * bool(whole.experts)
     each = [
         [parameters * shares for shares in _lacking(source, target, int(setting.device.domain), experts=experts)]

@@ -24,12 +24,12 @@ from runner.tables.runs import run_of
 
 def errors(rows: Sequence[Row], time: str, fitted: Calibration, base: Calibration) -> list[float]:
     covered = [fitted.covers(row["gpu"]) for row in rows]
-    found = []
+    misses = []
     for calibration, wanted in ((fitted, True), (base, False)):
-        own = [row for row, covers in zip(rows, covered, strict=True) if covers == wanted]
-        pairs = zip(own, predict_rows(own, calibration), strict=True)
-        found += [abs(cells[f"predicted_{time}"] / float(row[time]) - 1) for row, cells in pairs]
-    return found
+        part = [row for row, covers in zip(rows, covered, strict=True) if covers == wanted]
+        pairs = zip(part, predict_rows(part, calibration), strict=True)
+        misses += [abs(cells[f"predicted_{time}"] / float(row[time]) - 1) for row, cells in pairs]
+    return misses
 
 
 def main() -> None:
@@ -50,8 +50,8 @@ def main() -> None:
         floor = calibrate(observations, base).checks[time].after
         lines[workload].append(line := (median(errors(rows, time, base, base)), mean(after), floor))
         print(f"{source:20}{len(rows):6}{line[0]:9.1%}{line[1]:9.1%}{line[2]:13.1%}", flush=True)
-    for workload, own in lines.items():
-        before, after_five, floor = map(mean, zip(*own, strict=True))
+    for workload, scores in lines.items():
+        before, after_five, floor = map(mean, zip(*scores, strict=True))
         print(f"{f'mean, {TABLES[workload][0]}':26}{before:9.1%}{after_five:9.1%}{floor:13.1%}")
 
 

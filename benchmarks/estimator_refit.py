@@ -31,7 +31,7 @@ class Refit:
             workload: self.scorer["grouped"](read_runs(data / "measured" / name).rows, "source")
             for workload, (name, _) in TABLES.items()
         }
-        rows = self.scorer["trusted"]([row for own in self.sources.values() for rows in own.values() for row in rows])
+        rows = self.scorer["trusted"]([row for table in self.sources.values() for rows in table.values() for row in rows])
         self._runs = [(row["source"], run_of(row)) for row in rows]
         self._sizes = Counter(source for source, run in self._runs if run.status == "ok")
         self.constants = cache(self._constants)
@@ -44,7 +44,7 @@ class Refit:
     def calibration(self, left_out: str | None = None) -> Calibration:
         """Neither its constants nor its intervals have seen that source."""
         without = frozenset([left_out] if left_out else [])
-        workloads = [workload for workload, own in self.sources.items() if left_out is None or left_out in own]
+        workloads = [workload for workload, table in self.sources.items() if left_out is None or left_out in table]
         scale = {workload: self._interval_scale(workload, without) for workload in workloads}
         return Calibration(**self.constants(without).model_dump() | {"interval_scale": scale})
 

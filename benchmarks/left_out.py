@@ -33,6 +33,7 @@ def left_out(arguments: argparse.Namespace) -> Iterator[tuple[str, str, list[Row
 
 def _folder(data: Path) -> Path:
     estimator = SHIPPED.parents[1]
-    files = [*estimator.glob("*.py"), *estimator.glob("data/*"), *CHECKOUT.glob("conf/hardware/*")]
+    files = [*estimator.rglob("*.py"), *estimator.glob("data/*"), *CHECKOUT.glob("conf/hardware/*")]
+    files += CHECKOUT.glob("runner/engines/*/framework.toml")
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted([*files, *data.glob("measured/*.csv")])))
     return Path(tempfile.gettempdir()) / f"meshrunner-left-out-{digest.hexdigest()[:16]}"

@@ -20,7 +20,7 @@ from runner.cli.groups import accepted, group_of
 from runner.cli.hydra_settings import names_a_folder, refuse_passed_over
 from runner.cli.keys import NESTED
 from runner.cli.loader import is_ours, params_of
-from runner.cli.overrides import ADD_MULTIRUN, parse, refuse_several_values
+from runner.cli.overrides import ADD_MULTIRUN, flattened, parse, refuse_several_values
 from runner.cli.verbs import VERBS, Verb
 from runner.core.errors import BadInput, Malformed
 from runner.core.overrides import key_of
@@ -138,16 +138,17 @@ class Composer:
 
     def _refuse_replaced(self, overrides: Sequence[str]) -> None:
         """Of `roles.critic=llama3-8b` and `roles.critic.layers=2`, Hydra would keep only one."""
-        for key in map(key_of, overrides):
-            *parents, _ = key.split(".")
-            if not parents or parents[0] in ("env", "hydra") or "@" in key or self.is_group(parents[0]):
-                continue
-            others = [override for override in overrides if key_of(override).count(".") < len(parents)]
-            value: Any = self.values(others)
-            for depth, part in enumerate(parents, 1):
-                value = value.get(part) if isinstance(value, Mapping) else None
-                if isinstance(value, str | int | float):
-                    parent = ".".join(parents[:depth])
+        last = {key_of(override): override for override in overrides}
+        for key in (key for key in last if "." in key and not key.startswith("hydra") and "@" not in key):
+            parts = key.split(".")
+            for parent in (".".join(parts[:depth]) for depth in range(1 + self.is_group(parts[0]), len(parts))):
+                if parent in last:
+                    value = None if last[parent].startswith("~") else parse(last[parent]).value()
+                elif parent == "env" or self.is_group(parts[0]):  # no need to compose: these hold keys
+                    continue
+                else:
+                    value = dict(flattened(self.base(overrides).values)).get(parent)
+                if isinstance(value, str | int | float) and "${" not in str(value):
                     raise Malformed(
                         f"{parent}={value} and {key} cannot both hold: one would replace the other. "
                         f"Give only one, or give keys alone, as in {parent}.name={value}."

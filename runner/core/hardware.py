@@ -73,11 +73,11 @@ class Hardware(Record):
 
     def describes(self, device_name: str, memory_gib: float | None = None) -> bool:
         """Whether a device that a driver or Slurm names is this one."""
-        word = _word(device_name)
+        slug = _slug(device_name)
         # Drivers differ by a few percent in what they hold back.
         same_size = memory_gib is None or abs(self.memory_gib / memory_gib - 1) < 0.1
-        whole = not re.search(_MIG_SLICE, word)
-        return same_size and whole and any(re.search(pattern, word) for pattern in self.driver_names)
+        whole = not re.search(_MIG_SLICE, slug)
+        return same_size and whole and any(re.search(pattern, slug) for pattern in self.driver_names)
 
 
 def preset_names() -> list[str]:
@@ -96,12 +96,12 @@ def match_preset(device_name: str, memory_gib: float | None = None) -> Hardware 
 
     None where no preset matches, or where several do and the memory, if given, does not single one out.
     """
-    found = [one for one in map(load_preset, preset_names()) if one.describes(device_name, memory_gib)]
-    if len(found) > 1 and memory_gib:  # the driver calls both the 94 GB and the 96 GB card 'NVIDIA H100'
-        found = [one for one in found if abs(one.memory_gib / memory_gib - 1) < 0.01]
-    elif len(found) > 1 and _word(device_name).startswith("nvidia-"):  # a person means the usual card by that name
-        return match_preset(_word(device_name).removeprefix("nvidia-"))
-    return found[0] if len(found) == 1 else None
+    matches = [preset for preset in map(load_preset, preset_names()) if preset.describes(device_name, memory_gib)]
+    if len(matches) > 1 and memory_gib:  # the driver calls both the 94 GB and the 96 GB card 'NVIDIA H100'
+        matches = [preset for preset in matches if abs(preset.memory_gib / memory_gib - 1) < 0.01]
+    elif len(matches) > 1 and _slug(device_name).startswith("nvidia-"):  # a person means the usual card by that name
+        return match_preset(_slug(device_name).removeprefix("nvidia-"))
+    return matches[0] if len(matches) == 1 else None
 
 
 def match_node(gpu_type: str, features: Sequence[str]) -> Hardware | None:
@@ -110,17 +110,17 @@ def match_node(gpu_type: str, features: Sequence[str]) -> Hardware | None:
     Most features are about other things: `nvlink`, `pcie_gen5`, `mem_96g`. One counts only if it names this model of
     GPU, or is nothing but a form or a size that no name gives.
     """
-    names, words = [_word(gpu_type)], [_word(feature) for feature in features]
+    names, slugs = [_slug(gpu_type)], [_slug(feature) for feature in features]
     models = set(_MODEL.findall(names[0]))
-    for word in words:
-        named = set(_MODEL.findall(word))
-        if named and (named & models or not models) and not re.search(_MIG_SLICE, word):
-            names.append(word)
-    said = " ".join(names)
-    if not re.search(r"sxm|hbm3|pcie|nvl\b", said) and not any(word.startswith("sxm") for word in words):
-        names += [word for word in words if word in ("pcie", "nvl")]
-    if not re.search(r"\dgb?\b", said):
-        names += [f"{size[2]}gb" for word in words if (size := _GPU_MEMORY.fullmatch(word))]
+    for slug in slugs:
+        named = set(_MODEL.findall(slug))
+        if named and (named & models or not models) and not re.search(_MIG_SLICE, slug):
+            names.append(slug)
+    all_names = " ".join(names)
+    if not re.search(r"sxm|hbm3|pcie|nvl\b", all_names) and not any(slug.startswith("sxm") for slug in slugs):
+        names += [slug for slug in slugs if slug in ("pcie", "nvl")]
+    if not re.search(r"\dgb?\b", all_names):
+        names += [f"{size[2]}gb" for slug in slugs if (size := _GPU_MEMORY.fullmatch(slug))]
     return match_preset(" ".join(names)) or match_preset(gpu_type)
 
 
@@ -147,8 +147,8 @@ def cpu_hardware(cores: int, memory_gib: float, processor: str | None = None) ->
 
 def processor_pattern(processor: str) -> str:
     """Matches that model of CPU, and no other."""
-    return f"^{_word(processor)}$"
+    return f"^{_slug(processor)}$"
 
 
-def _word(name: str) -> str:
+def _slug(name: str) -> str:
     return re.sub(r"[^a-z0-9]+", "-", name.lower())

@@ -33,8 +33,8 @@ class Kind:
     """It is handed on to other software, and nothing here says what it is."""
 
     def __or__(self, other: "Kind") -> "Kind":
-        def either(one: Kind | None, another: Kind | None) -> Kind | None:
-            return one | another if one and another else one or another
+        def either(left: Kind | None, right: Kind | None) -> Kind | None:
+            return left | right if left and right else left or right
 
         return Kind(
             self.types | other.types,
@@ -48,11 +48,11 @@ class Kind:
 
     @functools.cached_property
     def _fields(self) -> dict[str, "Kind"]:
-        found: dict[str, Kind] = {}
+        kinds: dict[str, Kind] = {}
         for record in self.records:
             for name, field in record.model_fields.items():
-                found[name] = found.get(name, UNKNOWN) | kind_of(field.annotation, field.metadata)
-        return found
+                kinds[name] = kinds.get(name, UNKNOWN) | kind_of(field.annotation, field.metadata)
+        return kinds
 
     @functools.cached_property
     def _settled(self) -> frozenset[type]:
@@ -76,7 +76,7 @@ class Kind:
             return value
         if type(value) is dict:
             fields, other = self._fields, self.values or UNKNOWN
-            return {key: one if one is None else fields.get(key, other).read(one) for key, one in value.items()}
+            return {key: item if item is None else fields.get(key, other).read(item) for key, item in value.items()}
         if type(value) is list:
             return list(map(self.items.read, value)) if self.items else value
         try:

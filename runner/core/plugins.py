@@ -36,6 +36,6 @@ def plugin_config_folders() -> list[Path]:
     packages = {
         point.module.partition(".")[0] for kind in ("engine", "launcher") for point in registered(kind).values()
     }
-    found = (importlib.util.find_spec(package) for package in sorted(packages - {"runner"}))
-    folders = (Path(place) / "conf" for spec in found if spec for place in spec.submodule_search_locations or ())
+    specs = (importlib.util.find_spec(package) for package in sorted(packages - {"runner"}))
+    folders = (Path(place) / "conf" for spec in specs if spec for place in spec.submodule_search_locations or ())
     return [folder for folder in folders if folder.is_dir()]

@@ -46,7 +46,7 @@ def read_yaml(content: bytes, path: Path, kind_at: Callable[[KeyPath], Kind]) ->
         return None if node.value in _NULLS and not an_argument else kind.unquoted(node.value)
 
     def mapping(node: yaml.MappingNode, keys: KeyPath) -> dict[str, Any]:
-        found: dict[str, Any] = {}
+        values: dict[str, Any] = {}
         merged: dict[str, Any] = {}
         lines: dict[str, int] = {}
         for key, inner in node.value:
@@ -57,13 +57,13 @@ def read_yaml(content: bytes, path: Path, kind_at: Callable[[KeyPath], Kind]) ->
                 raise fault(key, f"{key.value[:80]} is repeated from line {lines[key.value]}. Keep one of them.{dash}")
             lines[key.value] = key.start_mark.line + 1
             if key.value != "<<":
-                found[key.value] = value(inner, (*keys, key.value))
+                values[key.value] = value(inner, (*keys, key.value))
                 continue
             for base in inner.value if isinstance(inner, yaml.SequenceNode) else [inner]:
                 if not isinstance(base, yaml.MappingNode):
                     raise fault(key, "<< merges keys and values, as in `<<: *base`.")
                 merged = value(base, keys) | merged
-        return merged | found
+        return merged | values
 
     try:
         root = yaml.compose(content, _Nodes)

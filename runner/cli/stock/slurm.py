@@ -57,8 +57,8 @@ class StockSlurm(Slurm):
             pattern = (
                 r"(?:^|,)gpu(?::([^:,]*[^\d:,][^:,]*))?(?::(\d+))?(?:,|$)" if key == "gres" else r"^(?:(.+):)?(\d+)$"
             )
-            if found := re.search(pattern, text):
-                return found[1], int(found[2] or 1) // (int(self._asked["nodes"]) if key == "gpus" else 1)
+            if match := re.search(pattern, text):
+                return match[1], int(match[2] or 1) // (int(self._asked["nodes"]) if key == "gpus" else 1)
         return None, 0
 
     def options(self, memory_gib: float | None) -> dict[str, Any]:
@@ -115,10 +115,10 @@ class StockSlurm(Slurm):
     def _submit(self, sweep: Sweep, batch: Batch, after: str | None, lock: int) -> str:
         array, params = batch.array, self._carrier.params
         log = array.logs(sweep, "%a" if len(array.tasks) > 1 else "0")  # submitit makes no array of one job
-        own = {"output": log, "error": log, "nodes": str(batch.size.nodes), "nodelist": batch.options.nodelist or ""}
+        placed = {"output": log, "error": log, "nodes": str(batch.size.nodes), "nodelist": batch.options.nodelist or ""}
         srun_args = [f"--output={log}", f"--error={log}", "--open-mode=append", "--kill-on-bad-exit=1"]
         srun_args += [f"--cpus-per-task={params['cpus_per_task']}"] * bool(params["cpus_per_task"])
-        directives = own | ({"dependency": f"afterany:{after}"} if after else {})
+        directives = placed | ({"dependency": f"afterany:{after}"} if after else {})
         task = functools.partial(_run_task, array.job_arguments(sweep))
         # Its `launch` ends by waiting for each job's pickled result: for ever, for a killed job and with no sacct.
         with submitting(lock), mock.patch.object(submitit.SlurmJob, "results", lambda submitted: [submitted]):

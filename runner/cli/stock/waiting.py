@@ -40,8 +40,8 @@ class Waiting(Local):
     def gpus(self, spec: RunSpec) -> int | None:
         if not self._here:
             return None
-        found = super().gpus(spec) or 0
-        return min(found, self._carrier.params.get("gpus_per_node", found) or 0)  # submitit hides all others
+        visible = super().gpus(spec) or 0
+        return min(visible, self._carrier.params.get("gpus_per_node", visible) or 0)  # submitit hides all others
 
     def check(self, spec: RunSpec, *, dry_run: bool) -> None:
         if (self._carrier.params.get("tasks_per_node") or 1) > 1:
@@ -62,7 +62,7 @@ class Waiting(Local):
 
         def launch() -> None:
             try:
-                launched.set_result([one.return_value for one in self._carrier.launch(sweep, tasks, job)])
+                launched.set_result([ended.return_value for ended in self._carrier.launch(sweep, tasks, job)])
             except BaseException as error:
                 launched.set_exception(error)
 

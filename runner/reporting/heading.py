@@ -75,7 +75,8 @@ def unmodelled_words(result: Result) -> str:
     if not (settings := result.unmodelled):
         return ""
     does = "does" if len(settings) == 1 else "do"
-    return printable(f"It has no prediction or MFU: the estimator does not know what {', '.join(settings)} {does}.")
+    lacks = "prediction" if "mfu" in result.metrics else "prediction or MFU"  # an engine may count its own FLOPs
+    return printable(f"It has no {lacks}: the estimator does not know what {', '.join(settings)} {does}.")
 
 
 def note_of(result: Result) -> str:

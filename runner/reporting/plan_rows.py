@@ -58,7 +58,7 @@ def listed_entries(plan: Plan, folder: Path) -> list[Entry]:
             if column.startswith(_PREFIX)
         ]
         for row in (row for row in table.rows if row["status"].strip().lower() == "estimated"):  # not a row of totals
-            layout = {key: _like(type(like.layout[key]), row[name]) for key, name in names.items()}
+            layout = {key: _setting(row[name], whole=type(like.layout[key]) is int) for key, name in names.items()}
             figures = {name: read(row[column]) for column, name, read in predicted if row[column]}
             figures |= {name: float(row[_PREFIX + name]) for name in needed}
             entry = _layout_entry(plan, layout, figures | {"tokens_per_s": figures[_RATE] * layout["gpus"]})
@@ -71,9 +71,8 @@ def listed_entries(plan: Plan, folder: Path) -> list[Entry]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _like(kind: type[object], cell: str) -> Any:
-    """A layout's cell, as a value of the kind that the plan's candidates have."""
-    return int(float(cell)) if kind is int else _value(cell)
+def _setting(cell: str, *, whole: bool) -> Any:
+    return int(float(cell)) if whole else _value(cell)
 
 
 def _value(cell: str) -> Any:

@@ -127,3 +127,8 @@ def test_a_plan_says_that_it_is_predicted_whatever_its_engine(name, tmp_path, ca
     summarize(folder)
     assert "predicted for" in capsys.readouterr().out.splitlines()[0]
     assert "predicted for" in (folder.path / "report.md").read_text()
+
+
+def test_a_run_that_counts_its_own_flops_is_not_said_to_lack_its_mfu(capsys):
+    show_run(with_method(made(metrics={"mfu": 0.4}), unmodelled=["--spare 3"]))
+    assert "It has no prediction: the estimator" in capsys.readouterr().out

@@ -12,7 +12,7 @@ from runner.core.secrets import blanked_override
 from runner.core.store import RESULT_FILE, write_atomically
 from runner.planning.plan import Plan
 from runner.reporting.console import console, printable
-from runner.reporting.folder import Folder, open_folder
+from runner.reporting.folder import Folder
 
 if TYPE_CHECKING:
     from runner.reporting.report.document import Document
@@ -52,10 +52,6 @@ def report_results(
             stamp,
         )
     _announce(folder)
-
-
-def report_plan(folder: Path) -> None:
-    _report_plan(open_folder(folder))
 
 
 def _report_plan(folder: Folder) -> None:

@@ -26,18 +26,10 @@ class FrameworkEntry(NamedTuple):
         return Malformed(f"{self.path}: [{self.name}] {what}")
 
 
-def frameworks() -> list[str]:
-    return [name for name in _entries() if name != UNKNOWN]
-
-
-def is_listed(framework: str | None) -> bool:
-    return entry_for(framework).name != UNKNOWN
-
-
 @lru_cache(maxsize=256)
 def entry_for(framework: str | None) -> FrameworkEntry:
     """The entry of that name, or else the first whose `names` match it, or else the one for any other."""
-    entries, name = _entries(), re.sub(r"[^a-z0-9]+", "-", (framework or "").lower())
+    entries, name = all_entries(), re.sub(r"[^a-z0-9]+", "-", (framework or "").lower())
     if exact := entries.get(framework or "") or entries.get(name):
         return exact
     aliases = (entry for entry in entries.values() if "names" in entry.keys)
@@ -48,11 +40,11 @@ def lineage(entry: FrameworkEntry) -> list[FrameworkEntry]:
     """The entries that it is `like`, the furthest first, and then itself."""
     chain = [entry]
     while (parent := chain[0].keys.get("like")) is not None:
-        if not isinstance(parent, str) or parent not in _entries():
-            raise chain[0].fault(f"is like {parent}, which is not described. {suggest(str(parent), _entries())}")
+        if not isinstance(parent, str) or parent not in all_entries():
+            raise chain[0].fault(f"is like {parent}, which is not described. {suggest(str(parent), all_entries())}")
         if any(parent == link.name for link in chain):
             raise chain[0].fault(f"is like {parent}, which leads back to it. Start from another entry.")
-        chain.insert(0, _entries()[parent])
+        chain.insert(0, all_entries()[parent])
     return chain
 
 
@@ -65,9 +57,9 @@ def framework_of(engine: str, workload: str) -> str:
     if adapter.framework is None:
         return UNKNOWN if adapter.measures else WORKLOADS[workload].framework
     for entry in _entries_of(engine):
-        if (owner := _entries()[entry.name].path) != entry.path:
+        if (owner := all_entries()[entry.name].path) != entry.path:
             raise entry.fault(f"is described already, in {owner}. Give it another name, and `like` that one.")
-    if adapter.framework != UNKNOWN and not is_listed(adapter.framework):
+    if adapter.framework != UNKNOWN and entry_for(adapter.framework).name == UNKNOWN:
         raise Malformed(
             f"engine={engine} is costed as {adapter.framework}, which is not described. "
             f"Give it an entry [{adapter.framework}] in a framework.toml beside its adapter."
@@ -76,7 +68,7 @@ def framework_of(engine: str, workload: str) -> str:
 
 
 @cache
-def _entries() -> dict[str, FrameworkEntry]:
+def all_entries() -> dict[str, FrameworkEntry]:
     entries = {entry.name: entry for entry in _read(_SHIPPED)}
     for engine in sorted(registered("engine")):
         with contextlib.suppress(Malformed):  # a plugin's bad file stops only that engine, in `framework_of`
@@ -89,8 +81,8 @@ def _entries() -> dict[str, FrameworkEntry]:
 def _entries_of(engine: str) -> list[FrameworkEntry]:
     """Found without importing the adapter."""
     package, *inner = registered("engine")[engine].module.split(".")
-    found = importlib.util.find_spec(package)
-    for place in (found and found.submodule_search_locations) or ():
+    installed = importlib.util.find_spec(package)
+    for place in (installed and installed.submodule_search_locations) or ():
         module = Path(place, *inner)
         if (path := (module if module.is_dir() else module.parent) / "framework.toml").is_file():
             return list(_read(path))

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from runner.core.errors import suggest
-from runner.estimate.framework_entries import FrameworkEntry, entry_for, is_listed, lineage
+from runner.estimate.framework_entries import UNKNOWN, FrameworkEntry, all_entries, entry_for, lineage
 
 
 @dataclass(frozen=True)
@@ -122,6 +122,14 @@ def framework_for(
             if in_time and all(case.get(key, value) == value for key, value in conditions.items()):
                 facts |= stated
     return Framework(known=is_listed(framework), **facts)
+
+
+def frameworks() -> list[str]:
+    return [name for name in all_entries() if name != UNKNOWN]
+
+
+def is_listed(framework: str | None) -> bool:
+    return entry_for(framework).name != UNKNOWN
 
 
 def _check(entry: FrameworkEntry, facts: dict[str, Any]) -> None:

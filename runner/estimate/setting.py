@@ -161,13 +161,6 @@ def given_switches(options: Mapping[str, Any], prefix: str = "engine.") -> Itera
             yield knob, value
 
 
-def refuse_idle_switches(engine: Mapping[str, Any], workloads: Collection[str], whose: str) -> None:
-    """Raises BadInput for a switch that means nothing to any of these workloads."""
-    for knob, _ in given_switches(engine):
-        if not any(map(knob.serves, workloads)):
-            raise BadInput(f"{knob.key} means nothing to {whose}. Leave it out.")
-
-
 def _facts(switches: Iterable[tuple[Knob, Values]]) -> dict[str, Values]:
     """The fields of Framework that these switches set. Raises BadInput for one that the cost model would not hear."""
     facts = {}

@@ -131,6 +131,6 @@ def test_a_rule_holds_for_arrays_of_layouts():
     assert np.prod(np.broadcast_arrays(*(rule.holds(layouts) for rule in rules)), axis=0).tolist() == [1, 1, 0, 0]
 
 
-@pytest.mark.parametrize("name", framework_entries.frameworks())
+@pytest.mark.parametrize("name", frameworks.frameworks())
 def test_every_entry_runs_a_plain_forward_pass(name):
     assert Setting.of(spec_of("llama3-8b", engine={"framework": name}, workload="forward")).framework.known

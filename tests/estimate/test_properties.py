@@ -12,7 +12,7 @@ from runner.core.errors import BadInput
 from runner.core.hardware import preset_names
 from runner.core.spec import RunSpec
 from runner.estimate import cost
-from runner.estimate.framework_entries import frameworks
+from runner.estimate.frameworks import frameworks
 from runner.estimate.layouts import Layouts
 from runner.estimate.predict import predict
 from runner.estimate.setting import Setting

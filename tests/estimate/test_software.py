@@ -91,8 +91,6 @@ SWITCHES = [knob for knob in KNOBS.values() if knob.role == "software"]
 @pytest.mark.parametrize("knob", SWITCHES, ids=lambda knob: knob.name)
 def test_a_switch_moves_the_prediction_or_is_refused_by_name(knob, workload):
     """Among two models, one dense with biases and one with experts, it has something to act on."""
-    if knob.name == "tp_overlap" and knob.serves(workload) and not WORKLOADS[workload].has("passes"):
-        pytest.xfail("Its declaration lacks needs='passes'.")
     work = {"workload": workload, "tp": 2, "gpus": 16}
     work |= {"sequence_parallel": True, "zero": 1} if WORKLOADS[workload].has("passes") else {}
     usual = {"flash_attention": False} if knob.name == "fusions_masked_softmax" else {}

@@ -9,9 +9,9 @@ from runner.core.software import Precision, Software
 from runner.core.spec import KNOBS, RunSpec
 from runner.core.workloads import USUAL_CONCURRENCY, WORKLOADS
 from runner.engines.base import Engine, EngineOptions
-from runner.estimate.framework_entries import UNKNOWN, frameworks, is_listed
+from runner.estimate.framework_entries import UNKNOWN
 from runner.estimate.framework_rules import framework_rules
-from runner.estimate.setting import options_of, refuse_idle_switches
+from runner.estimate.frameworks import frameworks, is_listed
 
 
 class EstimatorOptions(Software, EngineOptions):
@@ -37,13 +37,9 @@ class Estimator(Engine):
         return {"concurrency": USUAL_CONCURRENCY} if is_load and "rate" not in given else {}
 
     def all_rules(self, spec: RunSpec) -> tuple[Rule, ...]:
-        """Raises BadInput for software that no layout suits, so that a plan refuses it as a run does.
-
-        A graph of calls has no layout of its own. Each call's is checked as it is costed.
-        """
+        """A graph of calls has no layout of its own. Each call's is checked as it is costed."""
         if WORKLOADS[spec.workload].has("graph"):
             return ()
-        refuse_idle_switches(options_of(spec), [spec.workload], f"workload={spec.workload}")
         return (*super().all_rules(spec), *framework_rules(spec))
 
     def check(self, spec: RunSpec) -> None:

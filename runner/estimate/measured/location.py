@@ -48,13 +48,13 @@ def find(
             )
         return given
     device = device_folder(store_folder(given), hardware)
-    found = newest(device, software(), any_torch=any_torch or bool(given)) if os.path.isdir(device) else None  # noqa: PTH112
-    if given is not None and found is None:
+    pin = newest(device, software(), any_torch=any_torch or bool(given)) if os.path.isdir(device) else None  # noqa: PTH112
+    if given is not None and pin is None:
         raise BadInput(
             f"profile={given[:300]} holds no timings of hardware={hardware.name}. "
             "Run `profile` with the same folder on this hardware, or give profile=none."
         )
-    return found
+    return pin
 
 
 def newest(device: Path, software: str, *, any_torch: bool) -> str | None:

@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from runner.core.errors import BadInput
 from runner.core.knobs import with_keys
 from runner.core.layout import COMMON_RULES, Rule
 from runner.core.record import PluginConfig
@@ -14,7 +15,7 @@ from runner.estimate.constants import Calibration
 from runner.estimate.cost import evaluate, with_timings
 from runner.estimate.framework_rules import framework_rules
 from runner.estimate.layouts import Layouts
-from runner.estimate.setting import Setting, capacity_gib, given_switches, options_of, refuse_idle_switches
+from runner.estimate.setting import Setting, capacity_gib, given_switches, options_of
 from runner.estimate.values import Values, ceil, maximum, where
 from runner.rlhf.cost.lengths import Lengths, lengths
 
@@ -116,7 +117,9 @@ def _software(spec: RunSpec, call: Call) -> PluginConfig:
     assert spec.algorithm
     engine, workloads = options_of(spec), {_WORKLOADS[other.does] for other in spec.algorithm.calls}
     workload = _WORKLOADS[call.does]
-    refuse_idle_switches(engine, workloads, f"any call of algorithm={spec.algorithm.name}")
+    for knob, _ in given_switches(engine):
+        if not any(map(knob.serves, workloads)):
+            raise BadInput(f"{knob.key} means nothing to any call of algorithm={spec.algorithm.name}. Leave it out.")
     unheard = [knob.key.removeprefix("engine.") for knob, _ in given_switches(engine) if not knob.serves(workload)]
     unheard += [*_PLACED, *(_OF_THE_TRAINER if call.does == "generate" else ())]
     return PluginConfig(**with_keys(engine, dict.fromkeys(unheard)))

@@ -62,7 +62,7 @@ def test_each_switch_survives_a_table(tmp_path):
         ("llama3-8b", {"transformer_engine": False}, {"precision": "fp8"}, "fp8 needs Transformer Engine"),
         ("llama3-8b", {"transformer_engine": False}, {"cp": 2}, "cp=2 needs Transformer Engine"),
         ("llama3-8b", {"transformer_engine": True, "framework": "torchtitan"}, {}, "not for engine.framework=torch"),
-        ("llama3-8b", {"fusions": {"rotary": False}}, {"workload": "generate"}, "engine.fusions.rotary means nothing"),
+        ("llama3-8b", {"fusions": {"rotary": False}}, {"workload": "generate"}, "rotary=false means nothing"),
     ],
 )
 def test_what_is_not_modelled_is_refused_by_name(arch, engine, keys, told):

@@ -177,6 +177,13 @@ class Entry:
         return None
 
     @property
+    def keeps_limits(self) -> bool:
+        """Whether its figures are within the limits of its spec, and it keeps up with its load."""
+        limits = {name: self.spec.get(metric_of(name).limit_key) for name in self.figures}
+        within = all(self.figures[name] <= limit for name, limit in limits.items() if limit)
+        return within and self.figures.get("keeps_up", True)
+
+    @property
     def memory_kind(self) -> str:
         return self.first.memory_kind or "allocated"
 

@@ -50,8 +50,12 @@ def of_unknown_sizes(groups: Iterable[list[Entry]]) -> str | None:
 
 
 def _by_goodput(loads: list[Entry]) -> list[Entry]:
-    """Waits grow with the speed, so a load gets no place."""
-    return sorted(loads, key=lambda entry: (-entry.figures.get("goodput_per_s", 0), -entry.rate))
+    """Waits grow with the speed, so a load gets no place. A prediction serves all its requests in time, or none."""
+
+    def served(entry: Entry) -> float:
+        return entry.keeps_limits if entry.kind is PREDICTED else entry.figures.get("goodput_per_s", 0)
+
+    return sorted(loads, key=lambda entry: (-served(entry), -entry.rate))
 
 
 def _placed(group: list[Entry]) -> list[Entry]:

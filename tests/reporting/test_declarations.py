@@ -114,10 +114,12 @@ def test_a_predicted_load_is_never_shown_as_measured(capsys):
     loads = [result(status="estimated", workload="serve", rate=rate) for rate in (1.0, 1e6)]
     show_sweep(loads)
     show_estimate(loads[0])
-    for text in (capsys.readouterr().out, markdown(of_results("sweep", loads))):
+    terminal = capsys.readouterr().out
+    for text in (terminal, markdown(of_results("sweep", loads))):
         assert "Predicted, not measured" in text
         assert "Measured" not in text
-        assert "would not keep up with rate=1e+06" in text
+    assert "would not keep up with rate=1e+06" in terminal
+    assert of_results("sweep", loads).sections[0].answer.layouts == ["rate=1.0"]
 
 
 @pytest.mark.parametrize("name", ["plan", "rlhf"])

@@ -1,6 +1,5 @@
 """The answer that a report opens with: the best layout, by how much, and how certain that is."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -155,7 +154,9 @@ def _of_loads(ranked: Sequence[Entry]) -> tuple[str, list[str]]:
     best, second = ranked[:2]
     unsure = "Throughput under load has no interval, so a small lead could be noise."
     if best.kind is PREDICTED:
-        return "Predicted highest throughput", [_margin(best, second, "Predicted to be ") + "."]
+        within = f" within {limits}" if (limits := _limits(best)) else ""
+        most = f"It has the highest throughput of the loads that the server keeps up with{within}."
+        return "Predicted best load", [most] * best.keeps_limits
     if not (goodput := best.figures.get("goodput_per_s")):
         advice = "Waits grow with the load. Give max_ttft_s= or max_tpot_s= to choose by what is served in time."
         missed = f"No load served any request within {_limits(best)}."
@@ -176,14 +177,9 @@ def _limits(entry: Entry) -> str:
 
 def _breach(ranked: Sequence[Entry]) -> list[str]:
     """Where the fastest waits longer than was allowed. A measured load is judged by each request instead."""
-    limited = limited_metrics()
-
-    def keeps(entry: Entry) -> bool:
-        return all(entry.figures.get(m.name, 0) <= (entry.spec.get(m.limit_key) or math.inf) for m in limited)
-
-    if "goodput_per_s" in ranked[0].figures or keeps(ranked[0]):
+    if "goodput_per_s" in ranked[0].figures or ranked[0].keeps_limits or not _limits(ranked[0]):
         return []
-    keeping = next(filter(keeps, ranked), None)
+    keeping = next((entry for entry in ranked if entry.keeps_limits), None)
     instead = f"The fastest that does is {keeping.name}, at {figure(keeping.rate)} {keeping.unit}." if keeping else ""
     return [f"It does not keep {_limits(ranked[0])}. {instead or 'No point does.'}"]
 

@@ -12,6 +12,13 @@ from runner.core.workloads import WORKLOADS, Trait
 
 Role = Literal["degree", "layout", "work", "limit", "software"]
 """A `degree` is a factor of `gpus`. It, `layout` and `software` say how the work is done; `work` says what it is."""
+Stage = Literal["mesh", "crossed", "alone"]
+"""When a search chooses a knob.
+
+`mesh`: first, one after another, so that `tries` sees the earlier ones. `crossed`: in every combination on every mesh,
+with a tie going to the first value. Each of these multiplies the search. `alone`: last, one knob at a time, on the best
+few thousand layouts, with a tie going to the value that is off.
+"""
 
 
 @dataclass(frozen=True)
@@ -20,11 +27,12 @@ class Knob:
     needs: Trait | None = None
     """It means nothing to a workload that lacks this."""
     tries: Callable[[Any], Sequence[Any]] | None = None
-    """The values that a search tries for a spec. A tie goes to the first. With none, it is not searched."""
+    """The values that a search tries for a spec; of a `work` knob, for each replica. With none, it is not searched."""
+    stage: Stage = "alone"
     applies: Callable[[Any], Any] | None = None
     """Whether it has anything to act on, for a spec or for arrays of layouts. Elsewhere a search leaves it off."""
     saves_memory: bool = False
-    """It only costs time, so a search tries it only where memory is short."""
+    """It only costs time, so a search tries it only where memory is short. The last that it `tries` saves the most."""
     columns: tuple[str, ...] = ()
     """What other software calls it. Tables take these names too."""
     key: str = ""
@@ -46,8 +54,14 @@ class Knob:
             value = value.get(part) if isinstance(value, Mapping) else getattr(value, part, None)
         return self.off if value is None else value
 
+    def idle(self, spec: Any) -> Any:
+        """Its value where a search does not use it."""
+        return self.tries(spec)[0] if self.off is None and self.tries else self.off
+
     def is_off(self, value: Any) -> bool:
-        return value is None or (type(value) is type(self.off) and value == self.off)  # True == 1
+        if value is None or (value is False and self.saves_memory):  # no framework has a saver on by itself
+            return True
+        return type(value) is type(self.off) and value == self.off  # True == 1
 
 
 def knobs_of(record: type[BaseModel], prefix: str = "") -> Iterator[Knob]:
@@ -55,7 +69,7 @@ def knobs_of(record: type[BaseModel], prefix: str = "") -> Iterator[Knob]:
     for name, field in record.model_fields.items():
         for knob in (note for note in field.metadata if isinstance(note, Knob)):
             if prefix and isinstance(field.default, BaseModel):
-                inner = {one.key: one for one in knobs_of(type(field.default), f"{prefix}{name}.")}
+                inner = {own.key: own for own in knobs_of(type(field.default), f"{prefix}{name}.")}
                 for key in (f"{prefix}{name}.{part}" for part in type(field.default).model_fields):
                     yield inner.get(key) or replace(knob, key=key)
             else:
@@ -69,6 +83,20 @@ def with_keys(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str
         group, _, rest = key.partition(".")
         changed[group] = with_keys(dict(changed.get(group) or {}), {rest: value}) if rest else value
     return changed
+
+
+def top_level(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the dotted keys, such as the switches under `engine.`."""
+    return {key: value for key, value in values.items() if "." not in key}
+
+
+def dotted(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The values of a config that are not null, by their dotted keys."""
+    leaves: dict[str, Any] = {}
+    for key, value in values.items():
+        if value is not None:
+            leaves |= dotted(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+    return leaves
 
 
 @functools.lru_cache(maxsize=4096)

@@ -43,7 +43,14 @@ class Software(Record):
     tp_overlap: Annotated[bool | None, Knob("software", "passes")] = None
     """Whether sequence-parallel collectives overlap their own product."""
     optimizer_offload: Annotated[
-        bool | None, Knob("software", "backward", tries=lambda _: (False, True), saves_memory=True)
+        bool | None,
+        Knob(
+            "software",
+            "backward",
+            tries=lambda _: (False, True),
+            applies=lambda s: (s.zero > 0) & (s.device != "cpu"),
+            saves_memory=True,
+        ),
     ] = None
     """Whether the optimizer's state and step are on the host."""
     loss_tile: Annotated[LengthOrZero | None, Knob("software", "passes")] = None

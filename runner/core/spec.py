@@ -4,14 +4,14 @@ import functools
 import math
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
-from pydantic import Field
+from pydantic import Field, create_model
 
+from runner.core.call_graph import Graph
 from runner.core.hardware import Hardware
 from runner.core.knobs import Knob, divisors, knobs_of
 from runner.core.model import Model
 from runner.core.record import Amount, Count, CountOrZero, Length, LengthOrZero, PluginConfig, Positive, Record, Seconds
-from runner.core.rlhf import CallPlacement, Graph
-from runner.core.software import Precision, Software
+from runner.core.software import Precision, Share, Software
 from runner.core.spelling import SWITCHES, Spelled
 from runner.core.workloads import WORKLOADS
 
@@ -22,15 +22,41 @@ ProfileStore = Annotated[str, Spelled(lambda text: text if SWITCHES.get(text.low
 
 MOST_MICRO_BATCH_TOKENS = 2**17
 """A search tries no larger micro-batch."""
+FEWEST_RANK_TOKENS = 128
+"""Past eight ranks, a search does not cut a sequence finer than this."""
+REPLICA_BATCHES = (*range(1, 8), *(step << octave for octave in range(1, 8) for step in (4, 5, 6, 7)), 1024)
 if TYPE_CHECKING:
     WorkloadName = str
 else:
     WorkloadName = Literal[tuple(WORKLOADS)]
 
 
+def _degrees(s: Any, most: int) -> list[int]:
+    return [degree for degree in divisors(s.gpus) if degree <= max(most, 1)]
+
+
+def _context_ranks(s: Any) -> int:
+    return int(max((s.seq_len or 0) // FEWEST_RANK_TOKENS, 8))
+
+
+def _virtual_stages(s: Any) -> tuple[int, ...]:
+    """Those that cut a stage evenly."""
+    return divisors(math.ceil(s.arch.layers / s.pp)) if s.pp > 1 else (1,)
+
+
+def _offloads(s: Any) -> bool:
+    return bool(getattr(s.engine, "optimizer_offload", None))
+
+
 def _zero_stages(s: Any) -> tuple[int, ...]:
-    """With no backward pass there are only weights to shard."""
-    return (0, 1, 2, 3) if WORKLOADS[s.workload].has("backward") else (0, 3)
+    """With no backward pass there are only weights to shard. Engines offload only an optimizer that is sharded."""
+    if not WORKLOADS[s.workload].has("backward"):
+        return 0, 3
+    return (1, 2, 3) if _offloads(s) else (0, 1, 2, 3)
+
+
+def _zero_applies(s: Any) -> Any:
+    return (s.gpus > s.tp * s.pp) | ((s.zero == 1) & _offloads(s))
 
 
 def _micro_batches(s: Any) -> list[int]:
@@ -56,6 +82,8 @@ class RunSpec(Record):
         Count,
         Knob(
             "degree",
+            tries=lambda s: _degrees(s, s.arch.heads),
+            stage="mesh",
             columns=("tensor_model_parallel_size", "tensor_parallel_size", "tensor_parallel_degree", "tp_size"),
         ),
     ] = 1
@@ -64,21 +92,43 @@ class RunSpec(Record):
         Count,
         Knob(
             "degree",
+            tries=lambda s: _degrees(s, s.arch.layers),
+            stage="mesh",
             columns=("pipeline_model_parallel_size", "pipeline_parallel_size", "pipeline_parallel_degree", "pp_size"),
         ),
     ] = 1
     """Pipeline stages."""
     vpp: Annotated[
-        Count, Knob("layout", "backward", columns=("virtual_pipeline_model_parallel_size", "vpp_size", "vp"))
+        Count,
+        Knob(
+            "layout",
+            "backward",
+            tries=_virtual_stages,
+            stage="mesh",
+            columns=("virtual_pipeline_model_parallel_size", "vpp_size", "vp"),
+        ),
     ] = 1
     """Virtual stages on each pipeline rank."""
     cp: Annotated[
-        Count, Knob("degree", "passes", columns=("context_parallel_size", "context_parallel_degree", "cp_size"))
+        Count,
+        Knob(
+            "degree",
+            "passes",
+            tries=lambda s: _degrees(s, _context_ranks(s)),
+            stage="mesh",
+            columns=("context_parallel_size", "context_parallel_degree", "cp_size"),
+        ),
     ] = 1
     """Ring context-parallel degree."""
     sp: Annotated[
         Count,
-        Knob("degree", "passes", columns=("ulysses_sequence_parallel_size", "ds_sequence_parallel_size", "sp_size")),
+        Knob(
+            "degree",
+            "passes",
+            tries=lambda s: _degrees(s, min(s.arch.heads, _context_ranks(s) // s.cp)),
+            stage="mesh",
+            columns=("ulysses_sequence_parallel_size", "ds_sequence_parallel_size", "sp_size"),
+        ),
     ] = 1
     """Ulysses sequence-parallel degree."""
     ep: Annotated[
@@ -86,26 +136,36 @@ class RunSpec(Record):
         Knob(
             "layout",
             tries=lambda s: divisors(math.gcd(s.arch.experts or 1, s.gpus)),
+            stage="crossed",
             columns=("expert_model_parallel_size", "expert_parallel_size", "expert_parallel_degree", "ep_size"),
         ),
     ] = 1
     """Expert-parallel degree."""
-    dp: Annotated[Count, Knob("degree", columns=("data_parallel_size", "data_parallel_degree", "dp_size"))] = 1
+    dp: Annotated[
+        Count, Knob("degree", stage="mesh", columns=("data_parallel_size", "data_parallel_degree", "dp_size"))
+    ] = 1
     """Data-parallel degree."""
     gpus: Count = 1
     """Ranks in all: tp * pp * cp * sp * dp."""
     zero: Annotated[
         int,
         Field(strict=True, ge=0, le=3),
-        Knob("layout", "passes", tries=_zero_stages, applies=lambda s: s.gpus > s.tp * s.pp, columns=("zero_stage",)),
+        Knob("layout", "passes", tries=_zero_stages, stage="crossed", applies=_zero_applies, columns=("zero_stage",)),
     ] = 0
     """ZeRO stage."""
     sequence_parallel: Annotated[
-        bool, Knob("layout", "passes", tries=lambda _: (True, False), applies=lambda s: s.tp > 1)
+        bool, Knob("layout", "passes", tries=lambda _: (True, False), stage="crossed", applies=lambda s: s.tp > 1)
     ] = False
     """Megatron's sequence parallelism, inside a tensor-parallel group."""
     recompute: Annotated[
-        Recompute, Knob("layout", "backward", tries=lambda _: get_args(Recompute), columns=("recompute_granularity",))
+        Recompute,
+        Knob(
+            "layout",
+            "backward",
+            tries=lambda _: get_args(Recompute),
+            stage="crossed",
+            columns=("recompute_granularity",),
+        ),
     ] = "none"
     """Which activations the backward pass computes again."""
 
@@ -130,7 +190,9 @@ class RunSpec(Record):
     images: Annotated[Count | None, Knob("work", "sequences")] = None
     """Images in a sequence, which share its visual tokens."""
 
-    batch: Annotated[Count | None, Knob("work", "batch", columns=("batch_size",))] = None
+    batch: Annotated[
+        Count | None, Knob("work", "batch", tries=lambda _: REPLICA_BATCHES, stage="crossed", columns=("batch_size",))
+    ] = None
     """Requests generated at once."""
     input_len: Annotated[Length | None, Knob("work", "decoding", columns=("input_length", "prompt_len", "isl"))] = None
     """Tokens in a prompt."""
@@ -144,7 +206,10 @@ class RunSpec(Record):
         Annotated[Positive, Field(ge=0.001, le=1_000_000)] | None, Knob("work", "load", columns=("request_rate", "qps"))
     ] = None
     """Requests that arrive in a second, on average."""
-    concurrency: Annotated[Count | None, Knob("work", "load", columns=("max_concurrency",))] = None
+    concurrency: Annotated[
+        Count | None,
+        Knob("work", "load", tries=lambda _: REPLICA_BATCHES, stage="crossed", columns=("max_concurrency",)),
+    ] = None
     """The most requests in flight. With no `rate`, each answer brings the next request at once."""
     requests: Annotated[
         Annotated[Amount, Field(le=1_000_000)] | None, Knob("work", "load", columns=("num_prompts",))
@@ -157,7 +222,7 @@ class RunSpec(Record):
     """RLHF: ppo (the default), grpo, dpo, or a YAML file with a graph of calls. `global_batch` counts prompts."""
     roles: Annotated[dict[str, Model] | None, Knob("work", "graph")] = None
     """RLHF: the models that are not the actor's, such as roles.critic=llama3-8b. `none` drops a role's calls."""
-    placement: Annotated[dict[str, CallPlacement] | None, Knob("layout", "graph")] = None
+    placement: Annotated[dict[str, "CallPlacement"] | None, Knob("layout", "graph")] = None
     """RLHF: a call's own mesh and layout, such as placement.actor_generate.tp=2."""
     samples: Annotated[Count | None, Knob("work", "graph")] = None
     """RLHF: answers to each prompt."""
@@ -192,15 +257,21 @@ class RunSpec(Record):
 
 KNOBS = {knob.key: knob for knob in (*knobs_of(RunSpec), *knobs_of(Software, "engine."))}
 LAYOUT_KNOBS = tuple(
-    knob for knob in KNOBS.values() if knob.tries or (knob.role in ("degree", "layout") and knob.needs != "graph")
+    knob
+    for knob in KNOBS.values()
+    if (knob.role in ("degree", "layout") and knob.needs != "graph") or (knob.role == "software" and knob.tries)
 )
 """All that a search may choose: the layout keys, and the switches of the software that it tries."""
+SEARCHED_KNOBS = tuple(knob for knob in KNOBS.values() if knob.tries or knob.key == "dp")
+"""With the requests in flight, and without a layout key that declares nothing to try."""
 DEGREES = tuple(key for key, knob in KNOBS.items() if knob.role == "degree")
 """Their product is `gpus`."""
 LAYOUT_KEYS = tuple(knob.key for knob in LAYOUT_KNOBS if knob.role != "software")
 PLAIN_LAYOUT = {key: KNOBS[key].off for key in LAYOUT_KEYS if KNOBS[key].off is not None}
 """Each layout key where it is off. `micro_batch` has no such value: it follows from the work."""
 WORK_KEYS = tuple(key for key, knob in KNOBS.items() if knob.role == "work")
+LIMIT_KEYS = {key.removeprefix("max_"): key for key, knob in KNOBS.items() if knob.role == "limit"}
+"""By the metric that each bounds."""
 LOAD_KEYS, RLHF_KEYS = (tuple(key for key in KNOBS if KNOBS[key].needs == trait) for trait in ("load", "graph"))
 WORKLOAD_KEYS = {
     name: tuple(key for key, knob in KNOBS.items() if knob.needs and knob.role != "software" and knob.serves(name))
@@ -213,3 +284,44 @@ WORKLOAD_KEYS = {
 def foreign_keys(workload: str) -> frozenset[str]:
     """The knobs that mean nothing to this workload."""
     return frozenset(key for key, knob in KNOBS.items() if not knob.serves(workload))
+
+
+@functools.cache
+def in_flight_key(workload: str) -> str | None:
+    """The key that counts the requests in flight, which a search chooses too. None where there are no requests."""
+    return next((knob.key for knob in SEARCHED_KNOBS if knob.role == "work" and knob.serves(workload)), None)
+
+
+class _OwnPlacement(Record):
+    first_gpu: CountOrZero | None = None
+    gpus: Count | None = None
+    """With `first_gpu`, the call's mesh: a run of GPUs, numbered node by node."""
+    memory_share: Share | None = None
+    """Generation: the share of a GPU for its weights and KV cache, as vLLM's gpu_memory_utilization."""
+    offload: bool | None = None
+    """A role's last call: the model waits in host memory between its calls."""
+
+    def given(self) -> dict[str, object]:
+        return self.model_dump(exclude_none=True)
+
+
+def _optional(knob: Knob) -> Any:
+    """The knob's field again, null unless it is given."""
+    record: Any = Software if knob.role == "software" else RunSpec
+    for name in knob.key.removeprefix("engine.").split("."):
+        field = record.model_fields[name]
+        record = field.annotation
+    notes = [note for note in field.metadata if not isinstance(note, Knob)]
+    return (Annotated[record, *notes] if notes else record) | None, None
+
+
+if TYPE_CHECKING:
+    CallPlacement = _OwnPlacement
+else:
+    CallPlacement = create_model(
+        "CallPlacement",
+        __base__=_OwnPlacement,
+        __module__=__name__,
+        __doc__="The keys under `placement.CALL.`. A knob means what it does for a run; `dp` follows from `gpus`.",
+        **{knob.name: _optional(knob) for knob in LAYOUT_KNOBS if knob.key != "dp"},
+    )

@@ -1,131 +1,208 @@
-"""Every layout worth an estimate, as arrays, with those that break a rule counted and left out."""
+"""The layouts worth an estimate, as arrays and stage by stage. The knobs say what is tried; see `Knob.stage`."""
 
-import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from runner.core.errors import BadInput
-from runner.core.knobs import divisors
+from runner.core.knobs import Knob, top_level, with_keys
 from runner.core.layout import WHOLE_ROUNDS, Rule
-from runner.core.spec import WORKLOAD_KEYS, Recompute, RunSpec
-from runner.estimate.layouts import Layouts
+from runner.core.record import PluginConfig
+from runner.core.spec import SEARCHED_KNOBS, RunSpec, in_flight_key
+from runner.core.workloads import WORKLOADS
+from runner.estimate.layouts import Layouts, take
 
-Columns = dict[str, NDArray[Any]]
+Columns = dict[str, Any]
+"""`gpus`, and each knob by its name: an array, or one value for all."""
+Mask = NDArray[np.bool_]
 BLOCK = 2**17
 """Candidates that exist at once, which bounds a plan's memory."""
 MOST_CANDIDATES = 10**8
-MOST_MICRO_BATCH_TOKENS = 2**17
-FEWEST_RANK_TOKENS = 128
-"""Past eight ranks, a sequence is not cut finer than this."""
-REPLICA_BATCHES = (*range(1, 8), *(step << octave for octave in range(1, 8) for step in (4, 5, 6, 7)), 1024)
-
-_BUSY_REPLICAS = Rule(
-    "batch",
-    "each replica needs a request",
-    lambda s: s.batch >= s.dp,
-    "batch={s.batch} leaves some of the dp={s.dp} replicas with no request.",
-)
 
 
-def valid_layouts(
-    spec: RunSpec, fixed: Mapping[str, Any], sizes: Iterable[int], rules: Sequence[Rule], dropped: Counter[str]
-) -> Iterator[Layouts]:
-    """In blocks, on each number of GPUs in `sizes`. A layout left out is counted under the first rule it breaks."""
-    if spec.workload == "generate":
-        rules = (*rules, _BUSY_REPLICAS)
-    elif spec.workload == "train" and "vpp" not in fixed:
-        rules = (*rules, WHOLE_ROUNDS)
-    work = dict(spec) | {key: fixed[key] for key in ("global_batch",) if key in fixed}
-    for columns in _blocks(spec, fixed, sizes):
-        stand_in, valid = SimpleNamespace(**work | columns), np.ones(len(columns["gpus"]), bool)
-        for rule in rules:
-            broken = valid & np.logical_not(rule.holds(stand_in))
-            if count := int(np.count_nonzero(broken)):
-                dropped[rule.summary] += count
-                valid &= ~broken
-        if valid.any():
-            varied = {key: column[valid] for key, column in columns.items() if key != "gpus"}
-            yield Layouts.of(spec, global_batch=work["global_batch"] or 1, **varied)
+class Candidates:
+    """It gives only valid layouts, none of them twice, and counts the others under the first rule that they break."""
+
+    def __init__(self, spec: RunSpec, held: Mapping[str, Any], rules: Callable[[RunSpec], Sequence[Rule]]) -> None:
+        """`held` has the keys that are not searched. `rules` is asked again for each choice of the switches."""
+        self._spec = spec.model_copy(update=top_level(held))
+        self._held, self._rules = held, rules
+        self._knobs = [knob for knob in SEARCHED_KNOBS if knob.serves(spec.workload)]
+        self._switches = [knob for knob in self._knobs if knob.role == "software"]
+        self._free = [knob for knob in self._knobs if knob.key not in held]
+        self._by_switches: dict[tuple[Any, ...], tuple[dict[str, Any], Sequence[Rule]]] = {}
+        self.crossed = [knob for knob in self._knobs if knob.stage == "crossed"]
+        alone = [knob for knob in self._free if knob.stage == "alone"]
+        self.savers = [knob for knob in alone if knob.saves_memory]
+        self.refined = [knob for knob in alone if not knob.saves_memory]
+        """With `savers`, the knobs that `meshes` leaves idle, and that `varied` is for."""
+        self.dropped = Counter[str]()
+
+    def meshes(self, sizes: Sequence[int]) -> Iterator[Layouts]:
+        """In blocks: every mesh of so many GPUs, with every choice of the crossed knobs."""
+        for columns in self._blocks(sizes):
+            if (layouts := self._valid(columns)) is not None:
+                yield layouts
+
+    def saving(self, sizes: Sequence[int]) -> Iterator[Layouts]:
+        """The same again, with all the memory savers on that each can take together, at their last values."""
+        for block in self._blocks(sizes) if self.savers else ():
+            columns = block | self.idle_savers()
+            for knob in self.savers:
+                on = columns | {knob.name: self._tries(knob)[-1]}
+                allowed = self._sift(on, [knob], Counter())
+                columns[knob.name] = np.where(allowed, on[knob.name], columns[knob.name])
+            if (layouts := self._valid(_take(columns, self._saves(columns)))) is not None:
+                yield layouts
+
+    def varied(self, layouts: Layouts, knob: Knob) -> Iterator[Layouts]:
+        """These layouts with each other value of one knob. Call it once for a knob, and for the savers first."""
+        columns = {"gpus": layouts.gpus} | {other.name: getattr(layouts, other.name) for other in self._knobs}
+        values = self._tries(knob)
+        had = values[-1] if knob.saves_memory else knob.idle(self._spec)
+        rows = np.flatnonzero(np.broadcast_to(columns[knob.name] == had, len(layouts)))
+        others = [value for value in values if value != had]
+        step = max(BLOCK // max(len(rows), 1), 1)
+        for start in range(0, len(others), step):
+            part = others[start : start + step]
+            tried = _take(columns, np.repeat(rows, len(part))) | {knob.name: np.tile(part, len(rows))}
+            if knob.saves_memory:  # with none on, it is one of `meshes`
+                tried = _take(tried, self._saves(tried))
+            if (valid := self._valid(tried)) is not None:
+                yield valid
+
+    def idle_savers(self) -> dict[str, Any]:
+        return {knob.name: knob.idle(self._spec) for knob in self.savers}
+
+    def _saves(self, columns: Columns) -> Mask:
+        saves = np.zeros(len(columns["gpus"]), bool)
+        for name, idle in self.idle_savers().items():
+            saves |= columns[name] != idle
+        return saves
+
+    def _tries(self, knob: Knob, s: Any = None) -> Sequence[Any]:
+        if knob.key in self._held:
+            return [self._held[knob.key]]
+        assert knob.tries
+        return knob.tries(s or self._spec)
+
+    def _blocks(self, sizes: Sequence[int]) -> Iterator[Columns]:
+        of_mesh = [knob for knob in self._knobs if knob.stage == "mesh" and knob.key != "dp"]
+        if not (meshes := [mesh for gpus in sizes for mesh in self._meshes(of_mesh, gpus)]):
+            return
+        s = self._spec.model_copy(update={"gpus": math.lcm(*{mesh[0] for mesh in meshes})})
+        axes = [self._tries(knob, s) for knob in self.crossed]
+        each = math.prod(map(len, axes))
+        if len(meshes) * each > MOST_CANDIDATES:
+            raise BadInput(
+                f"There are {len(meshes) * each:,} layouts to try, and a plan takes at most {MOST_CANDIDATES:,}. "
+                "Hold a key fixed, such as cp=1."
+            )
+        choices = dict(zip(self.crossed, map(np.ravel, np.meshgrid(*axes, indexing="ij")), strict=True))
+        resting = {knob.name: self._held.get(knob.key, knob.off) for knob in self._knobs if knob.stage == "alone"}
+        resting |= {knob.name: knob.idle(self._spec) for knob in self.refined}
+        names, step = ("gpus", *(knob.name for knob in of_mesh), "dp"), max(BLOCK // each, 1)
+        for start in range(0, len(meshes), step):
+            part = meshes[start : start + step]
+            by_name = zip(names, zip(*part, strict=True), strict=True)
+            columns = resting | {name: np.repeat(column, each) for name, column in by_name}
+            for knob, column in choices.items():
+                for_each_replica = knob.role == "work" and knob.key not in self._held
+                tiled = np.tile(column, len(part))
+                columns[knob.name] = tiled * columns["dp"] if for_each_replica else tiled
+            yield columns
+
+    def _meshes(self, knobs: Sequence[Knob], gpus: int) -> Iterator[tuple[Any, ...]]:
+        """The GPUs, a value for each knob, and `dp`, which takes what the other degrees leave."""
+        s = SimpleNamespace(**dict(self._spec) | {"gpus": gpus})
+
+        def extend(chosen: tuple[Any, ...], left: int) -> Iterator[tuple[Any, ...]]:
+            if len(chosen) == len(knobs):
+                if left == self._held.get("dp", left):
+                    yield gpus, *chosen, left
+                return
+            knob = knobs[len(chosen)]
+            for value in self._tries(knob, s):
+                if left % (ranks := value if knob.role == "degree" else 1) == 0:
+                    setattr(s, knob.name, value)
+                    yield from extend((*chosen, value), left // ranks)
+
+        return extend((), gpus)
+
+    def _valid(self, columns: Columns) -> Layouts | None:
+        valid = self._sift(columns, self._free, self.dropped)
+        if not valid.any():
+            return None
+        return Layouts.of(self._spec, **_take({name: columns[name] for name in columns if name != "gpus"}, valid))
+
+    def _sift(self, columns: Columns, knobs: Iterable[Knob], dropped: Counter[str]) -> Mask:
+        """Which keep the rules. One with a knob on where it does not apply is a repeat, and is not counted."""
+        kept, conditions = np.ones(len(columns["gpus"]), bool), [(knob, knob.applies) for knob in knobs if knob.applies]
+        for rows, switches in self._alike_in_software(columns):
+            work, rules = self._under(switches)
+            group = _take(columns, rows)
+            s, valid = SimpleNamespace(**work | group), kept[rows]
+            for knob, applies in conditions:
+                if group[knob.name] is not None:
+                    valid &= (group[knob.name] == knob.idle(self._spec)) | applies(s)
+            for rule in rules:
+                broken = valid & np.logical_not(rule.holds(s))
+                if count := int(np.count_nonzero(broken)):
+                    dropped[rule.summary] += count
+                    valid &= ~broken
+            kept[rows] = valid
+        return kept
+
+    def _alike_in_software(self, columns: Columns) -> Iterator[tuple[Any, tuple[Any, ...]]]:
+        """The rows that share the values of all switches, and those values. An engine's rules may depend on them."""
+        switches = [columns[knob.name] for knob in self._switches]
+        if not (varying := [column for column in switches if type(column) is np.ndarray]):
+            yield slice(None), tuple(switches)
+        elif len(varying[0]):
+            order = np.lexsort(varying)
+            changes = np.logical_or.reduce([column[order][1:] != column[order][:-1] for column in varying])
+            for rows in np.split(order, 1 + np.flatnonzero(changes)):
+                yield rows, tuple(take(column, rows[0]) for column in switches)
+
+    def _under(self, switches: tuple[Any, ...]) -> tuple[dict[str, Any], Sequence[Rule]]:
+        """The spec's fields, and its rules, with the switches set so."""
+        if switches not in self._by_switches:
+            spec, pairs = self._spec, zip(self._switches, switches, strict=True)
+            if chosen := {knob.key: value for knob, value in pairs if value is not None}:
+                engine = with_keys({"engine": dict(spec.engine)}, chosen)["engine"]
+                spec = spec.model_copy(update={"engine": PluginConfig(**engine)})
+            self._by_switches[switches] = dict(spec), (*self._rules(spec), *self._own_rules())
+        return self._by_switches[switches]
+
+    def _own_rules(self) -> Iterator[Rule]:
+        """Of layouts that could run, but that no plan should offer."""
+        spec = self._spec
+        if key := in_flight_key(spec.workload):
+            fault = f"{key}={{s.{key}}} leaves some of the dp={{s.dp}} replicas with no request."
+            yield Rule(key, "each replica needs a request", lambda s: getattr(s, key) >= s.dp, fault)
+        if spec.requests and "concurrency" not in self._held:
+            fault = "concurrency={s.concurrency} is more than requests={s.requests}."
+            yield Rule("concurrency", "each client needs a request", lambda s: s.concurrency <= s.requests, fault)
+        if WORKLOADS[spec.workload].has("backward") and "vpp" not in self._held:
+            yield WHOLE_ROUNDS
 
 
-def _blocks(spec: RunSpec, fixed: Mapping[str, Any], sizes: Iterable[int]) -> Iterator[Columns]:
-    meshes = [mesh for gpus in sizes for mesh in _meshes(spec, fixed, gpus)]
-    axes = _axes(spec, fixed, math.lcm(*{mesh[0] for mesh in meshes}))
-    each = math.prod(map(len, axes.values()))
-    if len(meshes) * each > MOST_CANDIDATES:
-        raise BadInput(
-            f"There are {len(meshes) * each:,} layouts to try, and a plan takes at most {MOST_CANDIDATES:,}. "
-            "Hold a key fixed, such as cp=1 or micro_batch=1."
-        )
-    settings = dict(zip(axes, map(np.ravel, np.meshgrid(*axes.values(), indexing="ij")), strict=True))
-    step = max(BLOCK // each, 1)
-    for start in range(0, len(meshes), step):
-        part = np.array(meshes[start : start + step])
-        columns = {key: np.repeat(column, each) for key, column in zip(_MESH_KEYS, part.T, strict=True)}
-        columns |= {key: np.tile(column, len(part)) for key, column in settings.items()}
-        if "batch" in columns and "batch" not in fixed:
-            columns["batch"] = columns["batch"] * columns["dp"]
-        distinct = _distinct(columns, fixed)
-        yield {key: column[distinct] for key, column in columns.items()}
-
-
-_MESH_KEYS = ("gpus", "tp", "pp", "cp", "sp", "dp", "vpp")
-
-
-def _meshes(spec: RunSpec, fixed: Mapping[str, Any], gpus: int) -> Iterator[tuple[int, ...]]:
-    """The ways to factor the GPUs, each with the virtual stages that cut its stages evenly."""
-    model, keys = spec.arch, WORKLOAD_KEYS[spec.workload]
-    context_ranks = max((spec.seq_len or 0) // FEWEST_RANK_TOKENS, 8) if "cp" in keys else 1
-
-    def degrees(key: str, left: int, most: int) -> Iterable[int]:
-        if key in fixed:
-            return [fixed[key]] * (left % fixed[key] == 0)
-        return itertools.takewhile(lambda degree: degree <= max(most, 1), divisors(left))
-
-    for tp in degrees("tp", gpus, model.heads):
-        for pp in degrees("pp", gpus // tp, model.layers):
-            chunks = divisors(-(-model.layers // pp)) if pp > 1 and "vpp" in keys else (1,)
-            for cp in degrees("cp", gpus // (tp * pp), context_ranks):
-                for sp in degrees("sp", gpus // (tp * pp * cp), min(model.heads, context_ranks // cp)):
-                    if (dp := gpus // (tp * pp * cp * sp)) == fixed.get("dp", dp):
-                        yield from ((gpus, tp, pp, cp, sp, dp, vpp) for vpp in _given(fixed, "vpp", chunks))
-
-
-def _axes(spec: RunSpec, fixed: Mapping[str, Any], gpus: int) -> dict[str, Sequence[Any]]:
-    """The values of the keys that do not factor the GPUs, plainest first, so that a tie goes to the plainer layout."""
-    axes: dict[str, Sequence[Any]] = {"ep": divisors(math.gcd(spec.arch.experts or 1, gpus))}
-    if spec.workload == "generate":
-        axes["batch"] = REPLICA_BATCHES
-    else:
-        largest = max(MOST_MICRO_BATCH_TOKENS // (spec.seq_len or 1), 1)
-        axes["zero"] = (0, 1, 2, 3) if spec.workload == "train" else (0, 3)
-        axes["recompute"] = get_args(Recompute) if spec.workload == "train" else ("none",)
-        axes["sequence_parallel"] = (True, False)
-        axes["micro_batch"] = [size for size in divisors(fixed["global_batch"]) if size <= largest]
-    return {key: _given(fixed, key, values) for key, values in axes.items()}
-
-
-def _given(fixed: Mapping[str, Any], key: str, otherwise: Sequence[Any]) -> Sequence[Any]:
-    return [fixed[key]] if key in fixed else otherwise
-
-
-def _distinct(columns: Columns, fixed: Mapping[str, Any]) -> NDArray[np.bool_]:
-    """False where a switch is on that has nothing to act on, so that the layout is another one over again."""
-    distinct = np.ones(len(columns["gpus"]), bool)
-    if "zero" in columns and "zero" not in fixed:
-        distinct &= (columns["zero"] == 0) | (columns["gpus"] > columns["tp"] * columns["pp"])
-    if "sequence_parallel" in columns and "sequence_parallel" not in fixed:
-        distinct &= ~columns["sequence_parallel"] | (columns["tp"] > 1)
-    return distinct
+def _take(columns: Columns, rows: Any) -> Columns:
+    return {name: take(column, rows) for name, column in columns.items()}
 
 
 def joined(parts: Sequence[Layouts]) -> Layouts:
     """Blocks of one search, as one."""
-    columns = zip(vars(parts[0]), zip(*(vars(part).values() for part in parts), strict=True), strict=True)
-    return Layouts(**{key: np.concatenate(all_) if type(all_[0]) is np.ndarray else all_[0] for key, all_ in columns})
+    lengths = [len(part) for part in parts]
+
+    def join(values: Sequence[Any]) -> Any:
+        if all(type(value) is not np.ndarray and value == values[0] for value in values):
+            return values[0]
+        return np.concatenate([np.broadcast_to(*pair) for pair in zip(values, lengths, strict=True)])
+
+    return Layouts(**{name: join([getattr(part, name) for part in parts]) for name in vars(parts[0])})

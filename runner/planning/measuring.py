@@ -1,18 +1,16 @@
-"""Which engine can measure a layout, and the words that ask it to."""
+"""Which engine can measure a layout, and the overrides that ask it to."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from runner.core.errors import BadInput
-from runner.core.plugins import registered
-from runner.core.spec import LAYOUT_KEYS, PLAIN_LAYOUT, RunSpec
-from runner.engines.base import load_engine
-from runner.estimate.frameworks import is_listed
+from runner.core.knobs import with_keys
+from runner.core.overrides import format_overrides, switched_on
+from runner.core.spec import KNOBS, LAYOUT_KEYS, RunSpec
+from runner.engines.base import engines_by_preference, load_engine
 from runner.estimate.predict import predict
-from runner.planning.space import ESTIMATOR, SearchSpace
-from runner.resolve.spec import resolve
-
-_PREFERRED = ("megatron", "vllm", "autosp")
+from runner.planning.space import SearchSpace
+from runner.resolve.spec import complete, resolve
 
 
 class MeasuringRun(NamedTuple):
@@ -20,84 +18,84 @@ class MeasuringRun(NamedTuple):
 
     spec: RunSpec
     values: dict[str, Any]
-    """What to give besides the question's `shared_words`."""
+    """What to give besides the space's `shared_overrides`."""
     predicted: dict[str, Any]
     """For that engine's own software."""
+    remarks: list[str]
+    """How it differs from what was planned."""
 
 
 def measuring_engines(space: SearchSpace) -> list[str]:
-    """The chosen engine; with none chosen, each installed one that runs the workload and whose software is known."""
-    if (chosen := space.spec.engine.name) != ESTIMATOR:
-        return [chosen]
-    names = [*(name for name in _PREFERRED if name in registered("engine")), *sorted(registered("engine"))]
-    return [name for name in dict.fromkeys(names) if is_listed(name) and _runs(name, space.spec.workload)]
-
-
-def _runs(name: str, workload: str) -> bool:
-    try:
-        return workload in load_engine(name).workloads
-    except BadInput:  # a broken plugin is for `doctor` to report
-        return False
+    """The chosen engine. With none, each that runs the workload as a known framework: first those that take most."""
+    if space.engine.measures:
+        return [space.spec.engine.name]
+    able = [
+        name
+        for name, engine in engines_by_preference().items()
+        if engine.measures and engine.framework and not engine.hidden and space.spec.workload in engine.workloads
+    ]
+    return sorted(able, key=lambda name: len(space.lacking(name)))
 
 
 def measuring_run(space: SearchSpace, layout: Mapping[str, Any]) -> MeasuringRun:
     """By the first engine that takes the layout. Raises BadInput with each engine's objection if none does."""
     objections = []
-    if space.generates and layout["ep"] <= layout["tp"]:  # replicas that share nothing run alike
+    if (key := space.in_flight_key) and layout["ep"] <= layout["tp"]:  # replicas that share nothing run alike
         replicas = layout["dp"]
-        layout = {**layout, "dp": 1, "gpus": layout["gpus"] // replicas, "batch": -(-layout["batch"] // replicas)}
+        layout = {**layout, "dp": 1, "gpus": layout["gpus"] // replicas, key: -(-layout[key] // replicas)}
     for name in measuring_engines(space):
         try:
-            return _trial_on(space, layout, name)
+            return _run_on(space, layout, name)
         except BadInput as error:
             objection = str(error).splitlines()[0].partition(". ")[0].rstrip(".")
             objections.append(f"{objection}." if f"engine={name}" in objection else f"engine={name}: {objection}.")
     raise BadInput(" ".join(objections) or f"No installed engine runs workload={space.spec.workload}.")
 
 
-def _trial_on(space: SearchSpace, layout: Mapping[str, Any], name: str) -> MeasuringRun:
-    request, engine = space.request, space.engine_values(name)
-    base = {**request.values, "engine": engine, "workload": space.spec.workload}
-    spec = resolve(base | dict(layout), request.explicit_keys)
+def _run_on(space: SearchSpace, layout: Mapping[str, Any], name: str) -> MeasuringRun:
+    spec = resolve(with_keys(_values_for(space, name), runnable(layout)), space.request.explicit_keys)
     if spec.arch != space.spec.arch:
         raise BadInput(f"engine={name} would run arch={spec.arch.name} in its place")
     predicted = predict(spec)
     if not predicted["fits"]:
         raise BadInput(f"engine={name} would need {predicted['device_memory_gib']:.0f} GiB for it, and run out")
-    brief = {key: value for key, value in layout.items() if key != "dp" and value != PLAIN_LAYOUT.get(key)}
-    try:  # an engine's own defaults may differ from the plain ones
-        short = resolve(base | dict.fromkeys(layout) | brief, request.explicit_keys)
-        brief |= {key: value for key, value in layout.items() if getattr(short, key) != value}
-    except BadInput:
-        brief = dict(layout)
-    if space.load is not None:
-        brief["concurrency"] = brief.pop("batch")
-        spec = resolve(
-            base | {"batch": None, "workload": "serve"} | dict(space.load) | {"rate": None} | brief,
-            request.explicit_keys,
-        )
-    own = {key: value for key, value in _dotted("engine", engine) if key in request.explicit_keys}
-    if space.spec.engine.name != ESTIMATOR:
-        return MeasuringRun(spec, brief, predicted)
+    brief = briefly(space, layout, name)
+    if space.engine.measures:
+        return MeasuringRun(spec, brief, predicted, [])
+    lacking = space.lacking(name)
+    taken = {key: value for key, value in space.switches.items() if key.split(".")[1] in space.engine_values(name)}
     workload = {} if spec.workload == load_engine(name).workloads[0] else {"workload": spec.workload}
-    return MeasuringRun(spec, {"engine": name} | own | workload | brief, predicted)
+    remark = f"engine={name} does not take {' '.join(format_overrides(lacking))}, so this command runs without that."
+    return MeasuringRun(spec, {"engine": name} | taken | workload | brief, predicted, [remark] * bool(lacking))
 
 
-def _dotted(key: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Mapping):
-        for name, inner in value.items():
-            yield from _dotted(f"{key}.{name}", inner)
-    else:
-        yield key, value
+def _values_for(space: SearchSpace, name: str) -> dict[str, Any]:
+    """A run at no rate shows the most that a replica can serve."""
+    return {**space.request.values, "engine": space.engine_values(name), "workload": space.spec.workload, "rate": None}
 
 
-def shared_words(space: SearchSpace, gpus: int) -> list[str]:
-    """The user's words that hold for every layout, and Slurm where the GPUs lie on several nodes."""
+def runnable(layout: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the switches that are off, which an engine need not know."""
+    return {key: value for key, value in layout.items() if "." not in key or not KNOBS[key].is_off(value)}
+
+
+def briefly(space: SearchSpace, layout: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """The keys that ask an engine for a layout: those that are on, and those that it would not leave off by itself."""
+    layout = {key: value for key, value in runnable(layout).items() if "." not in key or key not in space.fixed}
+    brief = {key: value for key, value in switched_on(layout).items() if key != "dp"}
+    try:
+        values = with_keys(_values_for(space, name), dict.fromkeys(layout) | brief)
+        spec = complete(values, space.request.explicit_keys)
+    except BadInput:
+        return layout
+    return brief | {key: value for key, value in layout.items() if key in KNOBS and KNOBS[key].of(spec) != value}
+
+
+def shared_overrides(space: SearchSpace, gpus: int) -> list[str]:
+    """The user's overrides that hold for every layout, and Slurm where the GPUs lie on several nodes."""
     spec, request = space.spec, space.request
-    own = {*LAYOUT_KEYS, "gpus", "global_batch", "batch", "concurrency", "rate"}
-    if spec.engine.name == ESTIMATOR:
-        own |= {"workload", *(key for key in request.explicit_keys if key.partition(".")[0] == "engine")}
-    words = [word for word in request.overrides if word.partition("=")[0].lstrip("+~") not in own]
+    of_a_point = {*LAYOUT_KEYS, "gpus", "rate", space.in_flight_key or "global_batch"}
+    overrides = request.overrides_but(of_a_point if space.engine.measures else {*of_a_point, "workload", "engine"})
     spans_nodes = spec.hardware is not None and gpus > spec.hardware.gpus_per_node
     unplaced = spec.launcher.name == "local" and "launcher" not in request.explicit_keys
-    return words + ["launcher=slurm"] * (spans_nodes and unplaced)
+    return overrides + ["launcher=slurm"] * (spans_nodes and unplaced)

@@ -13,7 +13,7 @@ from runner.core.store import write_atomically
 
 PLAN_FILE = "plan.json"
 POINTS_FILE = "points.yaml"
-FORMAT = 1
+FORMAT = 2
 TRAINING_HEADROOM = 0.10
 """Of a GPU, for the allocator's reserve and the error of the estimate."""
 
@@ -22,7 +22,7 @@ class Candidate(Record):
     """One layout. All its figures are predictions."""
 
     layout: dict[str, Any]
-    """The top-level values that ask for it."""
+    """The values that ask for it, by their dotted keys."""
     predicted: dict[str, Any]
     """As in a result."""
     headroom_share: float
@@ -32,7 +32,7 @@ class Candidate(Record):
     """For the plan's `total_tokens`."""
     cost: float | None = None
     overrides: list[str] = Field(default_factory=list)
-    """The words that measure it; none where no engine can."""
+    """The overrides that measure it; none where no engine can."""
     remark: str | None = None
     """Why no engine can, or what is predicted for the one that can."""
 
@@ -73,10 +73,21 @@ class Plan(BasePlan):
     measurable: list[Candidate] = Field(default_factory=list)
     """Where few of the best can be measured: the best of an engine that runs the model, costed as its software."""
     front: list[Candidate] = Field(default_factory=list)
-    """For generation, from the lowest latency to the highest throughput for each GPU."""
+    """The Pareto front of generation, from the lowest latency to the highest throughput for each GPU."""
     sweep_overrides: list[str] = Field(default_factory=list)
     """With `-m points=FILE`, these measure the `points`."""
     points: list[dict[str, Any]] = Field(default_factory=list)
+
+
+def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
+    """A stored Plan in today's terms. Its layouts stay as they are in its table and its sentences."""
+    if stored["format"] > 1:
+        return stored
+    limited = any(reason.startswith(("would break", "would not keep up")) for reason in stored["dropped"])
+    spec = stored["spec"]
+    if stored.get("load") is not None:  # format 1 has a served load as a batch of the requests in flight
+        spec = spec | stored["load"] | {"workload": "serve", "rate": None, "batch": None, "concurrency": spec["batch"]}
+    return stored | {"limited": limited, "spec": spec}
 
 
 def write_plan_file(folder: Path, plan: BasePlan) -> None:

@@ -1,31 +1,41 @@
-"""Estimates every valid layout, and orders those that fit."""
+"""Estimates layouts stage by stage, and orders those that fit."""
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from runner.core.errors import BadInput
-from runner.core.knobs import divisors
+from runner.core.knobs import divisors, top_level
 from runner.core.layout import enforce
-from runner.core.spec import LAYOUT_KEYS, foreign_keys
+from runner.core.overrides import format_overrides
+from runner.core.spec import LAYOUT_KNOBS, LIMIT_KEYS, foreign_keys, in_flight_key
+from runner.core.workloads import WORKLOADS
 from runner.estimate.cost import Estimate, estimate
 from runner.estimate.layouts import Layouts
-from runner.estimate.predict import predicted
+from runner.estimate.predict import predicted, tokens_per_s
 from runner.estimate.setting import Setting, capacity_gib
 from runner.estimate.values import Values
-from runner.planning.candidates import joined, valid_layouts
+from runner.estimate.workloads.serve import copies_for
+from runner.planning.candidates import Candidates, joined
 from runner.planning.plan import TRAINING_HEADROOM
-from runner.planning.serving import copies_for, served_times_s
 from runner.planning.space import SearchSpace
 
 MOST_KEPT = 20_000
+MOST_REFINED = 5000
+"""The safe layouts on which a knob is tried alone."""
+MOST_NEAR_MISSES = 500
+"""The same of each other group, where one knob may mend what is amiss."""
+MOST_POOLED = 100_000
+"""The safe layouts from which those are chosen."""
 SERVING_HEADROOM = 0.02
 """Beyond what a server leaves free by itself."""
 MOST_REPLICA_NODES = 4
+SPLIT = ("tp", "pp", "ep")
+"""How the weights are split. Layouts that agree in this are variants of one another."""
 TOO_LARGE, TIGHT = "would not fit in memory", "would fit with too little memory to spare"
 
 
@@ -45,13 +55,15 @@ class Ranked:
         return Ranked(self.setting, self.layouts.take(index), self.estimate.take(index))
 
     def columns(self) -> dict[str, Any]:
-        """An array for each key that tells one layout from another."""
-        foreign = foreign_keys(self.setting.workload)
-        keys = [key for key in ("gpus", *LAYOUT_KEYS, "global_batch", "batch") if key not in foreign]
-        return {key: np.broadcast_to(getattr(self.layouts, key), len(self)) for key in keys}
+        """An array for each key that tells one layout from another. A switch that was not searched has none."""
+        workload = self.setting.workload
+        size = in_flight_key(workload) or "global_batch"
+        names = {"gpus": "gpus"} | {knob.key: knob.name for knob in LAYOUT_KNOBS} | {size: size}
+        values = {key: getattr(self.layouts, name) for key, name in names.items() if key not in foreign_keys(workload)}
+        return {key: np.broadcast_to(value, len(self)) for key, value in values.items() if value is not None}
 
     def layout(self, position: int) -> dict[str, Any]:
-        """One layout, as the top-level values that ask for it."""
+        """One layout, as the values that ask for it, by their dotted keys."""
         return {key: column[position].item() for key, column in self.columns().items()}
 
     def predicted(self, position: int) -> dict[str, Any]:
@@ -80,8 +92,11 @@ class Search:
     leanest: Ranked
     """Of those that do not fit, the one that needs the least memory."""
     considered: int
+    """The layouts that were estimated, and those that broke a rule."""
     dropped: Counter[str]
-    """How many are not in `ranked`, by reason."""
+    """How many of them are not in `ranked`, by reason."""
+    savers: tuple[str, ...]
+    """The keys of the memory savers that were tried."""
 
     @property
     def ranked(self) -> Ranked:
@@ -93,48 +108,98 @@ class Search:
         return any(map(len, (self.safe, self.tight, self.slow, self.leanest)))
 
 
-def search(space: SearchSpace, setting: Setting | None = None) -> Search:
-    """On the question's GPUs; `sizing.sized` decides them for training. A setting may bring another calibration."""
-    setting = setting or Setting.of(space.spec)
-    invalid, dropped, valid = Counter[str](), Counter[str](), 0
-    groups = [_Best(setting, MOST_KEPT) for _ in range(3)]
-    leanest = _Best(setting, 1)
-    for layouts in _valid(space, invalid):
-        found, valid = estimate(setting, layouts), valid + len(layouts)
-        spare, cost = headroom(setting, layouts, found), gpu_s_per_token(setting, layouts, found)
-        kept = np.ones(len(layouts), bool)
-        for reason, holds in _demands(space, setting, layouts, found).items():
-            dropped[reason] += int(np.count_nonzero(kept & ~holds))
-            kept &= holds
-        if space.rate:
-            copies = np.where(kept, copies_for(space.rate, layouts, found), 1)
-            layouts = layouts.replace(dp=layouts.dp * copies, batch=layouts.batch * copies)
-            cost = layouts.gpus + found.time_s / (1 + found.time_s)  # the fewest GPUs, and on those the lowest latency
-        roomy = spare >= least_headroom(setting)
-        dropped[TIGHT] += int(np.count_nonzero(kept & ~roomy))
-        for group, members in zip(groups, (kept & roomy, kept & ~roomy, found.fits & ~kept), strict=True):
-            group.offer(layouts, cost, members)
-        leanest.offer(layouts, -spare, ~found.fits)
-    safe, tight, slow = (group.ranked() for group in groups)
-    if not len(safe):
-        del dropped[TIGHT]
-    return Search(space, safe, tight, slow, leanest.ranked(), valid + invalid.total(), invalid + dropped)
+def search(space: SearchSpace, setting: Setting | None = None, *, savers: bool | None = None) -> Search:
+    """On the space's GPUs; `sizing.sized` decides them for training. A setting may bring another calibration.
+
+    Memory savers are tried where no layout is safe without them, unless `savers` says whether to.
+    """
+    held, sizes = _held_and_sizes(space)
+    candidates = Candidates(space.spec, held, space.engine.all_rules)
+    tally = _Tally(space, setting or Setting.of(space.spec))
+    tally.add(candidates.meshes(sizes))
+    if savers is None:
+        savers = not len(tally.safe) and len(tally.tight) + len(tally.too_large) > 0
+    if savers:
+        for group in tally.groups:
+            group.layouts = group.layouts.replace(**candidates.idle_savers())
+        tally.add(candidates.saving(sizes))
+    kind_of = [*SPLIT, *(knob.name for knob in candidates.crossed)]
+    for knob in (*candidates.savers * savers, *candidates.refined) if tally.estimated else ():
+        tally.add(candidates.varied(tally.worth_refining(kind_of), knob))
+    if not len(tally.safe):
+        del tally.dropped[TIGHT]
+    return Search(
+        space,
+        safe=tally.ranked(tally.safe.layouts.take(slice(MOST_KEPT)), at_the_rate=True),
+        tight=tally.ranked(tally.tight.layouts, at_the_rate=True),
+        slow=tally.ranked(tally.slow.layouts),
+        leanest=tally.ranked(tally.too_large.layouts.take(slice(1))),
+        considered=tally.estimated + candidates.dropped.total(),
+        dropped=candidates.dropped + tally.dropped,
+        savers=tuple(knob.key for knob in candidates.savers * savers),
+    )
 
 
-def _demands(space: SearchSpace, setting: Setting, layouts: Layouts, found: Estimate) -> dict[str, Values]:
+class _Tally:
+    """The best layouts so far, in their groups, and how many were estimated and dropped."""
+
+    def __init__(self, space: SearchSpace, setting: Setting) -> None:
+        self._space, self._setting = space, setting
+        none = Layouts.of(space.spec, tp=np.ones(0, int))
+        self.safe, self.too_large = _Best(none, MOST_POOLED), _Best(none, MOST_NEAR_MISSES)
+        self.tight, self.slow = _Best(none, MOST_KEPT), _Best(none, MOST_KEPT)
+        self.groups = self.safe, self.tight, self.slow, self.too_large
+        self.estimated, self.dropped = 0, Counter[str]()
+
+    def add(self, blocks: Iterable[Layouts]) -> None:
+        space, setting = self._space, self._setting
+        for layouts in blocks:
+            cost = estimate(setting, layouts)
+            self.estimated += len(layouts)
+            kept = np.ones(len(layouts), bool)
+            for reason, holds in _demands(space, cost).items():
+                self.dropped[reason] += int(np.count_nonzero(kept & ~holds))
+                kept &= holds
+            scores = gpu_s_per_token(setting, layouts, cost)
+            if space.rate:  # the fewest GPUs, and on those the lowest latency
+                copies = np.where(kept, copies_for(space.rate, cost.requests_per_s), 1)
+                scores = layouts.gpus * copies + cost.time_s / (1 + cost.time_s)
+            spare = headroom(setting, layouts, cost)
+            roomy = spare >= least_headroom(setting)
+            self.dropped[TIGHT] += int(np.count_nonzero(kept & ~roomy))
+            self.safe.offer(layouts, scores, kept & roomy)
+            self.tight.offer(layouts, scores, kept & ~roomy)
+            self.slow.offer(layouts, scores, cost.fits & ~kept)
+            self.too_large.offer(layouts, -spare, ~cost.fits)
+
+    def worth_refining(self, kind_of: Sequence[str]) -> Layouts:
+        filled = [group for group in self.groups if len(group)]
+        return joined([one.assorted(MOST_REFINED if one is self.safe else MOST_NEAR_MISSES, kind_of) for one in filled])
+
+    def ranked(self, layouts: Layouts, *, at_the_rate: bool = False) -> Ranked:
+        """`at_the_rate` gives each as many copies as the space's rate needs, if it has one."""
+        cost = estimate(self._setting, layouts)
+        if not (at_the_rate and self._space.rate):
+            return Ranked(self._setting, layouts, cost)
+        copies = copies_for(self._space.rate, cost.requests_per_s).astype(int)
+        return self.ranked(layouts.replace(dp=layouts.dp * copies, concurrency=layouts.concurrency * copies))
+
+
+def _demands(space: SearchSpace, cost: Estimate) -> dict[str, Values]:
     """Which layouts meet each demand, under the reason for dropping those that do not."""
-    demands = {TOO_LARGE: found.fits}
-    for key, times_s in zip(("max_ttft_s", "max_tpot_s"), token_times_s(space, setting, layouts, found), strict=True):
-        if limit_s := getattr(space.spec, key):
-            demands[f"would break {key}={limit_s:g}"] = times_s <= limit_s
-    if space.rate and space.fixed.keys() & {"gpus", "dp", "batch"}:
-        demands[f"would not keep up with rate={space.rate:g}"] = copies_for(space.rate, layouts, found) <= 1
+    demands = {TOO_LARGE: cost.fits}
+    for metric, key in LIMIT_KEYS.items():
+        if limit := getattr(space.spec, key):
+            demands[f"would break {key}={limit:g}"] = limited_figure(cost, metric) <= limit
+    if space.rate and space.fixed.keys() & {"gpus", "dp", "concurrency"}:
+        demands[f"would not keep up with rate={space.rate:g}"] = copies_for(space.rate, cost.requests_per_s) <= 1
     return demands
 
 
-def token_times_s(space: SearchSpace, setting: Setting, layouts: Layouts, found: Estimate) -> tuple[Values, Values]:
-    """The TTFT and TPOT that the limits apply to."""
-    return (found.ttft_s, found.tpot_s) if space.load is None else served_times_s(setting, layouts, found)
+def limited_figure(cost: Estimate, metric: str) -> Values:
+    """What a limit on a metric applies to. A served load must keep it in the median and in the mean."""
+    mean = cost.metrics.get(f"{metric.removesuffix('_s')}_mean_s", 0.0)
+    return np.maximum(cost.metrics[metric], mean)
 
 
 def refuse_invalid(found: Search) -> None:
@@ -142,29 +207,27 @@ def refuse_invalid(found: Search) -> None:
     if found.any_valid:
         return
     space = found.space
-    held = " ".join(f"{key}={str(value).lower()}" for key, value in space.fixed.items())
     broken = [rule for rule in space.rules if found.dropped[rule.summary] and rule.key in space.fixed]
     if len(found.dropped) == 1:
-        enforce(broken, space.spec.model_copy(update=dict(space.fixed)))
+        enforce(broken, space.spec.model_copy(update=top_level(space.fixed)))
+    fixed = " ".join(format_overrides(space.fixed))
     reasons = "; ".join(reason for reason, _ in found.dropped.most_common(3)) or "the degrees must multiply to gpus"
-    raise BadInput(f"No layout of arch={space.spec.arch.name} has {held}: {reasons}. Change one, or leave it out.")
+    raise BadInput(f"No layout of arch={space.spec.arch.name} has {fixed}: {reasons}. Change one, or leave it out.")
 
 
-def gpu_s_per_token(setting: Setting, layouts: Layouts, found: Estimate) -> Values:
-    generates = setting.workload == "generate"
-    tokens = 1.0 * layouts.batch * layouts.output_len if generates else 1.0 * layouts.global_batch * layouts.seq_len
-    return found.time_s * layouts.gpus / tokens
+def gpu_s_per_token(setting: Setting, layouts: Layouts, cost: Estimate) -> Values:
+    return layouts.gpus / tokens_per_s(setting.workload, layouts, cost)
 
 
-def headroom(setting: Setting, layouts: Layouts, found: Estimate) -> Values:
+def headroom(setting: Setting, layouts: Layouts, cost: Estimate) -> Values:
     """The share of a GPU that neither tensors nor the context take. The allocator's cache grows into what is free."""
-    return 1 - (found.allocated_gib + found.memory_gib["context"]) / capacity_gib(setting, layouts.gpus)
+    return 1 - (cost.allocated_gib + cost.memory_gib["context"]) / capacity_gib(setting, layouts.gpus)
 
 
 def least_headroom(setting: Setting) -> float:
-    return (
-        1 - setting.framework.memory_share + SERVING_HEADROOM if setting.workload == "generate" else TRAINING_HEADROOM
-    )
+    if WORKLOADS[setting.workload].has("latency"):
+        return 1 - setting.framework.memory_share + SERVING_HEADROOM
+    return TRAINING_HEADROOM
 
 
 def node_gpus(space: SearchSpace) -> int:
@@ -174,36 +237,48 @@ def node_gpus(space: SearchSpace) -> int:
     return min(hardware.compute_units, 8) if hardware.vendor == "cpu" else hardware.gpus_per_node
 
 
-def _valid(space: SearchSpace, dropped: Counter[str]) -> Iterator[Layouts]:
-    fixed = space.fixed
-    if "gpus" in fixed:
-        return valid_layouts(space.spec, fixed, [fixed["gpus"]], space.rules, dropped)
-    # Replicas serve alike, so with no `gpus` it is one replica that is sized.
+def _held_and_sizes(space: SearchSpace) -> tuple[Mapping[str, Any], list[int]]:
+    """Replicas serve alike, so with no `gpus` it is one replica that is sized."""
+    if "gpus" in space.fixed:
+        return space.held, [space.fixed["gpus"]]
     fewest, node = space.fewest_gpus(), node_gpus(space)
     on_cpu = space.spec.device == "cpu"
     sizes = {*divisors(node), *range(node, node * (1 if on_cpu else MOST_REPLICA_NODES) + 1, node)}
-    sizes = {math.lcm(size, fewest) for size in sizes}
-    return valid_layouts(space.spec, {"dp": 1, **fixed}, sorted(sizes), space.rules, dropped)
+    return {"dp": 1, **space.held}, sorted({math.lcm(size, fewest) for size in sizes})
 
 
 class _Best:
     """The layouts with the lowest scores so far. A tie goes to the one offered first."""
 
-    def __init__(self, setting: Setting, most: int) -> None:
-        self._setting, self._most = setting, most
-        self._layouts, self._scores = Layouts(tp=np.ones(0, int)), np.zeros(0)
+    def __init__(self, none: Layouts, most: int) -> None:
+        self.layouts, self._scores, self._most = none, np.zeros(0), most
+
+    def __len__(self) -> int:
+        return len(self._scores)
 
     def offer(self, layouts: Layouts, scores: Values, members: Values) -> None:
-        if len(self._scores) == self._most:
+        if len(self) == self._most:
             members = members & (scores < self._scores[-1])
         offered = np.flatnonzero(members)
         if len(offered) > self._most:
             offered = offered[scores[offered] <= np.partition(scores[offered], self._most)[self._most]]
         if len(offered):
-            parts = [self._layouts] * (len(self._scores) > 0) + [layouts.take(offered)]
+            parts = [self.layouts] * (len(self) > 0) + [layouts.take(offered)]
             scores = np.concatenate([self._scores, scores[offered]])
             order = np.argsort(scores, kind="stable")[: self._most]
-            self._layouts, self._scores = joined(parts).take(order), scores[order]
+            self.layouts, self._scores = joined(parts).take(order), scores[order]
 
-    def ranked(self) -> Ranked:
-        return Ranked(self._setting, self._layouts, estimate(self._setting, self._layouts))
+    def assorted(self, most: int, kind_of: Sequence[str]) -> Layouts:
+        """So many, taken in turn from the best of all and from the best of each kind, by the fields in `kind_of`.
+
+        A kind that is slow so far may gain most from the next knob, as ZeRO-3 does from a larger micro-batch.
+        """
+        if len(self) <= most:
+            return self.layouts
+        kinds = [np.broadcast_to(getattr(self.layouts, name), len(self)) for name in kind_of]
+        places, order = np.arange(len(self)), np.lexsort(kinds)
+        firsts = np.logical_or.reduce([column[order] != np.roll(column[order], 1) for column in kinds])
+        place_in_kind, turn = np.empty_like(places), np.empty_like(places)
+        place_in_kind[order] = places - np.maximum.accumulate(places * firsts)
+        turn[np.argsort(place_in_kind, kind="stable")] = places
+        return self.layouts.take(np.sort(np.argsort(np.minimum(places, turn), kind="stable")[:most]))

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from runner.planning.search import Ranked
+from runner.planning.search import SPLIT, Ranked
 
 NEAR_SHARE = 0.05
 MOST_VARIANTS = 40
 LEAST_GAIN = 0.02
-"""A point is on the front only if it gives this much more throughput than the quicker one before it."""
+"""A point is on the Pareto front only if it gives this much more throughput than the quicker one before it."""
 
 
 def distinct(ranked: Ranked, count: int) -> list[int]:
@@ -16,7 +16,7 @@ def distinct(ranked: Ranked, count: int) -> list[int]:
     A layout that only cuts the sequence finer than a faster one is a variant too. Variants fill what places are left.
     """
     layouts = ranked.layouts
-    splits = np.broadcast_arrays(layouts.cp * layouts.sp, layouts.tp, layouts.pp, layouts.ep)
+    splits = np.broadcast_arrays(layouts.cp * layouts.sp, *(getattr(layouts, key) for key in SPLIT))
     seen: dict[tuple[int, ...], set[int]] = {}
     new, finer, same = list[int](), list[int](), list[int]()
     for position, (context, *split) in enumerate(zip(*(column.tolist() for column in splits), strict=True)):
@@ -30,8 +30,9 @@ def distinct(ranked: Ranked, count: int) -> list[int]:
 
 def near_variants(ranked: Ranked, position: int) -> list[int]:
     """Positions of the layouts that split the model as this one does, and are hardly slower. It comes first."""
-    columns, costs = ranked.columns(), ranked.gpu_s_per_token
-    alike = [columns[key] == columns[key][position] for key in ("gpus", "tp", "pp", "ep", "dp")]
+    layouts, costs = ranked.layouts, ranked.gpu_s_per_token
+    columns = np.broadcast_arrays(layouts.gpus, layouts.dp, *(getattr(layouts, key) for key in SPLIT))
+    alike = [column == column[position] for column in columns]
     near = np.logical_and.reduce([*alike, costs <= costs[position] * (1 + NEAR_SHARE)])
     return [position + int(step) for step in np.flatnonzero(near[position:])[:MOST_VARIANTS]]
 

@@ -1,28 +1,33 @@
 """What a plan is asked: the work, the keys held fixed, and the defaults that stand in for the rest."""
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
+import yaml
 from pydantic import Field
 
 from runner.core.errors import BadInput
+from runner.core.knobs import Knob, dotted
 from runner.core.layout import Rule
+from runner.core.paths import CONF
+from runner.core.plugins import registered
 from runner.core.record import Count, Positive, Record
 from runner.core.secrets import refuse_secrets
-from runner.core.spec import DEGREES, LAYOUT_KEYS, LOAD_KEYS, PLAIN_LAYOUT, RunSpec
+from runner.core.software import Software
+from runner.core.spec import DEGREES, LAYOUT_KEYS, SEARCHED_KNOBS, RunSpec, in_flight_key
 from runner.core.spelling import Spelled, amount
-from runner.engines.base import load_engine
+from runner.engines.base import Engine, load_engine, refuse_unimplemented, why_unpredicted
 from runner.resolve.freeze import Cluster
 from runner.resolve.request import Request
 from runner.resolve.spec import complete
 
-ESTIMATOR = "estimator"
 MOST_GPUS = 2**20
 USUAL_STEP_TOKENS = 2**22
 LARGEST_USUAL_STEP_TOKENS = 2**24
-_DEFAULT_ENGINE = "autosp"
+Options = TypeVar("Options", bound=Record)
 
 
 class PlanOptions(Record):
@@ -43,22 +48,38 @@ class SearchSpace:
     spec: RunSpec
     """The work. Its layout means nothing."""
     fixed: Mapping[str, Any] = field(default_factory=dict)
-    """The layout keys that are not searched, with `gpus`, `global_batch` and `batch` where they are decided."""
+    """The searchable keys that were given, with `gpus` and the batch where they are decided."""
     options: PlanOptions = field(default_factory=PlanOptions)
-    load: Mapping[str, Any] | None = None
-    """For `workload=serve`, the keys of the load. `spec` then generates, with the requests in flight as its batch."""
+
+    @functools.cached_property
+    def engine(self) -> Engine:
+        """The estimator, which measures nothing, where none was chosen."""
+        return load_engine(self.spec.engine.name)
+
+    @property
+    def held(self) -> dict[str, Any]:
+        """All that is not searched: the fixed keys, and the knobs that the engine cannot take, which stay off."""
+        searchable = self.engine.searchable(self.spec)
+        knobs = (knob for knob in SEARCHED_KNOBS if knob.key not in searchable and knob.serves(self.spec.workload))
+        return {knob.key: self._off(knob) for knob in knobs if knob.key != "dp"} | dict(self.fixed)
+
+    def _off(self, knob: Knob) -> Any:
+        if knob.role == "work":
+            return knob.of(self.spec)
+        return 1 if knob.off is None and knob.role == "layout" else knob.off
 
     @property
     def rules(self) -> tuple[Rule, ...]:
-        return load_engine(self.spec.engine.name).all_rules(self.spec)
+        return self.engine.all_rules(self.spec)
 
     @property
-    def generates(self) -> bool:
-        return self.spec.workload == "generate"
+    def in_flight_key(self) -> str | None:
+        return in_flight_key(self.spec.workload)
 
     @property
     def rate(self) -> float | None:
-        return (self.load or {}).get("rate")
+        """The requests a second to keep up with. `spec` has none, since each layout is costed at its full load."""
+        return self.request.values.get("rate")
 
     def holding(self, **values: Any) -> Self:
         """With more keys held fixed; None sets one free."""
@@ -67,22 +88,34 @@ class SearchSpace:
     def on(self, gpus: int) -> Self:
         """On so many GPUs, with the default global batch for them unless one was given."""
         sized = self.holding(gpus=gpus)
-        if self.generates or self.request.values.get("global_batch"):
+        if self.in_flight_key or self.request.values.get("global_batch"):
             return sized
         return sized.holding(global_batch=_usual_global_batch(self.spec, gpus, self.fixed))
 
     def for_engine(self, name: str) -> "SearchSpace":
         """The same work, limited to what that engine can run and costed as its software."""
-        request = Request(self.request.overrides, {**self.request.values, "engine": self.engine_values(name)})
+        request = self.request.with_values({"engine": self.engine_values(name)})
         return replace(self, request=request, spec=work_of(request))
 
+    @property
+    def switches(self) -> dict[str, Any]:
+        """What was given under `engine.`, by dotted keys."""
+        return dotted({**self.request.values["engine"], "name": None}, "engine.")
+
     def engine_values(self, name: str) -> dict[str, Any]:
-        """Those of the given `engine.` keys that an engine takes."""
+        """Those of the given `engine.` keys that an engine takes. Whoever offers its run tells what is `lacking`."""
         given = self.request.values["engine"]
         if given["name"] == name:
             return dict(given)
         known = load_engine(name).Options.model_fields.keys() - {"framework", "year"}  # it is its own software
         return {key: value for key, value in given.items() if key in known and value is not None} | {"name": name}
+
+    def lacking(self, name: str) -> dict[str, Any]:
+        """The given switches that an engine does not take."""
+        if not (switches := self.switches):
+            return {}
+        taken = {"engine.framework": load_engine(name).framework} | dotted(self.engine_values(name), "engine.")
+        return {key: value for key, value in switches.items() if taken.get(key) != value}
 
     def fewest_gpus(self) -> int:
         """The smallest count that the fixed degrees divide."""
@@ -90,57 +123,84 @@ class SearchSpace:
         return int(math.lcm(stage, self.fixed.get("ep", 1)) * self.fixed.get("pp", 1))
 
 
-def search_space(request: Request, site: Cluster | None = None) -> SearchSpace:
+def search_space(request: Request, cluster: Cluster | None = None) -> SearchSpace:
     """Raises BadInput for work that no layout could make valid."""
     refuse_secrets(request.values)
-    own = PlanOptions.model_fields
-    options = PlanOptions.parse({key: value for key in own if (value := request.values.get(key)) is not None})
-    values = (site or Cluster.of([request])).values(request, request.values.get("device") or "cuda")
-    values = {key: value for key, value in values.items() if key not in own} | {"engine": _engine(request)}
-    words = [word for word in request.overrides if word.partition("=")[0].lstrip("+") not in own]
+    options, request = split_options(PlanOptions, request)
+    values = (cluster or Cluster.of([request])).values(request, request.values.get("device") or "cuda")
+    values = {**values, "engine": _engine(request)}
     if values["hardware"] is None:
         raise BadInput("A plan needs hardware, and none was found here. Give one, such as hardware=h100-80gb.")
     if values["hardware"].vendor == "cpu":
         _refuse_full_size(values, request)
         values["device"] = "cpu"
-    load = None
-    if values.get("workload") == "serve":
-        load, values = _as_batch(values)
-    decided = Request(words, values)
-    fixed = {key: values[key] for key in (*LAYOUT_KEYS, "gpus", "global_batch", "batch") if values.get(key) is not None}
+    decided = Request(request.overrides, values)
     spec = work_of(decided)
-    searchable = load_engine(spec.engine.name).searchable(spec)
-    unheard = {key: PLAIN_LAYOUT.get(key, 1) for key in LAYOUT_KEYS if key not in searchable}
-    space = SearchSpace(decided, spec, unheard | fixed, options, load)
+    keys = (*LAYOUT_KEYS, "gpus", in_flight_key(spec.workload) or "global_batch")
+    fixed = {key: getattr(spec, key) if key != "dp" else values[key] for key in keys if values.get(key) is not None}
+    space = SearchSpace(decided, spec, fixed | _given_switches(decided), options)
     gpus = fixed.get("gpus")
     if (gpus or space.fewest_gpus()) > MOST_GPUS:
         raise BadInput(f"A plan takes at most {MOST_GPUS:,} GPUs, and this needs {gpus or space.fewest_gpus():,}.")
     return space
 
 
+def split_options(record: type[Options], request: Request) -> tuple[Options, Request]:
+    """The top-level keys that only one verb takes, and the request without them."""
+    keys = record.model_fields
+    options = record.parse({key: value for key in keys if (value := request.values.get(key)) is not None})
+    values = {key: value for key, value in request.values.items() if key not in keys}
+    return options, Request(request.overrides_but(keys), values)
+
+
+@functools.cache
+def estimator_name() -> str:
+    """Of the engine that measures nothing, and takes every switch."""
+    return next(name for name in sorted(registered("engine")) if _is_estimator(name))
+
+
+def _is_estimator(name: str) -> bool:
+    try:
+        engine = load_engine(name)
+    except BadInput:  # a broken plugin is for `doctor` to report
+        return False
+    return not engine.measures and issubclass(engine.Options, Software)
+
+
+@functools.cache
+def _default_engine() -> str:
+    defaults = yaml.load((CONF / "config.yaml").read_bytes(), yaml.CSafeLoader)["defaults"]
+    return str(next(entry["engine"] for entry in defaults if isinstance(entry, dict) and "engine" in entry))
+
+
 def _engine(request: Request) -> dict[str, Any]:
-    """With no engine chosen, the estimator, which takes every layout."""
+    """With no engine chosen, the estimator, which takes every layout. It gets the options that were given."""
     engine = dict(request.values["engine"])
-    if "engine" in request.explicit_keys or engine.get("name") != _DEFAULT_ENGINE:
+    if "engine" in request.explicit_keys or engine.get("name") != _default_engine():
         return engine
-    return {key: value for key, value in engine.items() if f"engine.{key}" in request.explicit_keys} | {
-        "name": ESTIMATOR
-    }
+    given = {key: engine[key] for key in engine.keys() - {"name"} if _is_given(request, f"engine.{key}", engine[key])}
+    typed = {key.split(".")[1] for key in request.explicit_keys if key.startswith("engine.")}
+    kept = {key: given[key] for key in engine if key in given and (key in typed or key in Software.model_fields)}
+    return kept | {"name": estimator_name()}
 
 
-def _as_batch(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The keys of a served load, and the values with a batch in their place."""
-    if values.get("batch") is not None:
-        raise BadInput(f"batch={values['batch']} means nothing to workload=serve. Give concurrency={values['batch']}.")
-    load = {key: values[key] for key in LOAD_KEYS if values.get(key) is not None}
-    batched = {**values, **dict.fromkeys(LOAD_KEYS), "workload": "generate"}
-    RunSpec.parse({**dict(complete(batched | {"dp": None})), **load})
-    return load, batched | {"batch": load.get("concurrency")}
+def _given_switches(request: Request) -> dict[str, Any]:
+    searched = {knob.key for knob in SEARCHED_KNOBS}
+    switches = dotted(request.values["engine"], "engine.")
+    return {key: value for key, value in switches.items() if key in searched and _is_given(request, key, value)}
+
+
+def _is_given(request: Request, key: str, value: Any) -> bool:
+    """Whether a key under `engine.` was typed, or is not as the engine has it by default."""
+    if any(typed == key or typed.startswith(f"{key}.") for typed in request.explicit_keys):
+        return True
+    option = load_engine(request.values["engine"]["name"]).Options.model_fields.get(key.removeprefix("engine."))
+    return value is not None and (option is None or value != option.default)
 
 
 def _refuse_full_size(values: Mapping[str, Any], request: Request) -> None:
     bare = {key: values[key] for key in ("arch", "hardware")} | {"device": request.values.get("device")}
-    load_engine(ESTIMATOR).check(complete(bare | {"engine": {"name": ESTIMATOR}}))
+    load_engine(estimator_name()).check(complete(bare | {"engine": {"name": estimator_name()}}))
 
 
 def work_of(request: Request) -> RunSpec:
@@ -150,9 +210,15 @@ def work_of(request: Request) -> RunSpec:
         complete({**values, "gpus": None}, request.explicit_keys)
         values = {**values, "dp": None}
     spec = complete(values, request.explicit_keys)
-    if not load_engine(spec.engine.name).predictable(spec):
-        raise BadInput(f"engine={spec.engine.name} with these options runs nothing that can be predicted, or planned.")
-    return spec
+    engine = load_engine(spec.engine.name)
+    refuse_unimplemented(engine, spec)
+    if reason := why_unpredicted(spec):
+        raise BadInput(f"No layout can be predicted, since {reason}. Change that, or measure layouts with a sweep.")
+    if not engine.measures:  # another engine is asked of each layout that is offered
+        engine.check(spec)
+    if spec.rate:
+        return spec.model_copy(update={"rate": None, "requests": None, "concurrency": spec.concurrency or 1})
+    return spec.model_copy(update={"requests": None}) if spec.requests and not values.get("requests") else spec
 
 
 def _usual_global_batch(spec: RunSpec, gpus: int, fixed: Mapping[str, Any]) -> int:

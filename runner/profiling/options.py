@@ -5,6 +5,7 @@ from typing import Annotated, Literal, get_args
 from pydantic import BeforeValidator
 
 from runner.core.record import Record, Seconds
+from runner.planning import space
 from runner.resolve.request import Request
 
 Part = Literal["operators", "layers", "collectives"]
@@ -35,7 +36,4 @@ class ProfileOptions(ProfileKeys):
 def split_options(request: Request) -> tuple[ProfileOptions, Request]:
     """The command's options, and the request without those that no run takes."""
     given = {key: value for key in ProfileOptions.model_fields if (value := request.values.get(key)) is not None}
-    own = ProfileKeys.model_fields
-    words = [word for word in request.overrides if word.partition("=")[0].lstrip("+") not in own]
-    values = {key: value for key, value in request.values.items() if key not in own}
-    return ProfileOptions.parse(given), Request(words, values)
+    return ProfileOptions.parse(given), space.split_options(ProfileKeys, request)[1]

@@ -7,9 +7,9 @@ from runner.core.errors import BadInput, Malformed, either
 from runner.core.point import Point
 from runner.core.record import PluginConfig
 from runner.core.spec import PLAIN_LAYOUT, RunSpec
-from runner.engines.base import interpreter, load_engine
+from runner.core.workloads import WORKLOADS
+from runner.engines.base import engines_by_preference, interpreter, load_engine
 from runner.engines.probe import probe_for
-from runner.engines.profile.adapter import FAKEABLE
 from runner.engines.profile.one_rank import ENGINE
 from runner.estimate.measured import store
 from runner.estimate.measured.layers import PIECES, layers_timing
@@ -49,30 +49,37 @@ def missing_points(work: Work, options: ProfileOptions, launcher: Launcher, *, d
     points = []
     for part, label, spec, wanted in runs:
         budget_s = (options.budget_s or BUDGET_S[device]) * BUDGET_SHARES[part] / shares
-        own: dict[str, Any] = {"part": part, "root": str(work.root), "software": work.software, "python": work.python}
-        own["wanted"] = [timing.model_dump(mode="json", exclude_defaults=True) for timing in wanted]
+        settings: dict[str, Any] = {
+            "part": part,
+            "root": str(work.root),
+            "software": work.software,
+            "python": work.python,
+        }
+        settings["wanted"] = [timing.model_dump(mode="json", exclude_defaults=True) for timing in wanted]
         budget_s = min(budget_s, LAYER_STEPS_S[device]) if part == "layers" else budget_s
         spec = spec.model_copy(update={"budget_s": budget_s, "time_limit_s": START_UP_S + 2 * budget_s})
         if part == "layers":
-            spec = _standing_in(spec, own, spec.gpus if device == "cpu" else 1)
+            spec = _standing_in(spec, settings, spec.gpus if device == "cpu" else 1)
         else:
-            spec = spec.model_copy(update={"engine": PluginConfig(name=ENGINE, **own)})
+            spec = spec.model_copy(update={"engine": PluginConfig(name=ENGINE, **settings)})
         points.append(_point(spec, [part, label], launcher, dry_run=dry_run))
     if points and all(point.status for point in points):
         raise BadInput(str(points[0].reason))
     return points
 
 
-def one_rank_point(request: Request, site: Cluster, *, dry_run: bool) -> Point:
+def one_rank_point(request: Request, cluster: Cluster, *, dry_run: bool) -> Point:
     """On the CPU where that was asked for, or where there is no GPU and the model is small."""
-    whole = resolve(site.values(request, request.values.get("device") or "cuda"), request.explicit_keys)
-    if whole.engine.name not in FAKEABLE or not load_engine(whole.engine.name).predictable(whole):
-        offered = either(f"engine={name}" for name in FAKEABLE)
+    whole = resolve(cluster.values(request, request.values.get("device") or "cuda"), request.explicit_keys)
+    engine = load_engine(whole.engine.name)
+    if not (engine.supports_fake_collectives and engine.predictable(whole)):
+        able = (name for name, other in engines_by_preference().items() if other.supports_fake_collectives)
+        offered = either(f"engine={name}" for name in able)
         raise BadInput(f"engine={whole.engine.name} as given cannot run one rank alone. Try {offered}.")
-    if not request.values.get("device") and whole.arch.small and site.launcher.gpus(whole) == 0:
-        whole = resolve(site.values(request, "cpu"), request.explicit_keys)
+    if not request.values.get("device") and whole.arch.small and cluster.launcher.gpus(whole) == 0:
+        whole = resolve(cluster.values(request, "cpu"), request.explicit_keys)
     spec = _standing_in(whole, {"part": "rank", "python": interpreter(whole)}, 1)
-    point = _point(spec, request.overrides, site.launcher, dry_run=dry_run)
+    point = _point(spec, request.overrides, cluster.launcher, dry_run=dry_run)
     if point.status:
         raise BadInput(str(point.reason))
     return point
@@ -90,7 +97,8 @@ def _runs(work: Work, launcher: Launcher) -> Iterator[_Run]:
         wanted = [timing.model_copy(update={"shape": timing.shape | shared}) for timing in operators]
         yield _Run("operators", f"on {ranks} rank{'s' * (ranks > 1)}", on(ranks), wanted)
     for run in work.layer_runs:
-        timing = layers_timing(run, probe_for(run).packages).asking(PIECES[:: 1 if run.workload == "train" else 2])
+        trains = WORKLOADS[run.workload].has("backward")
+        timing = layers_timing(run, probe_for(run).packages).asking(PIECES[:: 1 if trains else 2])
         degrees = "".join(f" {key}={getattr(run, key)}" for key in ("tp", "sp", "ep", "dp") if getattr(run, key) > 1)
         yield _Run("layers", f"of {run.engine.name}, hidden={run.arch.hidden}{degrees}", run, [timing])
     node = getattr(spec.launcher, "gpus_per_node", None)
@@ -111,9 +119,9 @@ def _standing_in(whole: RunSpec, options: Mapping[str, Any], ranks: int) -> RunS
     return whole.model_copy(update={"engine": PluginConfig(name=ENGINE, run=run, **options), "gpus": ranks})
 
 
-def _point(spec: RunSpec, words: Sequence[str], launcher: Launcher, *, dry_run: bool) -> Point:
+def _point(spec: RunSpec, overrides: Sequence[str], launcher: Launcher, *, dry_run: bool) -> Point:
     model = load_engine(ENGINE).describe(spec)
-    point = Point(overrides=list(words), spec=spec.model_dump(mode="json"), model=model, environment=provenance())
+    point = Point(overrides=list(overrides), spec=spec.model_dump(mode="json"), model=model, environment=provenance())
     try:
         launcher.check(spec, dry_run=dry_run)
     except Malformed:

@@ -9,17 +9,18 @@ import numpy as np
 
 from runner.core.errors import BadInput
 from runner.core.hardware import Hardware
+from runner.core.knobs import top_level
 from runner.core.spec import RunSpec
-from runner.engines.base import default_interpreter, interpreter
+from runner.core.workloads import WORKLOADS
+from runner.engines.base import default_interpreter, interpreter, load_engine
 from runner.engines.probe import probe_for
-from runner.engines.profile.adapter import FAKEABLE
 from runner.estimate.measured import location, store
 from runner.launch.local import Local
 from runner.planning.measuring import measuring_engines
 from runner.planning.search import refuse_invalid, search
 from runner.planning.shortlist import distinct
 from runner.planning.sizing import sized
-from runner.planning.space import ESTIMATOR, SearchSpace, search_space
+from runner.planning.space import SearchSpace, search_space
 from runner.profiling.layers import layer_runs
 from runner.profiling.options import ProfileOptions
 from runner.resolve.freeze import Cluster
@@ -64,23 +65,23 @@ class Work:
             raise BadInput(f"Timings cannot be kept in {self.root}: {error.strerror}. Give profile=FOLDER.") from None
 
 
-def work_for(request: Request, options: ProfileOptions, site: Cluster) -> Work:
+def work_for(request: Request, options: ProfileOptions, cluster: Cluster) -> Work:
     given = options.profile
     if given is False or (given and (given.lower() == location.OFF or store.is_pin(given))):
         raise BadInput(f"profile={given} is no place to keep timings. Give a folder, or leave it out.")
-    space = _question(request, site)
+    space = _space(request, cluster)
     spec, asked_gpus = space.spec, space.fixed.get("gpus")
-    questions = _on_cpu(space) if spec.device == "cpu" else [sized(space)]
-    likely = [spec.model_copy(update=layout) for one in questions for layout in _best(one, LAYOUTS)]
+    spaces = _on_cpu(space) if spec.device == "cpu" else [sized(space)]
+    likely = [spec.model_copy(update=top_level(layout)) for each in spaces for layout in _best(each, LAYOUTS)]
     if not likely:
-        refuse_invalid(search(questions[0]))
+        refuse_invalid(search(spaces[0]))
         raise BadInput(f"No layout of arch={spec.arch.name} fits as given, so none is worth timing. `plan` tells why.")
     engines = measuring_engines(space)
-    python = getattr(spec.engine, "python", None) or default_interpreter(engines[0] if engines else ESTIMATOR)
+    python = getattr(spec.engine, "python", None) or default_interpreter(engines[0] if engines else spec.engine.name)
     runs, remarks = list[RunSpec](), list[str]()
     for name in engines if "layers" in options.parts else ():
         try:
-            runs += _layer_runs(questions, name, python) if name in FAKEABLE else []
+            runs += _layer_runs(spaces, name, python) if load_engine(name).supports_fake_collectives else []
         except BadInput as error:
             remarks.append(f"The layers of engine={name} are not timed: {str(error).splitlines()[0]}")
     root, software = location.store_folder(given), software_of(spec, python)
@@ -94,15 +95,17 @@ def cpu_ranks(spec: RunSpec, asked_gpus: int | None) -> int:
     return min(per_node, asked_gpus or MOST_CPU_RANKS)
 
 
-def _question(request: Request, site: Cluster) -> SearchSpace:
+def _space(request: Request, cluster: Cluster) -> SearchSpace:
     values = {**request.values, "profile": location.OFF, "budget_s": None}
-    if values.get("workload") == "rlhf":
-        raise BadInput("workload=rlhf is made of other workloads. Profile its model with workload=train and generate.")
-    if values.get("device") == "cpu" and site.values(request, "cpu")["hardware"] is None:
+    if (workload := WORKLOADS.get(str(values.get("workload")))) and workload.has("graph"):
+        raise BadInput(
+            f"workload={workload.name} is made of others. Profile its model with workload=train and generate."
+        )
+    if values.get("device") == "cpu" and cluster.values(request, "cpu")["hardware"] is None:
         # A cluster does not describe its CPUs. Each run tells its own model of processor.
-        here = Local().hardware(site.values(request, "cpu")["launcher"], "cpu")
+        here = Local().hardware(cluster.values(request, "cpu")["launcher"], "cpu")
         values["hardware"] = here and here.model_dump(mode="json")
-    space = search_space(Request(request.overrides, values), site)
+    space = search_space(Request(request.overrides, values), cluster)
     hardware = space.spec.hardware
     assert hardware
     device = "cpu" if hardware.vendor == "cpu" else "cuda"
@@ -111,12 +114,12 @@ def _question(request: Request, site: Cluster) -> SearchSpace:
             f"device={values['device']} cannot time hardware={hardware.name}, and a profile holds only for the "
             "hardware that it was made on. Leave one of the two out."
         )
-    return search_space(Request(request.overrides, values | {"device": device}), site)
+    return search_space(Request(request.overrides, values | {"device": device}), cluster)
 
 
 def _on_cpu(space: SearchSpace) -> list[SearchSpace]:
     """One rank with all the cores and a rank on each core run different kernels, so both are wanted."""
-    if space.fewest_gpus() > 1 or space.generates:
+    if space.fewest_gpus() > 1 or space.in_flight_key:
         return [sized(space)]
     small = space if "micro_batch" in space.fixed else space.holding(micro_batch=1)
     counts = dict.fromkeys([1, cpu_ranks(space.spec, space.fixed.get("gpus"))])
@@ -128,20 +131,20 @@ def _best(space: SearchSpace, count: int) -> list[dict[str, Any]]:
     return [ranked.layout(position) for position in distinct(ranked, count)]
 
 
-def _layer_runs(questions: list[SearchSpace], engine: str, python: str) -> list[RunSpec]:
-    own = [space.for_engine(engine) for space in questions]
-    probe_for(spec := own[0].spec)
+def _layer_runs(spaces: list[SearchSpace], engine: str, python: str) -> list[RunSpec]:
+    of_engine = [space.for_engine(engine) for space in spaces]
+    probe_for(spec := of_engine[0].spec)
     if interpreter(spec) != python:
         raise BadInput(f"it has an interpreter of its own. Profile it apart, with engine={engine}.")
-    layouts = _cpu_layouts(own) if spec.device == "cpu" else _best(own[0], LAYER_LAYOUTS)
-    return layer_runs(own[0], layouts)
+    layouts = _cpu_layouts(of_engine) if spec.device == "cpu" else _best(of_engine[0], LAYER_LAYOUTS)
+    return layer_runs(of_engine[0], layouts)
 
 
-def _cpu_layouts(questions: list[SearchSpace]) -> list[dict[str, Any]]:
+def _cpu_layouts(spaces: list[SearchSpace]) -> list[dict[str, Any]]:
     """For each count of ranks: the best layout whose layers exchange nothing, and the best whose layers do."""
     layouts = []
-    for space in questions:
+    for space in spaces:
         ranked = search(space.holding(pp=1, vpp=1, gpus=cpu_ranks(space.spec, space.fixed["gpus"]))).ranked
         exchanges = np.broadcast_to(ranked.layouts.tp * ranked.layouts.sp * ranked.layouts.ep > 1, len(ranked))
-        layouts += [ranked.layout(places[0]) for own in (~exchanges, exchanges) if len(places := np.flatnonzero(own))]
+        layouts += [ranked.layout(places[0]) for kind in (~exchanges, exchanges) if len(places := np.flatnonzero(kind))]
     return layouts

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.special import ndtr
 
 from runner.estimate.fit import Floats
 
@@ -13,12 +14,6 @@ TRUST_RUNS = 6
 """The stated variances count as so many runs that bore them out."""
 MOST_SURPRISE = 9.0
 """In squared standard deviations. One freak run says little of the others."""
-_erfc = np.vectorize(math.erfc, otypes=[float])
-
-
-def below(standard: Any) -> Floats:
-    """The chance that a standard normal draw is below this."""
-    return np.asarray(_erfc(-standard / math.sqrt(2)) / 2)
 
 
 def density(standard: Any) -> Floats:
@@ -26,33 +21,33 @@ def density(standard: Any) -> Floats:
 
 
 @dataclass(frozen=True)
-class Quirks:
+class KernelScales:
     """What the cost model misses, as standard deviations of a figure's logarithm."""
 
     each_key: float
     """Shared by the layouts that have one value of a key, and by half with those that have twice or half of it."""
-    own: float
+    each_layout: float
     """Of one layout alone."""
 
 
 class GaussianProcess:
     """A Gaussian process over layouts, for the logarithm of a figure.
 
-    `causes` has a row for each layout and a column for each unknown that they share, scaled to its standard deviation.
+    `features` has a row for each layout and a column for each unknown that they share, scaled to its sigma.
     """
 
-    def __init__(self, mean: Floats, causes: Floats, layouts: Mapping[str, Any], quirks: Quirks) -> None:
-        self.mean, self._causes, self._quirks = mean, causes, quirks
+    def __init__(self, mean: Floats, features: Floats, layouts: Mapping[str, Any], scales: KernelScales) -> None:
+        self.mean, self._features, self._scales = mean, features, scales
         self._keys = [column for column in layouts.values() if len(np.unique(column)) > 1]
         self._learnt, self._surprises = np.empty((len(mean), 0)), list[float]()
-        self.variance = (causes**2).sum(axis=1) + len(self._keys) * quirks.each_key**2 + quirks.own**2
+        self.variance = (features**2).sum(axis=1) + len(self._keys) * scales.each_key**2 + scales.each_layout**2
 
     def covariance(self, position: int) -> Floats:
         """Of each layout with this one."""
-        shared = self._causes @ self._causes[position] - self._learnt @ self._learnt[position]
+        shared = self._features @ self._features[position] - self._learnt @ self._learnt[position]
         for column in self._keys:
-            shared += self._quirks.each_key**2 * _likeness(column, column[position])
-        shared[position] += self._quirks.own**2
+            shared += self._scales.each_key**2 * _likeness(column, column[position])
+        shared[position] += self._scales.each_layout**2
         return np.asarray(shared)
 
     def observe(self, position: int, value: float, noise: float) -> None:
@@ -61,7 +56,7 @@ class GaussianProcess:
         self._update(position, miss / total, 1 / total)
 
     @property
-    def distrust(self) -> float:
+    def variance_inflation(self) -> float:
         """What variances are multiplied by where runs have missed by more than they should, as in Student's process.
 
         The first run does not count: it only tells the level.
@@ -73,11 +68,11 @@ class GaussianProcess:
         """Learns only on which side of a limit the figure lies, and keeps the Gaussian with the same two moments."""
         sign, deviation = 1 if above else -1, math.sqrt(self.variance[position])
         standard = sign * (self.mean[position] - limit) / deviation
-        hazard = float(density(standard) / below(standard)) if standard > -30 else -standard
+        hazard = float(density(standard) / ndtr(standard)) if standard > -30 else -standard
         self._update(position, sign * hazard / deviation, min(hazard * (hazard + standard), 0.99) / deviation**2)
 
     def chance_below(self, limit: float) -> Floats:
-        return below((limit - self.mean) / np.sqrt(self.variance))
+        return np.asarray(ndtr((limit - self.mean) / np.sqrt(self.variance)))
 
     def _update(self, position: int, shift: float, narrowing: float) -> None:
         covariance = self.covariance(position)

@@ -27,11 +27,11 @@ class Outcome(Record):
     """The points that ran, and broke a limit on TTFT or TPOT."""
     rival: dict[str, Any] | None = None
     rival_chance: float = 0.0
-    """As in `search.Advice`."""
+    """As in `acquisition.Suggestion`."""
     runs: int
     gpu_hours: float
     grid: int
-    """The layouts that are predicted to fit, which is what a search by hand would have to run."""
+    """The layouts of a plan that are predicted to fit, which is what a search by hand would have to run."""
     grid_gpu_hours: float
     """Predicted."""
     exports: list[str] = []  # noqa: RUF012 (pydantic copies it)

@@ -1,6 +1,6 @@
 """The layouts that a tuning run may try, and the request that measures one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -9,16 +9,17 @@ import numpy as np
 
 from runner.core.errors import BadInput
 from runner.core.hardware import cpu_hardware
+from runner.core.knobs import top_level
 from runner.core.overrides import format_overrides
-from runner.core.spec import RunSpec
+from runner.core.spec import KNOBS, SEARCHED_KNOBS, RunSpec
+from runner.core.workloads import WORKLOADS
 from runner.engines.base import load_engine
-from runner.engines.command.options import ScriptOptions
-from runner.engines.command.work import told_its_batch
 from runner.estimate.constants import Calibration, load_calibration
 from runner.estimate.setting import Setting
+from runner.planning.measuring import briefly, runnable
 from runner.planning.search import Ranked, refuse_invalid, search
-from runner.planning.sizing import sized, ways_out
-from runner.planning.space import MOST_GPUS, SearchSpace, search_space
+from runner.planning.sizing import sized, suggestions
+from runner.planning.space import MOST_GPUS, SearchSpace, search_space, split_options
 from runner.resolve.freeze import Cluster
 from runner.resolve.request import Request
 from runner.tuning.options import TuneOptions
@@ -29,21 +30,19 @@ MOST_OF_A_KIND = 700
 MORE_MEMORY = 1.08
 """A layout that is predicted to miss by less than this may fit after all."""
 AMPLE_RANK_GIB = 256.0
-_DEGREES = ("tp", "pp", "vpp", "cp", "sp", "ep")
-_WORKLOADS = ("train", "forward", "generate", "serve")
 
 
 @dataclass(frozen=True)
-class Space:
+class TuningSpace:
     asked: Request
     space: SearchSpace
     """With its GPUs and its global batch decided."""
     base: Calibration
 
     @classmethod
-    def of(cls, tuning: Tuning, site: Cluster) -> Self:
+    def of(cls, tuning: Tuning, cluster: Cluster) -> Self:
         asked = Request(tuning.overrides, tuning.values)
-        space = sized(search_space(asked, site))
+        space = sized(search_space(asked, cluster))
         # With no profile at its start it takes none later, or its constants would be fitted to another model.
         spec = space.spec.model_copy(update={"profile": tuning.values.get("profile")})
         return cls(asked, replace(space, spec=spec), Calibration.parse(tuning.constants))
@@ -52,64 +51,51 @@ class Space:
     def spec(self) -> RunSpec:
         return self.space.spec
 
-    @property
-    def served(self) -> bool:
-        return self.space.load is not None
-
     def candidates(self, setting: Setting) -> dict[str, Any]:
-        if not self.space.generates:
+        """They have the same keys under every calibration, so each memory saver has a column, used or not."""
+        savers = search(self.space, setting).savers
+        if not self.space.in_flight_key:
             roomier = replace(setting.device, capacity_bytes=setting.device.capacity_bytes * MORE_MEMORY)
             setting = replace(setting, device=roomier)
-        groups = [ranked.take(slice(MOST_OF_A_KIND)).columns() for ranked in self.fitting(setting)]
+        fitting = self.fitting(setting, savers=bool(savers))
+        groups = [ranked.take(slice(MOST_OF_A_KIND)).columns() for ranked in fitting]
         filled = [group for group in groups if len(group["gpus"])] or groups
-        return {key: np.concatenate([group[key] for group in filled]) for key in groups[0]}
+        columns = {key: np.concatenate([group[key] for group in filled]) for key in filled[0]}
+        held, count = self.space.held, len(columns["gpus"])
+        knobs = (knob for knob in SEARCHED_KNOBS if knob.key not in held and knob.serves(self.spec.workload))
+        return columns | {knob.key: np.full(count, knob.idle(self.spec)) for knob in knobs if knob.key not in columns}
 
-    def fitting(self, setting: Setting) -> list[Ranked]:
+    def fitting(self, setting: Setting, *, savers: bool | None = None) -> list[Ranked]:
         """Those that are predicted to break a limit are among them: a run may show otherwise."""
-        found = search(self.space, setting)
+        found = search(self.space, setting, savers=savers)
         return [found.safe, found.tight, found.slow]
 
     def request(self, layout: Mapping[str, Any], calibration: Path | None) -> Request:
-        """Its words ask for the run alone. Its prediction is that of the calibration."""
-        asked, own = self.asked, self.as_typed(layout)
-        words = [word for word in asked.overrides if word.partition("=")[0].lstrip("+~") not in own]
-        values = {**asked.values, **own} | {"calibration": calibration and str(calibration)}
-        implied = {"dp", *(key for key in _DEGREES if own.get(key) == 1), *["sequence_parallel"] * (own["tp"] == 1)}
-        return Request(
-            [*words, *format_overrides({key: value for key, value in own.items() if key not in implied})], values
-        )
+        """Its overrides ask for the run alone. Its prediction is that of the calibration."""
+        brief = briefly(self.space, layout, self.spec.engine.name)
+        overrides = [*self.asked.overrides_but({*top_level(layout), *brief}), *format_overrides(brief)]
+        values = {**runnable(layout), "calibration": calibration and str(calibration)}
+        return Request(overrides, self.asked.values).with_values(values)
 
-    def as_typed(self, layout: Mapping[str, Any]) -> dict[str, Any]:
-        return {self._typed(key): value for key, value in layout.items()}
-
-    def _typed(self, key: str) -> str:
-        """A served load is planned as a batch of the requests in flight."""
-        return "concurrency" if key == "batch" and self.served else key
-
-    def layout_of(self, spec: Mapping[str, Any], keys: list[str]) -> dict[str, Any]:
-        return {key: spec[self._typed(key)] for key in keys}
+    def layout_of(self, spec: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+        """Of a run, as `candidates` has it."""
+        values = {key: KNOBS[key].of(spec) if key in KNOBS else spec[key] for key in keys}
+        return {key: KNOBS[key].idle(self.spec) if value is None else value for key, value in values.items()}
 
 
-def new_tuning(request: Request, site: Cluster, flags: Sequence[str] = ()) -> Tuning:
+def new_tuning(request: Request, cluster: Cluster, flags: Sequence[str] = ()) -> Tuning:
     """Raises BadInput for work that cannot be tuned, before anything is written or started."""
-    own = TuneOptions.model_fields
-    options = TuneOptions.parse({key: value for key in own if (value := request.values.get(key)) is not None})
-    engine = request.values["engine"].get("name")
-    words = [word for word in request.overrides if word.partition("=")[0].lstrip("+") not in own]
+    options, request = split_options(TuneOptions, request)
     # With no engine typed a plan takes every layout, and a run the default engine.
-    words += [f"engine={engine}"] * ("engine" not in request.explicit_keys)
-    values = {key: value for key, value in request.values.items() if key not in own}
-    _refuse_untunable(values)
+    engine = request.values["engine"].get("name")
+    overrides = [*request.overrides, *[f"engine={engine}"] * ("engine" not in request.explicit_keys)]
+    _refuse_untunable(request.values)
 
-    values |= _unknown_cpus(Request(words, values), site)
-    space = sized(search_space(Request(words, values), site))
+    values = {**request.values, **_unknown_cpus(Request(overrides, request.values), cluster)}
+    space = sized(search_space(Request(overrides, values), cluster))
     spec = space.spec
     assert spec.hardware
-    if engine == "command" and not (values.get("global_batch") or told_its_batch(ScriptOptions.of(spec))):
-        raise BadInput(
-            "`tune` compares layouts at one global batch, and none reaches the script. Put {global_batch} in "
-            "engine.argv, or give the global_batch that the script always runs."
-        )
+    space.engine.check_tunable(spec, values)
     if spec.device == "cpu" and spec.hardware.vendor != "cpu":
         raise BadInput(
             f"Runs on device=cpu say nothing of hardware={spec.hardware.name}. Leave hardware out to tune for this "
@@ -118,11 +104,11 @@ def new_tuning(request: Request, site: Cluster, flags: Sequence[str] = ()) -> Tu
     found = search(space)
     refuse_invalid(found)
     if not any(map(len, (found.safe, found.tight, found.slow))):
-        raise BadInput("\n".join([f"No layout of arch={spec.arch.name} is predicted to fit.", *ways_out(found)]))
+        raise BadInput("\n".join([f"No layout of arch={spec.arch.name} is predicted to fit.", *suggestions(found)]))
     decided = spec.model_dump(mode="json", include={"arch", "engine", "launcher", "hardware", "device", "profile"})
     held = {key: space.fixed[key] for key in ("gpus", "global_batch") if key in space.fixed}
     return Tuning(
-        overrides=words,
+        overrides=overrides,
         flags=list(flags),
         values=values | decided | held | {"calibration": None},
         options=options,
@@ -130,9 +116,9 @@ def new_tuning(request: Request, site: Cluster, flags: Sequence[str] = ()) -> Tu
     )
 
 
-def _unknown_cpus(request: Request, site: Cluster) -> dict[str, Any]:
+def _unknown_cpus(request: Request, cluster: Cluster) -> dict[str, Any]:
     """A stand-in for other machines' CPUs, which no launcher describes. The first run shows how fast they are."""
-    if request.values.get("device") != "cpu" or (decided := site.values(request, "cpu"))["hardware"] is not None:
+    if request.values.get("device") != "cpu" or (decided := cluster.values(request, "cpu"))["hardware"] is not None:
         return {}
     launcher = dict(decided["launcher"])
     ranks = request.values.get("gpus")
@@ -146,7 +132,7 @@ def _refuse_untunable(values: Mapping[str, Any]) -> None:
     engine = values["engine"].get("name")
     if engine and not load_engine(engine).measures:
         raise BadInput(f"engine={engine} measures nothing. Give an engine that does, or use `plan` for a prediction.")
-    if values.get("workload") not in (None, *_WORKLOADS):
+    if values.get("workload") in WORKLOADS and WORKLOADS[values["workload"]].has("graph"):
         raise BadInput(f"workload={values['workload']} cannot be tuned, since no engine measures it. Use `plan`.")
     if values.get("rate") is not None:
         raise BadInput(

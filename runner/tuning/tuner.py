@@ -13,17 +13,19 @@ from runner.core.point import Point
 from runner.core.result import Result
 from runner.core.statistics import Z_975
 from runner.core.sweep import Sweep
+from runner.core.workloads import WORKLOADS
 from runner.estimate.constants import Calibration, shipped
 from runner.estimate.setting import Setting
 from runner.launch.duration import expected_s
+from runner.planning.measuring import runnable
 from runner.resolve.freeze import Cluster, freeze
 from runner.resolve.spec import resolve
 from runner.tuning.acquisition import Suggestion, Trial, advise
 from runner.tuning.export import export
 from runner.tuning.options import CLUSTER_RUNS_A_ROUND
 from runner.tuning.record import Outcome, Stop, Tuning
-from runner.tuning.space import Space
-from runner.tuning.trials import attempt_of, held_s
+from runner.tuning.space import TuningSpace
+from runner.tuning.trials import held_s, trial_of
 
 CALIBRATION_FILE = "calibration.json"
 MOST_FAILURES = 3
@@ -42,7 +44,7 @@ class Tuner:
 
     def __init__(self, folder: Path, tuning: Tuning, site: Cluster) -> None:
         self.folder, self.tuning, self.site = folder.absolute(), tuning, site
-        self.space = Space.of(tuning, site)
+        self.space = TuningSpace.of(tuning, site)
         self._first_offer = self.space.candidates(Setting.of(self.space.spec, self.space.base))
 
     def first_round(self, *, dry_run: bool = False) -> Round:
@@ -64,22 +66,26 @@ class Tuner:
 
     def _decide(self, sweep: Sweep | None, *, dry_run: bool) -> Round | Outcome:
         space, options = self.space, self.tuning.options
-        results = [sweep.result(n) or one.ended("crashed") for n, one in enumerate(sweep.points)] if sweep else []
-        attempts = [attempt_of(result, space.layout_of(result.spec, list(self._first_offer))) for result in results]
+        results = [sweep.result(n) or point.ended("crashed") for n, point in enumerate(sweep.points)] if sweep else []
+        trials = [trial_of(result, space.layout_of(result.spec, list(self._first_offer))) for result in results]
         usual = CLUSTER_RUNS_A_ROUND if self.site.launcher.detached else 1
-        count = min(options.runs_a_round or usual, options.max_runs - len(attempts))
-        kind: dict[str, Any] = {"served": space.served, "allowed": lambda layout: not self._objection(layout)}
-        advice = advise(space.spec, space.base, attempts, space.candidates, options, max(count, 1), **kind)
-        if not (attempts or advice.layouts):
+        count = min(options.runs_a_round or usual, options.max_runs - len(trials))
+        suggestion = advise(
+            space.spec, space.base, trials, space.candidates, options, max(count, 1), allowed=self._allows
+        )
+        if not (trials or suggestion.layouts):
             raise BadInput(self._objection({key: column[0].item() for key, column in self._first_offer.items()}))
         clock = _Clock(space, results, [held_s(sweep.point_folder(n)) for n in range(len(results))] if sweep else [])
 
-        stop = self._reason_to_stop(attempts, advice)
+        stop = self._reason_to_stop(trials, suggestion)
         if stop is None:
-            points = self._frozen(advice.layouts, advice.calibration, len(results), dry_run=dry_run)
+            points = self._frozen(suggestion.layouts, suggestion.calibration, len(results), dry_run=dry_run)
             if points := clock.affordable(points, options.max_gpu_hours):
-                return Round(points, [space.as_typed(layout) for layout in advice.layouts[: len(points)]])
-        return self._outcome(stop or "gpu_hours", results, attempts, advice, clock)
+                return Round(points, [runnable(layout) for layout in suggestion.layouts[: len(points)]])
+        return self._outcome(stop or "gpu_hours", results, trials, suggestion, clock)
+
+    def _allows(self, layout: Mapping[str, Any]) -> bool:
+        return not self._objection(layout)
 
     def _objection(self, layout: Mapping[str, Any]) -> str | None:
         """An engine may refuse a layout that its rules let through, and that should cost no run."""
@@ -92,14 +98,14 @@ class Tuner:
             return str(error)
         return None
 
-    def _reason_to_stop(self, attempts: Sequence[Trial], advice: Suggestion) -> Stop | None:
-        failed = [one.status == "failed" for one in attempts]
-        if sum(failed[-MOST_FAILURES:]) == MOST_FAILURES or (failed and all(failed) and not advice.layouts):
+    def _reason_to_stop(self, trials: Sequence[Trial], suggestion: Suggestion) -> Stop | None:
+        failed = [trial.status == "failed" for trial in trials]
+        if sum(failed[-MOST_FAILURES:]) == MOST_FAILURES or (failed and all(failed) and not suggestion.layouts):
             return "failures"
-        if not advice.layouts:
-            found = any(one.qualifies(self.space.spec) for one in attempts)
-            return "infeasible" if not found else "confident" if advice.rival else "exhausted"
-        return "runs" if len(attempts) >= self.tuning.options.max_runs else None
+        if not suggestion.layouts:
+            feasible = any(trial.qualifies(self.space.spec) for trial in trials)
+            return "infeasible" if not feasible else "confident" if suggestion.rival else "exhausted"
+        return "runs" if len(trials) >= self.tuning.options.max_runs else None
 
     def _frozen(
         self, layouts: Sequence[Mapping[str, Any]], calibration: Calibration, done: int, *, dry_run: bool
@@ -118,29 +124,29 @@ class Tuner:
         self,
         stop: Stop,
         results: Sequence[Result],
-        attempts: Sequence[Trial],
-        advice: Suggestion,
+        trials: Sequence[Trial],
+        suggestion: Suggestion,
         clock: "_Clock",
     ) -> Outcome:
-        qualified = [number for number, one in enumerate(attempts) if one.qualifies(self.space.spec)]
-        winner, runner_up, *_ = *sorted(qualified, key=lambda number: attempts[number].measured["cost"]), None, None
+        qualified = [number for number, trial in enumerate(trials) if trial.qualifies(self.space.spec)]
+        winner, runner_up, *_ = *sorted(qualified, key=lambda number: trials[number].measured["cost"]), None, None
         lead: dict[str, Any] = {}
         if winner is not None and runner_up is not None:
-            first, second = attempts[winner], attempts[runner_up]
+            first, second = trials[winner], trials[runner_up]
             ratio = second.measured["cost"] / first.measured["cost"]
             lead = {"lead": ratio - 1, "tied": bool(np.log(ratio) <= Z_975 * (first.noise + second.noise))}
-        if any(one.evidence for one in attempts):
-            advice.calibration.write(self.folder / CALIBRATION_FILE)
-        grid, grid_gpu_hours = clock.grid(Setting.of(self.space.spec, advice.calibration))
+        if any(trial.evidence for trial in trials):
+            suggestion.calibration.write(self.folder / CALIBRATION_FILE)
+        grid, grid_gpu_hours = clock.grid(Setting.of(self.space.spec, suggestion.calibration))
         return Outcome(
             stop=stop,
             winner=winner,
-            layout=None if winner is None else self.space.as_typed(attempts[winner].layout),
+            layout=None if winner is None else runnable(trials[winner].layout),
             runner_up=runner_up,
-            over_limits=[n for n, one in enumerate(attempts) if one.status == "ok" and n not in qualified],
-            rival=advice.rival and self.space.as_typed(advice.rival),
-            rival_chance=advice.rival_chance,
-            runs=len(attempts),
+            over_limits=[n for n, trial in enumerate(trials) if trial.status == "ok" and n not in qualified],
+            rival=suggestion.rival and runnable(suggestion.rival),
+            rival_chance=suggestion.rival_chance,
+            runs=len(trials),
             gpu_hours=clock.spent_gpu_hours,
             grid=grid,
             grid_gpu_hours=grid_gpu_hours,
@@ -152,7 +158,7 @@ class Tuner:
 class _Clock:
     """GPU-hours: those spent, and those that other runs would take."""
 
-    def __init__(self, space: Space, results: Sequence[Result], held: Sequence[float]) -> None:
+    def __init__(self, space: TuningSpace, results: Sequence[Result], held: Sequence[float]) -> None:
         self._space = space
         both = list(zip(results, held, strict=True))
         self.spent_gpu_hours = sum(result.spec["gpus"] * seconds for result, seconds in both) / HOUR_S
@@ -170,7 +176,7 @@ class _Clock:
         kept, total = [], self.spent_gpu_hours
         for point in points:
             if point.status is None:
-                time_s = point.predicted.get("step_time_s") or point.predicted.get("latency_s") or 0.0
+                time_s = point.predicted.get(WORKLOADS[point.spec["workload"]].time_metric) or 0.0
                 total += self._gpu_hours(point.spec["gpus"], expected_s(point.run_spec(), time_s))
             if budget is not None and total > budget:
                 break
@@ -182,6 +188,6 @@ class _Clock:
         count, total, spec = 0, 0.0, self._space.spec
         for ranked in filter(len, self._space.fitting(setting)):
             steps_s = np.geomspace(ranked.estimate.time_s.min(), ranked.estimate.time_s.max(), 30)
-            runs_s = np.interp(ranked.estimate.time_s, steps_s, [expected_s(spec, float(one)) for one in steps_s])
+            runs_s = np.interp(ranked.estimate.time_s, steps_s, [expected_s(spec, float(step_s)) for step_s in steps_s])
             count, total = count + len(ranked), total + self._gpu_hours(1, float((ranked.layouts.gpus * runs_s).sum()))
         return count, total

@@ -1,5 +1,7 @@
 import csv
 import shlex
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +16,8 @@ from runner.rlhf.planning.plan import read_any_plan
     [
         "arch=qwen2vl-7b hardware=h100-80gb gpus=16 seq_len=16384 hardware.internode_gbps_per_node=400",
         "arch=mixtral-8x7b hardware=h200 workload=generate engine.kv_precision=fp8 max_tpot_s=0.05",
+        "arch=llama3-8b hardware=l40s workload=serve rate=30 max_ttft_s=1",
+        "arch=qwen3-32b hardware=h100-80gb gpus=8 seq_len=4096",
     ],
 )
 def test_predict_gives_a_plans_table_back(meshrunner, tmp_path, line):
@@ -22,8 +26,9 @@ def test_predict_gives_a_plans_table_back(meshrunner, tmp_path, line):
     assert "not measurements" in ran.text and "dropped" in ran.text
     assert " torch\n" not in ran.text and " wandb\n" not in ran.text
     speeds = [float(row["predicted_tokens_per_s_per_gpu"]) for row in ran.rows]
-    assert speeds == sorted(speeds, reverse=True)
-    assert all(ran.rows[0][key] == str(value).lower() for key, value in read_any_plan(ran.out).best[0].layout.items())
+    assert "rate=" in line or speeds == sorted(speeds, reverse=True)
+    best = read_any_plan(ran.out).best[0].layout
+    assert all(ran.rows[0][key.removeprefix("engine.")] == str(value).lower() for key, value in best.items())
 
     assert meshrunner("predict", ran.out / "results.csv", "--out", tmp_path / "again.csv").code == 0
     with (tmp_path / "again.csv").open(newline="") as file:
@@ -91,3 +96,12 @@ def test_a_script_is_planned_only_over_the_keys_that_it_is_told(meshrunner):
     rows = meshrunner("plan", *script, "arch=llama3.2-1b", "hardware=h100-80gb", "gpus=8").rows
     assert len({row["tp"] for row in rows}) > 1
     assert {(row["pp"], row["zero"], row["recompute"], row["micro_batch"]) for row in rows} == {("1", "0", "none", "1")}
+
+
+def test_a_served_plan_of_format_1_opens_as_a_served_load(in_process, tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name("served-format-1"), tmp_path / "plan")
+    plan = read_any_plan(folder)
+    assert (plan.spec["workload"], plan.spec["concurrency"], plan.spec["batch"]) == ("serve", 6, None)
+    code, text = in_process("report", "plan")
+    assert code == 0, text
+    assert "concurrency=6" in (folder / "report.md").read_text()

@@ -13,6 +13,7 @@ from runner.planning.shortlist import distinct, pareto_front
 from runner.resolve.spec import resolve
 
 H100 = "hardware=h100-80gb"
+OFFLOAD = "engine.optimizer_offload"
 
 
 def rows(ranked):
@@ -45,10 +46,10 @@ def test_small_blocks_and_a_short_list_keep_the_same_best(asked, monkeypatch):
     space = asked(f"arch=llama3-8b {H100} gpus=16 global_batch=64")
     whole = search(space)
     monkeypatch.setattr(candidates, "BLOCK", 500)
-    monkeypatch.setattr(searching, "MOST_KEPT", 40)
+    monkeypatch.setattr(searching, "MOST_KEPT", 600)
     pieces = search(space)
-    assert rows(pieces.ranked) == rows(whole.ranked.take(slice(40)))
-    assert pieces.dropped == whole.dropped
+    assert rows(pieces.ranked) == rows(whole.ranked.take(slice(600)))
+    assert (pieces.dropped, pieces.considered) == (whole.dropped, whole.considered)
     assert whole.considered == len(whole.ranked) + whole.dropped.total()
 
 
@@ -69,7 +70,7 @@ def test_a_chosen_engine_gets_only_what_it_can_run(asked):
     space = asked(f"engine=autosp arch=qwen2vl-7b {H100} gpus=8 seq_len=16384 global_batch=8")
     found = search(space)
     assert {row["sp"] for row in rows(found.ranked)} == {1, 2, 4, 8}
-    assert found.dropped["autosp needs tp=1"]
+    assert {row["tp"] for row in rows(found.ranked)} == {1}
     for row in rows(found.ranked):
         assert resolve(space.request.values | row).engine.name == "autosp"
 
@@ -87,7 +88,7 @@ def test_what_barely_fits_is_not_ranked_with_what_is_safe(asked):
     assert len(found.tight) and not any(pick.tight for pick in plan.best)
 
     tight = " ".join(f"{key}={value}" for key, value in found.tight.layout(0).items())
-    plan, _ = make_plan(asked(f"arch=llama3-70b {H100} {tight}"))
+    plan, _ = make_plan(asked(f"arch=llama3-70b {H100} {tight} engine.optimizer_offload=false"))
     assert [pick.tight for pick in plan.best] == [True]
 
 
@@ -108,10 +109,10 @@ def test_with_no_gpus_it_takes_a_node_or_the_fewest_that_fit(asked):
 
 
 def test_when_nothing_fits_it_names_the_least_that_would(asked):
-    plan, _ = make_plan(asked(f"arch=llama3-70b {H100} gpus=8 global_batch=96"))
-    assert not plan.best
+    plan, _ = make_plan(asked(f"arch=gpt3-175b {H100} gpus=8 global_batch=96"))
+    assert not plan.best and not plan.limited
     enough = plan.ways_out[1].rpartition(" ")[2]
-    assert make_plan(asked(f"arch=llama3-70b {H100} {enough} global_batch=96"))[0].best
+    assert make_plan(asked(f"arch=gpt3-175b {H100} {enough} global_batch=96"))[0].best
 
     plan, _ = make_plan(asked(f"arch=llama3-8b {H100} gpus=8 tp=1 pp=1 zero=0"))
     assert not plan.best and any("zero=0 were left out" in way for way in plan.ways_out)
@@ -148,7 +149,7 @@ def test_generation_searches_the_batch_within_the_limits(asked):
     assert not any(((latency < latency[one]) & (cost < cost[one] / 1.02)).any() for one in chosen)
 
     hopeless, _ = make_plan(asked(f"{line} max_tpot_s=0.001"))
-    assert not hopeless.best and "quickest later token" in hopeless.ways_out[0]
+    assert not hopeless.best and hopeless.limited and "quickest later token" in hopeless.ways_out[0]
 
 
 def test_a_server_answers_sooner_and_decodes_slower_than_a_batch(asked):
@@ -159,12 +160,13 @@ def test_a_server_answers_sooner_and_decodes_slower_than_a_batch(asked):
     assert served.predicted["tpot_s"] > batch.predicted["tpot_s"]
     assert served.predicted["ttft_s"] + 127 * served.predicted["tpot_s"] == pytest.approx(batch.predicted["latency_s"])
     assert {"engine=vllm", "workload=serve", "concurrency=64"} <= set(served.overrides)
+    assert served.layout["concurrency"] == 64 and "batch" not in served.layout
 
 
 def test_a_rate_gets_the_fewest_gpus_that_keep_up(asked):
     line = f"arch=llama3-70b {H100} workload=serve max_tpot_s=0.05 rate=100"
     best = make_plan(asked(line))[0].best[0]
-    assert best.layout["batch"] / best.predicted["latency_s"] >= 100 and best.predicted["tpot_s"] <= 0.05
+    assert best.layout["concurrency"] / best.predicted["latency_s"] >= 100 and best.predicted["tpot_s"] <= 0.05
     assert f"one of the {best.layout['dp']} replicas" in best.remark
     assert not make_plan(asked(f"{line} gpus={best.layout['gpus'] - 4}"))[0].best
 
@@ -174,3 +176,47 @@ def test_gpu_hours_and_cost_follow_from_the_step_time(asked):
     best = plan.best[0]
     hours = 2e12 / (64 * 4096) * best.predicted["step_time_s"] * 8 / 3600
     assert (best.gpu_hours, best.cost) == pytest.approx((hours, 2.5 * hours))
+
+
+@pytest.mark.parametrize("engine", ["", "engine=megatron"])
+def test_offload_is_searched_where_nothing_else_fits_well(asked, engine):
+    line = f"arch=qwen3-32b {H100} seq_len=4096 {engine}"  # 16 bytes for each of 32.8B parameters fill 8 GPUs
+    plan, found = make_plan(asked(f"{line} gpus=8"))
+    best = plan.best[0]
+    assert best.layout[OFFLOAD] and not best.tight
+    assert f"{OFFLOAD}=true" in next(pick for pick in plan.best if pick.overrides).overrides
+    assert plan.points[0][OFFLOAD]
+    assert plan.considered == len(found.ranked) + sum(plan.dropped.values())
+    assert any(OFFLOAD in sentence for sentence in plan.assumptions)
+    assert OFFLOAD not in make_plan(asked(f"{line} {plan.ways_out[-1].rpartition(' ')[2]}"))[0].best[0].layout
+
+    held, _ = make_plan(asked(f"{line} gpus=8 {OFFLOAD}=false"))
+    assert not any(pick.layout[OFFLOAD] or not pick.tight for pick in held.best)
+    assert f"A layout would do if {OFFLOAD}=false were left out." in held.ways_out
+
+
+@pytest.mark.parametrize(
+    "line", ["arch=gpt3-175b", f"arch=llama3-70b {OFFLOAD}=false", "arch=gpt3-175b engine=megatron"]
+)
+def test_the_keys_of_the_leanest_layout_need_the_memory_that_is_stated(asked, line):
+    space = asked(f"{line} {H100} gpus=8 seq_len=2048")
+    needs, _, keys = make_plan(space)[0].ways_out[0].partition(": ")
+    run = asked(f"{line} {H100} seq_len=2048 {keys}").request
+    assert f"needs {predict(resolve(run.values, run.explicit_keys))['device_memory_gib']:,.1f} GiB" in needs
+
+
+def test_a_switch_reaches_the_command_or_the_plan_says_that_it_does_not(asked):
+    line = f"arch=llama3-8b {H100} gpus=8 engine.fusions.rotary=false engine.loss_tile=512 iters=7 seed=3"
+    space = asked(line)
+    assert space.spec.engine.fusions["rotary"] is False
+    offered = [pick for pick in make_plan(space)[0].best if pick.overrides]
+    assert offered
+    for pick in offered:
+        assert {"iters=7", "seed=3"} <= set(pick.overrides)
+        for switch in ("engine.fusions.rotary=false", "engine.loss_tile=512"):
+            assert (switch in pick.overrides) != (switch in (pick.remark or ""))
+
+
+def test_a_setting_that_the_estimator_does_not_know_is_refused_by_name(asked):
+    with pytest.raises(BadInput, match=r"does not know what .*--mtp-num-layers"):
+        asked(f"engine=megatron arch=llama3-8b {H100} gpus=8 engine.extra_args='--mtp-num-layers=1'")

@@ -6,7 +6,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from runner.core.errors import BadInput
-from runner.core.rlhf import CallPlacement
+from runner.core.record import PluginConfig
+from runner.core.spec import CallPlacement
 from runner.estimate.predict import predict
 from runner.resolve.spec import resolve
 from runner.rlhf.cost.iteration import Iteration
@@ -27,6 +28,7 @@ def every_way(spec, position, held):
     axes |= {"offload": (False, True)} if is_home else {}
     axes |= {key: [value] for key, value in held.items() if key in axes}
     graph = spec.algorithm.model_copy(update={"calls": (call.model_copy(update={"after": ()}),)})
+    spec = spec.model_copy(update={"engine": PluginConfig(name=spec.engine.name)})  # a switch may be another call's
     for values in itertools.product(*axes.values()):
         place = CallPlacement(**dict(zip(axes, values, strict=True)))
         if place.first_gpu + place.gpus <= spec.gpus and place.gpus % (place.tp * place.pp) == 0:
@@ -75,7 +77,8 @@ def test_every_placement_of_a_plan_could_run(rlhf, asked, arch, gpus, algorithm,
     plan = make_plan(
         rlhf(f"arch={arch} gpus={gpus} algorithm={algorithm} output_len={output_len} global_batch=48 cp=1")
     )
-    assert plan.placements or plan.ways_out
+    may_not_fit = gpus < 24 and not arch.startswith("llama")
+    assert plan.placements or (may_not_fit and plan.ways_out)
     for placement in plan.placements:
         block = placement.predicted
         calls = {call["name"]: call for call in block["calls"]}
@@ -111,7 +114,7 @@ def test_given_keys_are_held(rlhf):
 @pytest.mark.parametrize(
     "held", ["parallelism=fsdp", "zero=0 sequence_parallel=false tp=2", "recompute=full engine.optimizer_offload=true"]
 )
-def test_the_words_of_a_placement_keep_what_was_held(rlhf, asked, held):
+def test_the_overrides_of_a_placement_keep_what_was_held(rlhf, asked, held):
     best = make_plan(rlhf(f"arch=llama3.2-1b gpus=8 algorithm=grpo global_batch=16 cp=1 {held}")).placements[0]
     again = predict(resolve(asked(" ".join(best.overrides)).request.values))
     for key in ("step_time_s", "peak_memory_gib"):

@@ -6,12 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from runner.core.errors import BadInput
-from runner.core.overrides import format_overrides
-from runner.core.spec import LAYOUT_KEYS, RLHF_KEYS
+from runner.core.knobs import dotted, with_keys
+from runner.core.overrides import by_key, format_overrides
+from runner.core.spec import KNOBS, LAYOUT_KEYS, LAYOUT_KNOBS, RLHF_KEYS
+from runner.core.workloads import WORKLOADS
 from runner.estimate.cost import estimate
 from runner.estimate.layouts import Layouts
 from runner.estimate.setting import Setting
-from runner.planning.measuring import measuring_run, shared_words
+from runner.planning.measuring import measuring_run, shared_overrides
 from runner.planning.space import SearchSpace, work_of
 from runner.resolve.request import Request
 from runner.rlhf.cost.calls import Work
@@ -19,7 +21,15 @@ from runner.rlhf.cost.iteration import Placed
 from runner.rlhf.cost.placement import call_spec
 from runner.rlhf.planning.plan import Check
 
-_OF_THE_ITERATION = (*RLHF_KEYS, *LAYOUT_KEYS, "gpus", "global_batch", "input_len", "output_len")
+_SWITCHES = [knob for knob in LAYOUT_KNOBS if knob.role == "software"]
+_OF_THE_ITERATION = (
+    *RLHF_KEYS,
+    *(knob.key for knob in LAYOUT_KNOBS),
+    "gpus",
+    "global_batch",
+    "input_len",
+    "output_len",
+)
 
 
 def check(space: SearchSpace, work: Work, one: Placed) -> Check:
@@ -28,9 +38,10 @@ def check(space: SearchSpace, work: Work, one: Placed) -> Check:
     if does == "train":
         sizes: dict[str, Any] = {"workload": "train", "seq_len": own.seq_len}
         layout = {key: getattr(own, key) for key in ("gpus", *LAYOUT_KEYS, "global_batch")}
+        layout |= {knob.key: one.layout[knob.name] for knob in _SWITCHES if knob.name in one.layout}
         remark = f"One of its {work.repeats} steps." if work.repeats > 1 else "Its one step."
     else:
-        # Megatron is run for training only, so a forward pass is measured as vLLM's prefill.
+        # Trainers are run for training only, so a forward pass is measured as a server's prefill.
         lengths = (own.input_len, own.output_len) if does == "generate" else (own.seq_len, 1)
         sizes = {"workload": "generate", "input_len": lengths[0], "output_len": lengths[1]}
         replica = {"tp": own.tp, "pp": own.pp, "ep": own.ep if own.ep == own.tp else 1, "dp": 1}
@@ -44,29 +55,30 @@ def check(space: SearchSpace, work: Work, one: Placed) -> Check:
     if does == "train" and work.setting.shape.vocab == 1:
         remark += " It has a language model's head in place of the scalar one."
     try:
-        asked = _question(space, work, sizes, offload=bool(one.layout.get("optimizer_offload")))
+        asked = _alone(space, work, sizes)
         run = measuring_run(asked, layout)
     except BadInput as error:
         return Check(call=work.call.name, remark=f"No engine here can measure it. {error}")
-    words = [*shared_words(asked, run.spec.gpus), *format_overrides(run.values)]
-    expected_s = run.predicted.get("step_time_s") or run.predicted["latency_s"]
-    return Check(call=work.call.name, overrides=words, expected_s=expected_s, remark=remark)
+    overrides = [*shared_overrides(asked, run.spec.gpus), *format_overrides(run.values)]
+    expected_s = run.predicted[WORKLOADS[run.spec.workload].time_metric]
+    remark = " ".join([remark, *run.remarks])
+    return Check(call=work.call.name, overrides=overrides, expected_s=expected_s, remark=remark)
 
 
-def _question(space: SearchSpace, work: Work, sizes: Mapping[str, Any], *, offload: bool) -> SearchSpace:
+def _alone(space: SearchSpace, work: Work, sizes: Mapping[str, Any]) -> SearchSpace:
     """As if the user had asked for a plan of this call alone."""
     request = space.request
-    model_words = _model_words(request, work.call.role)
-    dropped = {*_OF_THE_ITERATION, *(["arch"] if model_words[:1] and model_words[0].startswith("arch=") else [])}
-    kept = [word for word in request.overrides if word.partition("=")[0].partition(".")[0].lstrip("+") not in dropped]
-    words = [*kept, *model_words, *format_overrides(sizes), *["engine.optimizer_offload=true"] * offload]
-    engine = dict(work.spec.engine) | {"optimizer_offload": offload or None}
-    values = {**request.values, **dict.fromkeys(_OF_THE_ITERATION), **sizes, "engine": engine}
-    alone = Request(words, values | {"arch": work.spec.arch.model_dump(mode="json")})
+    model = _model_overrides(request, work.call.role)
+    kept = request.overrides_but({*_OF_THE_ITERATION, *({"arch"} & by_key(model).keys())})
+    switches = dotted(dict(work.spec.engine), "engine.")
+    foreign = [key for key in switches if key in KNOBS and not KNOBS[key].serves(sizes["workload"])]
+    values = {**request.values, "engine": dict(work.spec.engine), "arch": work.spec.arch.model_dump(mode="json")}
+    values = with_keys(values, dict.fromkeys((*_OF_THE_ITERATION, *foreign)) | dict(sizes))
+    alone = Request([*kept, *model, *format_overrides(sizes)], values)
     return replace(space, request=alone, spec=work_of(alone), fixed={})
 
 
-def _model_words(request: Request, role: str) -> list[str]:
+def _model_overrides(request: Request, role: str) -> list[str]:
     given = (request.values.get("roles") or {}).get(role) or {}
     keys = dict(given) if isinstance(given, Mapping) else {"name": given}
     base = "hf" if "source" in keys else keys.pop("name", None)

@@ -17,7 +17,7 @@ BETTER = 1 - 1e-9
 """A time must be below another times this to beat it, so that rounding never decides a tie."""
 
 
-class Found(NamedTuple):
+class TimedPlacement(NamedTuple):
     time_s: float
     placed: Sequence[Placed]
 
@@ -55,13 +55,13 @@ class LayoutSearch:
         """The effort so far: a step for each bound, and as many for the moves as they take to work out."""
         return self._bounds + (self.iteration.moved_ranks - self._moved_before) / RANKS_A_STEP
 
-    def best(self, meshes: Sequence[Mesh], below_s: float, most_steps: float) -> tuple[Found | None, bool]:
+    def best(self, meshes: Sequence[Mesh], below_s: float, most_steps: float) -> tuple[TimedPlacement | None, bool]:
         """The quickest that beats `below_s`, and whether the search ran to its end."""
         waits, last_step = self.iteration.waits(meshes), self.steps + most_steps
         # The fullest GPU of a mesh is the first GPU of some mesh.
         firsts = sorted({mesh.first_gpu for mesh in meshes})
         spans = [[point for point, gpu in enumerate(firsts) if mesh.first_gpu <= gpu < mesh.end] for mesh in meshes]
-        best = Found(below_s, ())
+        best = TimedPlacement(below_s, ())
 
         def branch(kept: dict[int, Kept], resident_gib: list[float]) -> None:
             nonlocal best
@@ -72,7 +72,7 @@ class LayoutSearch:
                 return
             times_s = [time_s for time_s, _ in quickest]
             if len(kept) == len(self._homes):
-                best = Found(max(ends_s(waits, times_s)), [placed for _, placed in quickest])
+                best = TimedPlacement(max(ends_s(waits, times_s)), [placed for _, placed in quickest])
                 return
             home = self._homes[len(kept)]
             least_s = times_s[home]

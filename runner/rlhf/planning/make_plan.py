@@ -5,29 +5,31 @@ from pathlib import Path
 from typing import Any
 
 from runner.core.errors import BadInput
-from runner.core.overrides import format_overrides
+from runner.core.overrides import format_overrides, key_of
 from runner.core.parameters import describe
 from runner.core.rlhf import PLACEMENT_KEYS
-from runner.core.spec import LAYOUT_KEYS, PLAIN_LAYOUT
+from runner.core.spec import LAYOUT_KEYS, LAYOUT_KNOBS, PLAIN_LAYOUT
 from runner.core.sweep import TABLE_FILE
 from runner.planning.plan import write_plan_file
 from runner.planning.search import node_gpus
 from runner.planning.sizing import growing_counts
-from runner.planning.space import ESTIMATOR, SearchSpace
+from runner.planning.space import SearchSpace
 from runner.rlhf.cost.iteration import Iteration, Placed
 from runner.rlhf.cost.moves import Mesh
 from runner.rlhf.cost.placement import MOST_GPUS
 from runner.rlhf.cost.predict import predicted
 from runner.rlhf.planning.checks import check
-from runner.rlhf.planning.layouts import Found
+from runner.rlhf.planning.layouts import TimedPlacement
 from runner.rlhf.planning.plan import BEST, COLOCATED, ONE_LAYOUT, VERL, Placement, RlhfPlan
-from runner.rlhf.planning.search import Space
-from runner.rlhf.planning.verl import best_for_verl, verl_words
+from runner.rlhf.planning.search import PlacementSpace
+from runner.rlhf.planning.verl import best_for_verl, verl_overrides
 from runner.tables.columns import prediction_cells, spec_row
 from runner.tables.csv_files import write_table
 
 _PLAIN = PLAIN_LAYOUT | {"first_gpu": 0, "micro_batch": 1}
-_PLAIN |= {"zero": 1, "sequence_parallel": True, "optimizer_offload": False, "offload": False}
+_PLAIN |= {"zero": 1, "sequence_parallel": True, "offload": False}
+_SAVERS_OFF = {knob.name: False for knob in LAYOUT_KNOBS if knob.saves_memory and knob.off is None}
+_PLAIN |= _SAVERS_OFF
 
 
 def write_plan(space: SearchSpace, folder: Path) -> RlhfPlan:
@@ -36,20 +38,16 @@ def write_plan(space: SearchSpace, folder: Path) -> RlhfPlan:
     return plan
 
 
-def make_plan(question: SearchSpace) -> RlhfPlan:
-    gpus = question.fixed.get("gpus")
-    space = (
-        _space(question, gpus)
-        if gpus
-        else _fewest(question, node_gpus(question)) or _space(question, node_gpus(question))
-    )
+def make_plan(asked: SearchSpace) -> RlhfPlan:
+    gpus = asked.fixed.get("gpus")
+    space = _space(asked, gpus) if gpus else _fewest(asked, node_gpus(asked)) or _space(asked, node_gpus(asked))
     space.refuse_invalid()
     iteration, spec = space.iteration, space.iteration.spec
     kinds = {ONE_LAYOUT: space.one_layout()}
     verl: dict[str, Any] = {}
     try:
         kinds[VERL] = for_verl = best_for_verl(space)
-        verl["verl"] = verl_words(iteration, for_verl.placed)
+        verl["verl"] = verl_overrides(iteration, for_verl.placed)
     except BadInput as error:
         verl["verl_remark"] = str(error)
     together = (found for found in kinds.values() if found and {one.mesh for one in found.placed} == {space.whole})
@@ -57,71 +55,67 @@ def make_plan(question: SearchSpace) -> RlhfPlan:
     simpler = {name: found for name in (VERL, COLOCATED, ONE_LAYOUT) if (found := kinds.get(name))}
     best, lower_bound_s = space.best(min(simpler.values(), key=lambda found: found.time_s, default=None))
     plan = RlhfPlan(
-        overrides=list(question.request.overrides),
+        overrides=list(asked.request.overrides),
         spec=spec.model_dump(mode="json"),
         model=describe(spec.arch),
-        assumptions=_assumptions(question, iteration),
-        total_tokens=question.options.total_tokens or 1e9,
-        price_per_gpu_hour=question.options.price_per_gpu_hour,
+        assumptions=_assumptions(asked, iteration),
+        total_tokens=asked.options.total_tokens or 1e9,
+        price_per_gpu_hour=asked.options.price_per_gpu_hour,
     )
     if best is None:
-        return plan.model_copy(update={"ways_out": _ways_out(question, space)})
+        return plan.model_copy(update={"ways_out": _ways_out(asked, space)})
     return plan.model_copy(
         update={
-            "placements": _placements(question, plan, iteration, {BEST: best} | simpler),
+            "placements": _placements(asked, plan, iteration, {BEST: best} | simpler),
             "lower_bound_s": lower_bound_s,
             "gain_over_one_layout": simpler[ONE_LAYOUT].time_s / best.time_s - 1 if ONE_LAYOUT in simpler else None,
-            "measuring": [check(question, work, one) for work, one in zip(iteration.works, best.placed, strict=True)],
+            "measuring": [check(asked, work, one) for work, one in zip(iteration.works, best.placed, strict=True)],
             **verl,
         }
     )
 
 
-def _space(question: SearchSpace, gpus: int, on_host: bool | None = None) -> Space:
-    """`on_host` stands for `engine.optimizer_offload` where that is not given."""
-    fixed = {key: value for key, value in question.fixed.items() if key in LAYOUT_KEYS}
-    given = getattr(question.spec.engine, "optimizer_offload", None)
-    if (offload := on_host if given is None else given) is not None:
-        fixed["optimizer_offload"] = offload
-    return Space(Iteration(question.spec.model_copy(update={"gpus": gpus})), fixed)
+def _space(asked: SearchSpace, gpus: int, *, savers: bool = True) -> PlacementSpace:
+    fixed = {knob.name: asked.fixed[knob.key] for knob in LAYOUT_KNOBS if knob.key in asked.fixed}
+    iteration = Iteration(asked.spec.model_copy(update={"gpus": gpus}))
+    return PlacementSpace(iteration, fixed if savers else _SAVERS_OFF | fixed)
 
 
-def _fewest(question: SearchSpace, first: int) -> Space | None:
-    """On the fewest GPUs, from `first` up, on which every call fits with its optimizer on the GPU."""
-    places = (question.spec.placement or {}).values()
+def _fewest(asked: SearchSpace, first: int) -> PlacementSpace | None:
+    """On the fewest GPUs, from `first` up, on which every call fits with no memory saver."""
+    places = (asked.spec.placement or {}).values()
     first = max([first, *((place.first_gpu or 0) + (place.gpus or 1) for place in places)])
-    for gpus in growing_counts(question, first):
-        if gpus > min(MOST_GPUS, 256 * first) or (question.spec.device == "cpu" and gpus > first):
+    for gpus in growing_counts(asked, first):
+        if gpus > min(MOST_GPUS, 256 * first) or (asked.spec.device == "cpu" and gpus > first):
             break
-        if not _space(question, gpus, on_host=False).unplaceable():
-            return _space(question, gpus)
+        if not _space(asked, gpus, savers=False).unplaceable():
+            return _space(asked, gpus)
     return None
 
 
 def _placements(
-    question: SearchSpace, plan: RlhfPlan, iteration: Iteration, kinds: dict[str, Found]
+    asked: SearchSpace, plan: RlhfPlan, iteration: Iteration, kinds: dict[str, TimedPlacement]
 ) -> list[Placement]:
     names: dict[tuple[str, ...], list[str]] = {}
     for name, found in sorted(kinds.items(), key=lambda pair: pair[1].time_s):
-        names.setdefault(tuple(_estimator_words(question, iteration, found.placed)), []).append(name)
+        names.setdefault(tuple(_estimator_overrides(asked, iteration, found.placed)), []).append(name)
     placements = []
-    for words, alike in names.items():
+    for overrides, alike in names.items():
         block = predicted(iteration, kinds[alike[0]].placed)
         gpu_hours = plan.total_tokens / block["tokens_per_s"] * iteration.spec.gpus / 3600
         cost = plan.price_per_gpu_hour and plan.price_per_gpu_hour * gpu_hours
         placements.append(
-            Placement(names=alike, predicted=block, overrides=list(words), gpu_hours=gpu_hours, cost=cost)
+            Placement(names=alike, predicted=block, overrides=list(overrides), gpu_hours=gpu_hours, cost=cost)
         )
     return placements
 
 
-def _estimator_words(question: SearchSpace, iteration: Iteration, placed: Sequence[Placed]) -> list[str]:
+def _estimator_overrides(asked: SearchSpace, iteration: Iteration, placed: Sequence[Placed]) -> list[str]:
     """Each call gets the keys in which it differs from what it would inherit."""
-    own = {"engine", "gpus", "parallelism", "placement", "engine.optimizer_offload", *LAYOUT_KEYS}
-    keys = ((word, word.partition("=")[0].lstrip("+")) for word in question.request.overrides)
-    words = [word for word, key in keys if key not in own and not key.startswith("placement.")]
-    plain = _PLAIN | {key: value for key, value in question.fixed.items() if key in LAYOUT_KEYS}
-    words += format_overrides({key: value for key, value in plain.items() if value != _PLAIN[key] and key != "dp"})
+    kept = asked.request.overrides_but({"gpus", "parallelism", "placement", *(knob.key for knob in LAYOUT_KNOBS)})
+    overrides = [override for override in kept if key_of(override) != "engine"]
+    plain = _PLAIN | {key: value for key, value in asked.fixed.items() if key in LAYOUT_KEYS}
+    overrides += format_overrides({key: value for key, value in plain.items() if value != _PLAIN[key] and key != "dp"})
     plain |= {"gpus": iteration.spec.gpus}
     values: dict[str, Any] = {}
     for work, one, home in zip(iteration.works, placed, (placed[home] for home in iteration.homes), strict=True):
@@ -130,7 +124,7 @@ def _estimator_words(question: SearchSpace, iteration: Iteration, placed: Sequen
         if differing.keys() & Mesh._fields or inherited["gpus"] != iteration.spec.gpus:
             differing = one.mesh._asdict() | differing
         values |= {f"placement.{work.call.name}.{key}": value for key, value in differing.items()}
-    return [f"engine={ESTIMATOR}", *words, f"gpus={iteration.spec.gpus}", *format_overrides(values)]
+    return [f"engine={asked.spec.engine.name}", *overrides, f"gpus={iteration.spec.gpus}", *format_overrides(values)]
 
 
 def _keys(one: Placed) -> dict[str, Any]:
@@ -143,28 +137,28 @@ def _keys(one: Placed) -> dict[str, Any]:
     return keys
 
 
-def _assumptions(question: SearchSpace, iteration: Iteration) -> list[str]:
-    spec, given, told = iteration.spec, question.request.values, []
-    if "gpus" not in question.fixed:
-        told.append(f"No gpus= was given, so this is for gpus={spec.gpus}: one node, or the fewest that will do.")
+def _assumptions(asked: SearchSpace, iteration: Iteration) -> list[str]:
+    spec, given, sentences = iteration.spec, asked.request.values, []
+    if "gpus" not in asked.fixed:
+        sentences.append(f"No gpus= was given, so this is for gpus={spec.gpus}: one node, or the fewest that will do.")
     if given.get("global_batch") is None:
-        told.append(f"No global_batch= was given, so an iteration has {spec.global_batch} prompts.")
+        sentences.append(f"No global_batch= was given, so an iteration has {spec.global_batch} prompts.")
     if given.get("output_spread") is None or given.get("max_output_len") is None:
-        told.append(
+        sentences.append(
             f"Answers have a mean of {spec.output_len} tokens, and the longest {iteration.works[0].lengths.longest}; "
             "output_spread= and max_output_len= change that."
         )
-    return told
+    return sentences
 
 
-def _ways_out(question: SearchSpace, space: Space) -> list[str]:
+def _ways_out(asked: SearchSpace, space: PlacementSpace) -> list[str]:
     gpus, calls = space.whole.gpus, space.unplaceable()
     if not calls:
         return ["Each call fits alone, but not beside the models that stay resident. Let more of them offload."]
-    told = [f"Even with every other model offloaded, {gpus} GPUs cannot hold {', '.join(calls)}."]
-    if "gpus" in question.fixed and (enough := _fewest(question, gpus + 1)):
-        told.append(f"The fewest GPUs on which every call fits: gpus={enough.whole.gpus}")
-    return told
+    sentences = [f"Even with every other model offloaded, {gpus} GPUs cannot hold {', '.join(calls)}."]
+    if "gpus" in asked.fixed and (enough := _fewest(asked, gpus + 1)):
+        sentences.append(f"The fewest GPUs on which every call fits: gpus={enough.whole.gpus}")
+    return sentences
 
 
 def write_files(folder: Path, plan: RlhfPlan) -> None:

@@ -1,6 +1,6 @@
 """The ways in which each call could run on each number of GPUs, less those that another beats in every respect."""
 
-from collections import Counter
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,11 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runner.core.knobs import divisors
-from runner.core.layout import COMMON_RULES
 from runner.core.rlhf import PLACEMENT_KEYS
-from runner.engines.base import load_engine
+from runner.core.spec import LAYOUT_KNOBS
+from runner.core.workloads import WORKLOADS
+from runner.engines.base import engines_by_preference
 from runner.estimate.layouts import Layouts
-from runner.planning.candidates import joined, valid_layouts
+from runner.planning.candidates import Candidates, joined
+from runner.planning.search import MOST_REFINED
 from runner.rlhf.cost.calls import Cost, Work
 from runner.rlhf.cost.iteration import Placed, expert_ranks
 from runner.rlhf.cost.moves import Mesh, Shards
@@ -25,61 +27,80 @@ _SPLIT = ("tp", "pp", "ep", "cp")
 
 def options(work: Work, fixed: Mapping[str, Any], sizes: Sequence[int], usable_gib: float) -> dict[int, list[Placed]]:
     """For each size, the quickest first, on a mesh that starts at GPU 0. Each fits a GPU that holds nothing else."""
-    found: dict[int, list[Placed]] = {size: [] for size in sizes}
+    by_size: dict[int, list[Placed]] = {size: [] for size in sizes}
     if (varied := variants(work, fixed, sizes)) is None:
-        return found
-    layouts, switches = varied
-    cost = Cost(*np.broadcast_arrays(*work.cost(layouts, **switches)))
+        return by_size
+    layouts, shares = varied
+    cost, groups = _cost(work, layouts, shares), _groups(layouts)
     keys = [key for key in PLACEMENT_KEYS[work.call.does] if key not in Mesh._fields]
-    values = {key: switches[key] if key in switches else getattr(layouts, key) for key in keys}
+    values = {key: shares[key] if key in shares else getattr(layouts, key) for key in keys}
     columns = dict(zip(keys, np.broadcast_arrays(*values.values(), cost.run_s), strict=False))
-    groups = np.column_stack(np.broadcast_arrays(layouts.gpus, *(getattr(layouts, key) for key in _SPLIT)))
     ranks = np.broadcast_to(expert_ranks(work, layouts), len(layouts))
     for row in _unbeaten(groups, cost, usable_gib):
         layout, gpus = {key: column[row].item() for key, column in columns.items()}, int(groups[row, 0])
         shards = Shards(layout["tp"], layout["pp"], int(ranks[row]), layout.get("zero") == 3)
-        found[gpus].append(Placed(Mesh(0, gpus), layout, shards, Cost(*(float(figure[row]) for figure in cost))))
-    return found
+        by_size[gpus].append(Placed(Mesh(0, gpus), layout, shards, Cost(*(float(figure[row]) for figure in cost))))
+    return by_size
 
 
-def split_of(one: Placed) -> tuple[int, ...]:
-    return tuple(one.layout.get(key, 1) for key in _SPLIT)
+def split_of(placed: Placed) -> tuple[int, ...]:
+    return tuple(placed.layout.get(key, 1) for key in _SPLIT)
 
 
 def variants(work: Work, fixed: Mapping[str, Any], sizes: Sequence[int]) -> tuple[Layouts, dict[str, Any]] | None:
-    """Every valid layout, once with each value of the call's switch, and that switch. None if there is none."""
+    """The valid layouts, if any. A server's come once with each `memory_share`, which is given beside them."""
     does = work.call.does
-    held = {key: value for key, value in fixed.items() if key in (*PLACEMENT_KEYS[does], "dp") and key != "gpus"}
+    keys = {knob.name: knob.key for knob in LAYOUT_KNOBS if knob.name in (*PLACEMENT_KEYS[does], "dp")}
+    held = {keys[name]: value for name, value in fixed.items() if name in keys}
     if not (blocks := list((_servers if does == "generate" else _passes)(work, held, sizes))):
         return None
     layouts = joined(blocks)
-    switch = {"generate": ("memory_share", MEMORY_SHARES), "train": ("optimizer_offload", (False, True))}.get(does)
-    if switch is None:
+    if does != "generate":
         return layouts, {}
-    key, values = switch[0], [held[switch[0]]] if switch[0] in held else switch[1]
-    return joined([layouts] * len(values)), {key: np.repeat(values, len(layouts))}
+    shares = [fixed["memory_share"]] if "memory_share" in fixed else MEMORY_SHARES
+    return joined([layouts] * len(shares)), {"memory_share": np.repeat(shares, len(layouts))}
 
 
 def _passes(work: Work, held: Mapping[str, Any], sizes: Sequence[int]) -> Iterator[Layouts]:
-    scores = work.call.does == "score"
-    fixed = USUAL | ({"zero": 0} if scores else {}) | dict(held) | {"global_batch": work.spec.global_batch}
-    if scores and fixed["zero"] != 3:
+    fixed = USUAL | {"sequence_parallel": True} | dict(held)
+    if work.call.does == "score" and fixed["zero"] != 3:
         fixed["zero"] = 0
-    fixed["sequence_parallel"] = held.get("sequence_parallel", True)
-    for layouts in valid_layouts(work.spec, fixed, sizes, COMMON_RULES, Counter()):
-        kept = layouts.replace(sequence_parallel=layouts.sequence_parallel & (layouts.tp > 1))
-        yield kept if "recompute" in held else kept.take(kept.recompute != "selective")
+    for layouts in _staged(work, Candidates(work.spec, fixed, lambda _: work.rules), sizes, "recompute" in held):
+        yield layouts.replace(sequence_parallel=layouts.sequence_parallel & (layouts.tp > 1))
 
 
 def _servers(work: Work, held: Mapping[str, Any], sizes: Sequence[int]) -> Iterator[Layouts]:
-    """A replica that vLLM can run, as often as the mesh holds it."""
-    rules = load_engine("vllm").all_rules(work.spec)
+    """A replica that the usual server can run, as often as the mesh holds it."""
+    usual = WORKLOADS[work.spec.workload].framework
+    server = next(engine for engine in engines_by_preference().values() if engine.framework == usual)
+    candidates = Candidates(work.spec, {**held, "dp": 1, "batch": work.spec.batch}, server.all_rules)
     for gpus in sizes:
         replicas = [size for size in divisors(gpus) if held.get("dp", gpus // size) == gpus // size]
-        for layouts in valid_layouts(
-            work.spec, {**held, "dp": 1, "batch": work.spec.batch}, replicas, rules, Counter()
-        ):
+        for layouts in _staged(work, candidates, replicas):
             yield layouts.replace(dp=gpus // layouts.gpus)
+
+
+def _staged(work: Work, candidates: Candidates, sizes: Sequence[int], selective: bool = False) -> Iterator[Layouts]:
+    """Savers are always tried, since the models share their GPUs. Selective recompute must be asked for."""
+    blocks = [block.replace(**candidates.idle_savers()) for block in candidates.meshes(sizes)]
+    if not (blocks := [*blocks, *candidates.saving(sizes)]):
+        return
+    layouts = joined(blocks)
+    if not selective:
+        layouts = layouts.take(np.broadcast_to(layouts.recompute != "selective", len(layouts)))
+    for knob in (*candidates.savers, *candidates.refined):
+        if len(layouts) > MOST_REFINED:
+            layouts = layouts.take(np.sort(_unbeaten(_groups(layouts), _cost(work, layouts, {}), math.inf)))
+        layouts = joined([layouts, *candidates.varied(layouts, knob)])
+    yield layouts
+
+
+def _cost(work: Work, layouts: Layouts, shares: Mapping[str, Any]) -> Cost:
+    return Cost(*np.broadcast_arrays(*work.cost(layouts, **shares)))
+
+
+def _groups(layouts: Layouts) -> NDArray[Any]:
+    return np.column_stack(np.broadcast_arrays(layouts.gpus, *(getattr(layouts, key) for key in _SPLIT)))
 
 
 def _unbeaten(groups: NDArray[Any], cost: Cost, usable_gib: float) -> list[int]:

@@ -1,5 +1,6 @@
 """An RLHF plan as it is stored and shown."""
 
+import contextlib
 from pathlib import Path
 from typing import Any, Literal
 
@@ -7,7 +8,7 @@ from pydantic import Field
 
 from runner.core.record import Record
 from runner.core.store import read_versioned
-from runner.planning.plan import FORMAT, PLAN_FILE, BasePlan, Plan
+from runner.planning.plan import FORMAT, PLAN_FILE, BasePlan, Plan, upgraded
 
 BEST, COLOCATED, VERL, ONE_LAYOUT = "best", "colocated", "verl", "one layout"
 
@@ -18,7 +19,7 @@ class Placement(Record):
     predicted: dict[str, Any]
     """As in the result of its `overrides`. `calls` is the timeline."""
     overrides: list[str]
-    """The words that have the estimator cost it."""
+    """The overrides that have the estimator cost it."""
     gpu_hours: float
     """For the plan's `total_tokens`."""
     cost: float | None = None
@@ -51,4 +52,8 @@ class RlhfPlan(BasePlan):
 
 def read_any_plan(folder: Path) -> Plan | RlhfPlan:
     stored = read_versioned(path := folder / PLAN_FILE, FORMAT)
-    return (RlhfPlan if stored.get("kind") == "rlhf" else Plan).parse(stored, f"{path} is damaged: ")
+    if stored.get("kind") == "rlhf":
+        return RlhfPlan.parse(stored, f"{path} is damaged: ")
+    with contextlib.suppress(KeyError, TypeError, AttributeError):  # parsing names what is damaged
+        stored = upgraded(stored)
+    return Plan.parse(stored, f"{path} is damaged: ")

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from runner.core.errors import BadInput
+from runner.core.overrides import format_overrides
 from runner.rlhf.cost.iteration import Iteration, Placed
 from runner.rlhf.cost.moves import Mesh
 from runner.rlhf.cost.placement import given_keys, refuse_misplaced, refuse_too_many
-from runner.rlhf.planning.layouts import BETTER, Found, LayoutSearch, Takes
+from runner.rlhf.planning.layouts import BETTER, LayoutSearch, Takes, TimedPlacement
 from runner.rlhf.planning.meshes import assignments, offered_meshes
 from runner.rlhf.planning.options import options, split_of, variants
 
@@ -20,12 +21,12 @@ MOST_COLOCATED_STEPS = 5000
 
 
 class Best(NamedTuple):
-    found: Found | None
+    found: TimedPlacement | None
     lower_bound_s: float
     """No placement on the offered meshes is quicker. It is the best time where the search was complete."""
 
 
-class Space:
+class PlacementSpace:
     """What each call may be given. `fixed` has the top-level layout keys, which hold for every call."""
 
     def __init__(self, iteration: Iteration, fixed: Mapping[str, Any]) -> None:
@@ -60,14 +61,14 @@ class Space:
     def refuse_invalid(self) -> None:
         for work, held, own in zip(self.iteration.works, self.held, self.options, strict=True):
             if not any(own.values()) and variants(work, held, list(own)) is None:
-                keys = " ".join(f"{key}={str(value).lower()}" for key, value in held.items()) or "any keys"
+                keys = " ".join(format_overrides(held)) or "any keys"
                 batch = work.spec.global_batch or work.spec.batch
                 raise BadInput(
                     f"{work.call.name} has no valid layout with {keys}, for arch={work.spec.arch.name} and {batch} "
                     f"sequences a step on up to {max(own)} GPUs. Change one of them, or leave it out."
                 )
 
-    def best(self, start: Found | None) -> Best:
+    def best(self, start: TimedPlacement | None) -> Best:
         """Assignments of meshes are tried in the order of their bounds, until one cannot beat the best so far."""
         quickest_s = [
             {mesh: own[mesh.gpus][0].cost.run_s for mesh in meshes if own[mesh.gpus]}
@@ -90,10 +91,10 @@ class Space:
         self,
         assigned: Iterable[Sequence[Mesh]],
         takes: Takes = lambda *_: True,
-        best: Found | None = None,
+        best: TimedPlacement | None = None,
         *,
         scores_at_home: bool = False,
-    ) -> Found | None:
+    ) -> TimedPlacement | None:
         """Among a few assignments of meshes, and `best`."""
         search = LayoutSearch(self.iteration, self.options, self.offloads, takes, scores_at_home=scores_at_home)
         for meshes in assigned:
@@ -101,10 +102,10 @@ class Space:
                 best = search.best(meshes, _time_s(best), MOST_COLOCATED_STEPS)[0] or best
         return best
 
-    def colocated(self, takes: Takes = lambda *_: True, best: Found | None = None) -> Found | None:
+    def colocated(self, takes: Takes = lambda *_: True, best: TimedPlacement | None = None) -> TimedPlacement | None:
         return self.best_on([[self.whole] * len(self.options)], takes, best)
 
-    def one_layout(self) -> Found | None:
+    def one_layout(self) -> TimedPlacement | None:
         """Every call on all GPUs with the same tp, pp, ep and cp. Micro-batch, recompute and offload stay free."""
         splits = set.intersection(*({split_of(one) for one in own.get(self.whole.gpus, ())} for own in self.options))
         best = None
@@ -121,5 +122,5 @@ def _agrees(mesh: Mesh, place: Mapping[str, Any]) -> bool:
     return all(place.get(key, value) == value for key, value in mesh._asdict().items())
 
 
-def _time_s(found: Found | None) -> float:
+def _time_s(found: TimedPlacement | None) -> float:
     return found.time_s if found else math.inf

@@ -8,8 +8,8 @@ from runner.core.errors import BadInput
 from runner.rlhf.cost.calls import Work
 from runner.rlhf.cost.iteration import Iteration, Placed
 from runner.rlhf.cost.moves import Mesh
-from runner.rlhf.planning.layouts import Found
-from runner.rlhf.planning.search import Space
+from runner.rlhf.planning.layouts import TimedPlacement
+from runner.rlhf.planning.search import PlacementSpace
 
 _ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 _WORKERS = {"actor": _ACTOR, "reference": "actor_rollout_ref.ref", "critic": "critic"}
@@ -22,7 +22,7 @@ _TOKEN_LIMITS = {
 _NEEDED = {("actor", "generate"), ("actor", "score"), ("actor", "train")}
 
 
-def best_for_verl(space: Space) -> Found:
+def best_for_verl(space: PlacementSpace) -> TimedPlacement:
     """verl has one pool of GPUs for all calls, or one more for asynchronous generation. Raises BadInput if none do."""
     iteration = space.iteration
     kinds = [(work.call.role, work.call.does) for work in iteration.works]
@@ -72,7 +72,7 @@ def _end_layers(layers: int, pp: int) -> int:
     return layers - (pp - 2) * math.ceil(layers / pp)
 
 
-def verl_words(iteration: Iteration, placed: Sequence[Placed]) -> list[str]:
+def verl_overrides(iteration: Iteration, placed: Sequence[Placed]) -> list[str]:
     """What follows `python -m`. Data, model paths and the rest of the recipe are the user's to add."""
     spec = iteration.spec
     assert spec.hardware and spec.global_batch and spec.mini_batches

@@ -59,6 +59,8 @@ def listed_entries(plan: Plan, folder: Path) -> list[Entry]:
         ]
         for row in (row for row in table.rows if row["status"].strip().lower() == "estimated"):  # not a row of totals
             layout = {key: _setting(row[name], whole=type(like.layout[key]) is int) for key, name in names.items()}
+            if empty := [key for key, value in layout.items() if value is None and like.layout[key] is not None]:
+                raise ValueError(f"a row has no {empty[0]}")
             figures = {name: read(row[column]) for column, name, read in predicted if row[column]}
             figures |= {name: float(row[_PREFIX + name]) for name in needed}
             entry = _layout_entry(plan, layout, figures | {"tokens_per_s": figures[_RATE] * layout["gpus"]})

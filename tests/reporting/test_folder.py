@@ -7,6 +7,7 @@ import pytest
 from runner.core.errors import BadInput
 from runner.core.sweep import Sweep
 from runner.reporting.folder import open_folder
+from runner.reporting.plan_rows import listed_entries
 from runner.reporting.summarize import summarize
 
 STORED = Path(__file__).parents[1] / "stored" / "format-1"
@@ -50,3 +51,12 @@ def test_points_are_counted_in_a_file_that_was_laid_out_anew(indent, tmp_path):
     stored = json.loads((STORED / "sweep" / "sweep.json").read_text())
     (tmp_path / "sweep.json").write_text(json.dumps(stored, indent=indent))
     assert open_folder(tmp_path).point_count == len(stored["points"])
+
+
+def test_a_plans_table_with_a_layout_cell_emptied_is_refused(tmp_path):
+    folder = open_folder(copied("plan", tmp_path))
+    assert "recompute=selective" in listed_entries(folder.plan, folder.path)[0].name
+    table = folder.path / "results.csv"
+    table.write_text(table.read_text().replace(",selective,", ",,"))
+    with pytest.raises(BadInput, match="a row has no recompute"):
+        listed_entries(folder.plan, folder.path)

@@ -136,7 +136,8 @@ class Engine:
         # A CPU has no quantised kernels, so there a run says that it left the quantisation out.
         if "precision" in given or given.get("device") == "cpu" or not takes_stored_weights(workload):
             return {}
-        return {"precision": precision} if (precision := checkpoint_precision(given["arch"])) else {}
+        precision = checkpoint_precision(given["arch"])
+        return {"precision": precision} if precision in self.precisions else {}
 
     def pinned(self, spec: RunSpec) -> RunSpec:
         """The spec with what its prediction needs to know of this installation, such as `engine.kernels_off`."""
@@ -242,7 +243,7 @@ def refuse_unimplemented(engine: Engine, spec: RunSpec) -> None:
             f"{either(sorted(lacked))} blocks. Choose another engine, such as engine=estimator."
         )
     if not engine.measures and (reason := why_unpredicted(spec)):
-        raise BadInput(f"There is no prediction: {reason}. Measure the run instead, or leave that out.")
+        raise BadInput(f"There is no prediction: {reason}. Measure the run instead, or ask for a job without that.")
 
 
 def unmodelled_settings(spec: RunSpec) -> list[str]:

@@ -21,9 +21,6 @@ _CARRIERS = dict.fromkeys(DEGREES, ("dp", "gpus")) | dict.fromkeys(_BATCHES, _BA
 """The placeholders from which a script can work out a key that it is not told."""
 
 
-Asked = SweepPoint
-
-
 def refuse_unheard(points: Sequence[SweepPoint]) -> None:
     """`points` are those of a sweep that run a user's script."""
     keys = dict.fromkeys(key for point in points for key in point.given)

@@ -12,6 +12,7 @@ from runner.core.quantisation import QUANTISED
 from runner.core.result import Measurement, Result
 from runner.core.software import Precision
 from runner.core.spec import WORKLOAD_KEYS, RunSpec
+from runner.core.workloads import USUAL_CONCURRENCY
 from runner.engines.base import Command, Engine, Resources, as_typed, interpreter
 from runner.engines.vllm import arguments, checkpoint, export, installed, measurement, unmodelled
 from runner.engines.vllm.capacity import Demand, over_limits
@@ -19,7 +20,6 @@ from runner.engines.vllm.options import VllmOptions
 from runner.engines.vllm.rules import RULES, limit_rules, width_rules
 
 CPU_HEAD_WIDTHS = (32, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)
-USUAL_CONCURRENCY = 8
 USUAL_SPREAD = 0.5
 FEWEST_REQUESTS = 50
 LOAD_S = {"cpu": 10, "cuda": 60}

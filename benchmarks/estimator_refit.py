@@ -31,7 +31,9 @@ class Refit:
             workload: self.scorer["grouped"](read_runs(data / "measured" / name).rows, "source")
             for workload, (name, _) in TABLES.items()
         }
-        rows = self.scorer["trusted"]([row for table in self.sources.values() for rows in table.values() for row in rows])
+        rows = self.scorer["trusted"](
+            [row for table in self.sources.values() for rows in table.values() for row in rows]
+        )
         self._runs = [(row["source"], run_of(row)) for row in rows]
         self._sizes = Counter(source for source, run in self._runs if run.status == "ok")
         self.constants = cache(self._constants)

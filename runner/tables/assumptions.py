@@ -1,6 +1,6 @@
 """Completes the spec of a run that leaves some keys unstated, and says what it assumed."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from runner.core.errors import BadInput
@@ -11,7 +11,7 @@ from runner.core.workloads import WORKLOADS
 from runner.estimate.constants import priors
 from runner.estimate.cost import estimate
 from runner.estimate.framework_rules import framework_rules
-from runner.estimate.frameworks import framework_for
+from runner.estimate.frameworks import Framework, framework_for
 from runner.estimate.layouts import Layouts
 from runner.estimate.runs import Run
 from runner.estimate.setting import Setting, software
@@ -36,7 +36,7 @@ def complete_run(
         )
     if accumulation:
         _fill_batches(settings, accumulation)
-    guessed = {key: value for key, value in _usual(spec).items() if key not in settings}
+    guessed = _usual(spec, settings.keys() | foreign_keys(spec.workload))
     settings |= guessed
     WORKLOADS[spec.workload].load("defaults").fill_work(settings)
     spec = spec.model_copy(update=settings)
@@ -78,17 +78,23 @@ def _fill_batches(settings: dict[str, Any], accumulation: int) -> None:
     settings |= {"global_batch": (micro_batch or 1) * passes} | ({"micro_batch": micro_batch} if micro_batch else {})
 
 
-def _usual(spec: RunSpec) -> dict[str, Any]:
+def framework_of_spec(spec: RunSpec) -> Framework:
+    assert spec.hardware
+    switches = software(dict(spec.engine), spec.workload)
+    return framework_for(switches["framework"], switches.get("year"), spec.precision, spec.hardware.vendor)
+
+
+def _usual(spec: RunSpec, settled: Collection[str]) -> dict[str, Any]:
     """What people most often choose. A command's default is a choice of ours, and says nothing of someone's run."""
     assert spec.hardware
-    switches, vendor = software(dict(spec.engine), spec.workload), spec.hardware.vendor
-    framework = framework_for(switches["framework"], year := switches.get("year"), spec.precision, vendor)
-    peaks = () if vendor == "cpu" else spec.hardware.peak_tflops
-    usual: dict[str, Any] = {"precision": next((name for name in ("bf16", "fp16") if name in peaks), "fp32")}
-    usual |= {"micro_batch": 1} | ({"sequence_parallel": (year or 9999) >= 2023} if spec.tp > 1 else {})
+    peaks = () if spec.hardware.vendor == "cpu" else spec.hardware.peak_tflops
+    usual: dict[str, Any] = {"precision": "bf16" if "bf16" in peaks else "fp16" if "fp16" in peaks else "fp32"}
+    usual["micro_batch"] = 1
+    if spec.tp > 1 and "sequence_parallel" not in settled:
+        usual["sequence_parallel"] = (getattr(spec.engine, "year", None) or 9999) >= 2023
     if WORKLOADS[spec.workload].has("backward"):
-        usual |= {"zero": 3 if framework.fsdp else 1, "recompute": "none"}
-    return {key: value for key, value in usual.items() if key not in foreign_keys(spec.workload)}
+        usual |= {"zero": 3 if "zero" not in settled and framework_of_spec(spec).fsdp else 1, "recompute": "none"}
+    return {key: value for key, value in usual.items() if key not in settled}
 
 
 def _defaults_that_matter(

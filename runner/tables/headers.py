@@ -80,7 +80,7 @@ _HARMLESS = re.compile(
     "|".join(
         (
             # Labels
-            r"(#|note_|label_).*|id|name|label|tags?|notes?|comments?|description|title|url|link|path|index|row",
+            r"(#|note_|label_).*|id|name|label|tags?|notes?|comments?|remarks?|description|title|url|link|path|index|row",
             r"point|repeat|date|timestamp|author|owner|team|ticket|commit|git_(commit|sha|hash)|branch",
             r"(run|job|slurm_job|exp|experiment|trial|model|arch|cluster|host|user|project|wandb)(_?(id|name|url|dir))?",
             r"model_name_or_path|model_size|(num_|n_|total_)?(params|parameters)|(start|end)_(time|date)|created_at",
@@ -126,6 +126,12 @@ def header(typed: str) -> Header:
     if _WRITTEN.fullmatch(name):
         return Header("written")
     return Header("harmless" if name in METRICS or name in _HARMLESS_KEYS or _HARMLESS.fullmatch(name) else "unknown")
+
+
+@lru_cache(maxsize=256)
+def with_role(columns: tuple[str, ...], *roles: str) -> list[tuple[str, Header]]:
+    """Those of a row's columns that have one of these roles. The rows of a table share the answer."""
+    return [(column, meaning) for column in columns if (meaning := header(column)).role in roles]
 
 
 class _Headers:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from runner.core.metrics import METRICS
 from runner.core.spelling import number, seconds
 from runner.tables.csv_files import Row
-from runner.tables.headers import header
+from runner.tables.headers import with_role
 
 _SIZE = re.compile(r"([^a-z]{1,40}?(?:e[-+]?\d{1,3})?)\s?(bytes|b|[kmgt]i?b)")
 _AGREEMENT = 0.01
@@ -24,9 +24,8 @@ def measurements(row: Row) -> Measurements:
     """They are no inputs, so a bad one stops no prediction."""
     values: dict[str, float] = {}
     faults, cells = {}, {}
-    for column, cell in row.items():
-        role, name, unit = header(column)
-        if role != "measurement" or not cell.strip():
+    for column, (_, name, unit) in with_role(tuple(row), "measurement"):
+        if not (cell := row[column].strip()):
             continue
         typed = f"{column}={cell[:40]}"
         try:
@@ -62,4 +61,4 @@ def _quantity(cell: str, our_unit: str, header_unit: str | None) -> float:
         return float(read(cell))
     if header_unit is None:
         raise ValueError(f"neither it nor its header has a unit. End the header with one, such as _{our_unit}")
-    return bare if header_unit == our_unit else float(read(f"{cell.strip()} {header_unit}"))
+    return bare if header_unit == our_unit else float(read(f"{cell} {header_unit}"))

@@ -15,7 +15,7 @@ from runner.core.record import PluginConfig
 from runner.core.result import Result
 from runner.core.spec import RLHF_KEYS, RunSpec, foreign_keys
 from runner.core.workloads import WORKLOADS
-from runner.estimate.frameworks import framework_for, is_listed
+from runner.estimate.frameworks import is_listed
 from runner.estimate.runs import MEMORY_KEYS, Run
 from runner.tables import headers
 from runner.tables.assumptions import complete_run
@@ -45,9 +45,7 @@ def run_of(row: Row) -> Run:
     graph = WORKLOADS[given["workload"]].has("graph")
     run = _graph_run(given, row.get(GRAPH, "")) if graph else _single_run(given)
     refuse_undescribed(row)
-    assert run.spec.hardware
-    facts = given.get("framework"), given.get("year"), run.spec.precision, run.spec.hardware.vendor
-    refuse_switched_off(row, framework_for(*facts))
+    refuse_switched_off(row, run.spec)
     kind, status = (row.get(name, "").strip().lower() for name in ("memory_kind", "status"))
     if kind and kind not in MEMORY_KEYS:
         raise BadInput(f"memory_kind={kind[:40]} is not {either(MEMORY_KEYS)}.")

@@ -2,17 +2,19 @@
 
 import difflib
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
 from runner.core.errors import BadInput
 from runner.core.overrides import format_value
+from runner.core.spec import RunSpec
 from runner.core.workloads import WORKLOADS
 from runner.estimate.frameworks import Framework
+from runner.tables.assumptions import framework_of_spec
 from runner.tables.columns import COLUMNS, IGNORE
 from runner.tables.csv_files import Row, proper_name
-from runner.tables.headers import INPUTS, header
+from runner.tables.headers import INPUTS, header, with_role
 from runner.tables.measurements import gibibytes
 from runner.tables.unpredicted import is_first_format
 
@@ -30,6 +32,11 @@ _AS_MODELLED = {
 """Settings that we have no key for, at the values that the estimator takes for granted."""
 _ON_AS_MODELLED = ("bf16", "mixed_precision", "amp", "cuda_graph", "cuda_graphs", "use_cache", "kv_cache", "nvlink")
 """Switches that make another job when they are off."""
+_DESCRIBED_WITH: dict[str, Callable[[Framework], bool]] = {
+    **dict.fromkeys(("compile", "torch_compile"), lambda framework: framework.fsdp and framework.fused_activation),
+    "fused_kernels": lambda framework: framework.fused_norm,
+}
+"""Those that do so under the frameworks that are described with them on."""
 _WORK = [name for name, column in COLUMNS.items() if column.knob and column.knob.role == "work" and column.knob.needs]
 
 
@@ -46,10 +53,9 @@ def read_settings(row: Row) -> dict[str, Any]:
     given: dict[str, Any] = {}
     columns: dict[str, str] = {}
     unknown = []
-    for column, cell in row.items():
-        if not cell:
+    for column, (role, name, _) in with_role(tuple(row), "input", "unknown"):
+        if not (cell := row[column]):
             continue
-        role, name, _ = header(column)
         if role == "input":
             if (value := _value(name, column, cell)) is None:
                 continue
@@ -57,7 +63,7 @@ def read_settings(row: Row) -> dict[str, Any]:
                 other = columns[name]
                 raise BadInput(f"{other}={row[other][:40]} and {column}={cell[:40]} disagree. Keep one of them.")
             columns[name] = column
-        elif role == "unknown" and _is_set(column, cell) and not (is_first_format(row) and _is_number(cell)):
+        elif _is_set(column, cell) and not (is_first_format(row) and _is_number(cell)):
             unknown.append(column)  # Meshrunner 0.1 wrote a script's own metrics with nothing to mark them
     if unknown:
         raise BadInput(_unknown_fault({column: row[column] for column in unknown}))
@@ -76,11 +82,10 @@ def generates(row: Row) -> bool:
     return workload.has("latency")
 
 
-def refuse_switched_off(row: Row, framework: Framework) -> None:
-    """Some frameworks are described with what these switches turn on."""
-    described_with = {"compile": framework.fsdp and framework.fused_activation, "fused_kernels": framework.fused_norm}
-    for column, is_on in described_with.items():
-        if is_on and row.get(column, "").strip().lower() in _OFF and column not in INPUTS:
+def refuse_switched_off(row: Row, spec: RunSpec) -> None:
+    for column, _ in with_role(tuple(row), "unknown"):
+        is_on = _DESCRIBED_WITH.get(proper_name(column))
+        if is_on and row[column].strip().lower() in _OFF and is_on(framework_of_spec(spec)):
             raise BadInput(_unknown_fault({column: row[column]}))
 
 
@@ -89,12 +94,13 @@ def unread_columns(rows: Iterable[Row], ignored: Collection[str] = ()) -> tuple[
     harmless, off = {}, {}
     for row in rows:
         kept = without_ignored(row, ignored)
-        for column, cell in row.items():
-            if cell and column not in harmless:
-                role = header(column).role if column in kept else "harmless"
+        if kept is not row:
+            harmless |= {column: True for column, cell in row.items() if cell and column not in kept}
+        for column, (role, _, _) in with_role(tuple(kept), "harmless", "unknown"):
+            if (cell := row[column]) and column not in harmless:
                 if role == "unknown" and not _is_set(column, cell):
                     off[column] = True
-                elif role == "harmless" or (role == "unknown" and is_first_format(row) and _is_number(cell)):
+                elif role == "harmless" or (is_first_format(row) and _is_number(cell)):
                     harmless[column] = True
     return list(harmless), list(off)
 

@@ -25,7 +25,7 @@ def complete_run(
     """`values` has the keys of a RunSpec that are known. The rest are as a command's, or else what is most usual."""
     spec = RunSpec.parse(values)
     assert spec.hardware
-    settings = {key: getattr(spec, key) for key in values} | {"workload": spec.workload}
+    settings: dict[str, Any] = {key: getattr(spec, key) for key in values} | {"workload": spec.workload}
     if nodes and not settings.keys() & {"gpus", "dp"}:
         settings["gpus"] = nodes * spec.hardware.gpus_per_node
     fill_degrees(settings)

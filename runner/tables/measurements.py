@@ -23,7 +23,8 @@ class Measurements(NamedTuple):
 def measurements(row: Row) -> Measurements:
     """They are no inputs, so a bad one stops no prediction."""
     values: dict[str, float] = {}
-    faults, cells = {}, {}
+    faults: dict[str, str] = {}
+    cells: dict[str, str] = {}
     for column, (_, name, unit) in with_role(tuple(row), "measurement"):
         if not (cell := row[column].strip()):
             continue

@@ -8,6 +8,7 @@ from typing import Any
 
 from runner.core.errors import BadInput
 from runner.core.overrides import format_value
+from runner.core.secrets import without_secrets
 from runner.core.spec import RunSpec
 from runner.core.workloads import WORKLOADS
 from runner.estimate.frameworks import Framework
@@ -91,7 +92,8 @@ def refuse_switched_off(row: Row, spec: RunSpec) -> None:
 
 def unread_columns(rows: Iterable[Row], ignored: Collection[str] = ()) -> tuple[list[str], list[str]]:
     """Of those that hold anything: the ones that do not matter, and the unknown ones that some row has off."""
-    harmless, off = {}, {}
+    harmless: dict[str, bool] = {}
+    off: dict[str, bool] = {}
     for row in rows:
         kept = without_ignored(row, ignored)
         if kept is not row:
@@ -149,7 +151,7 @@ def _is_set(column: str, cell: str) -> bool:
 
 def _unknown_fault(cells: Mapping[str, str]) -> str:
     first, *others = shown = list(cells)[:8]
-    settings = ", ".join(f"{column[:80]}={cells[column].strip()[:40]}" for column in shown)
+    settings = ", ".join(f"{column[:80]}={without_secrets(cells[column].strip(), column)[:40]}" for column in shown)
     return (
         f"The estimator does not model {settings}.{_nearest(first, INPUTS)} "
         f"If {'one' if others else 'it'} does not change the job, name its column after --ignore."

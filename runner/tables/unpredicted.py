@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from runner.core.errors import BadInput
 from runner.core.overrides import key_of
 from runner.core.result import Result
+from runner.core.secrets import scrub
 from runner.core.software import stands_for
 from runner.core.spec import RunSpec
 from runner.core.workloads import WORKLOADS
@@ -41,7 +42,7 @@ def is_first_format(row: Mapping[str, str]) -> bool:
 
 def refuse_undescribed(row: Mapping[str, str]) -> None:
     if reason := row.get(UNPREDICTED):
-        raise BadInput(f"The row does not describe what ran: {reason[:400]}.")
+        raise BadInput(f"The row does not describe what ran: {scrub(reason)[:400]}.")
     if not is_first_format(row):
         return
     advice = "Write the table again, with `status` on its folder."

@@ -97,6 +97,11 @@ def test_what_is_off_or_does_not_matter_changes_nothing(cells):
     assert answer(TRAINING)["predicted_step_time_s"] > 0
 
 
+def test_a_reason_shows_no_secret():
+    reason = answer(TRAINING | {"hf_token": "q8Zr2LmX0pW4vT6yB1nC"})["prediction_reason"]
+    assert ("hf_token" in reason, "q8Zr2" in reason) == (True, False)
+
+
 def test_a_usual_choice_is_not_assumed_of_a_framework_that_lacks_it():
     specs = [run_of(TRAINING | {"framework": name}).spec for name in ("nemo", "deepspeed")]
     assert [spec.sequence_parallel for spec in specs] == [True, False]

@@ -8,7 +8,7 @@ from runner.core.block import LAYER_SLOTS, REST, Block, Mask, Masks, Slot, kinds
 from runner.core.errors import BadInput
 
 
-class Stretch(NamedTuple):
+class LayerRun(NamedTuple):
     """Equal layers that follow one another, or one end of the model."""
 
     blocks: tuple[Block, ...]
@@ -21,7 +21,7 @@ class Stretch(NamedTuple):
 class Architecture:
     blocks: tuple[tuple[Block, int], ...]
     """See `Model.blocks`."""
-    stretches: tuple[Stretch, ...]
+    runs: tuple[LayerRun, ...]
     """The same blocks, but for the masks, as a forward pass meets them."""
     masks: Masks
     """The keys say how many layers have a mask and not which, so each counts as spread evenly."""
@@ -40,11 +40,11 @@ def assemble(model: Any) -> Architecture:
     decoder = [(tuple(filter(None, layer)), len(list(run))) for layer, run in groupby(layers)]
     ends = [((block,), count) for block, count in blocks if block.slot not in LAYER_SLOTS]
     inputs, heads = ([end for end in ends if (end[0][0].slot == "head") == last] for last in (False, True))
-    stretches, backward = [], False
+    runs, backward = [], False
     for together, repeats in (*inputs, *decoder, *heads):
         backward = backward or any(weight.trainable for block in together for weight in block.weights)
-        stretches.append(Stretch(together, repeats, backward))
-    return Architecture(blocks, tuple(stretches), masks, frozenset(block.kind for block, _ in blocks))
+        runs.append(LayerRun(together, repeats, backward))
+    return Architecture(blocks, tuple(runs), masks, frozenset(block.kind for block, _ in blocks))
 
 
 def _fill(slot: Slot, model: Any) -> list[Block | None]:

@@ -48,9 +48,9 @@ def _example(model: Model, tokens: int, logits: int, images: Sequence[int] = ())
 
 def _model_flops(model: Model, example: Example, *, training: bool) -> float:
     return sum(
-        stretch.repeats * _block_flops(block, example, backward=training and stretch.backward)
-        for stretch in model.architecture.stretches
-        for block in stretch.blocks
+        run.repeats * _block_flops(block, example, backward=training and run.backward)
+        for run in model.architecture.runs
+        for block in run.blocks
     )
 
 

@@ -87,7 +87,7 @@ class Vision(_Shape):
     """Layers that attend within a window; the others see the whole image. Unless given, all but the last."""
 
     projector: Literal["merger", "mlp", "reducer", "linear", "pool"] = "merger"
-    """See `projector_shapes`."""
+    """The form of the projector, whose matrices are in runner/core/blocks/projector.py."""
     projectors: Width = 1
     """More than one where the tower's inner layers feed the decoder too, as in Qwen3-VL."""
 
@@ -108,21 +108,6 @@ class Vision(_Shape):
     def positions(self, tokens: int) -> int:
         """The length of the tower's sequence for an image or tile that gives so many visual tokens."""
         return tokens * self.merge**2 + self.class_token
-
-    def projector_shapes(self, decoder_hidden: int) -> list[tuple[int, int]]:
-        """(inputs, outputs) of each matrix that a visual token passes through on its way to the decoder."""
-        merged = self.hidden * self.merge**2
-        mlp = [(self.hidden, decoder_hidden), (decoder_hidden, decoder_hidden)]
-        return (
-            self.projectors
-            * {
-                "merger": [(merged, merged), (merged, decoder_hidden)],  # Qwen
-                "mlp": [(merged, decoder_hidden), (decoder_hidden, decoder_hidden)],  # InternVL, LLaVA
-                "reducer": [(merged, self.hidden), *mlp],  # Mistral 3
-                "linear": [(merged, decoder_hidden)],  # PaliGemma, Idefics 3
-                "pool": [(self.hidden, decoder_hidden)],  # Gemma 3 averages the patches first
-            }[self.projector]
-        )
 
     @classmethod
     def _derive(cls, values: dict[str, Any]) -> dict[str, Any]:

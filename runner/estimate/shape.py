@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from runner.core.architecture import Architecture, Stretch
+from runner.core.architecture import Architecture, LayerRun
 from runner.core.block import LAYER_SLOTS, Block, Masks, Weight
 from runner.core.blocks.head import HeadBlock
 from runner.core.blocks.moe import MoeBlock
@@ -154,19 +154,19 @@ def _shape(architecture: Architecture) -> Shape:
     blocks = [block for block, _ in architecture.blocks]
     head = next(block for block in blocks if isinstance(block, HeadBlock))
     moe = next((block for block in blocks if isinstance(block, MoeBlock)), None)
-    decoder = [stretch for stretch in architecture.stretches if stretch.blocks[0].slot in LAYER_SLOTS]
-    layers = sum(stretch.repeats for stretch in decoder)
+    decoder = [run for run in architecture.runs if run.blocks[0].slot in LAYER_SLOTS]
+    layers = sum(run.repeats for run in decoder)
     costs = _Costs(head, layers)
 
     kinds: dict[Hashable, Layer] = {}
     dropout, start = _dropout([costs.of(block, s.backward) for s in decoder for block in s.blocks]), 0.0
-    for stretch in decoder:
-        layer = Layer(tuple(costs.of(block, stretch.backward) for block in stretch.blocks), 0.0, "decoder")
+    for run in decoder:
+        layer = Layer(tuple(costs.of(block, run.backward) for block in run.blocks), 0.0, "decoder")
         layer = kinds.get(layer.key, layer)
-        spans = (*layer.spans, (start, float(stretch.repeats)))
-        kinds[layer.key] = replace(layer, count=layer.count + stretch.repeats, dropout=dropout, spans=spans)
-        start += stretch.repeats
-    ends = [layer for stretch in architecture.stretches if stretch not in decoder for layer in _ends(stretch, costs)]
+        spans = (*layer.spans, (start, float(run.repeats)))
+        kinds[layer.key] = replace(layer, count=layer.count + run.repeats, dropout=dropout, spans=spans)
+        start += run.repeats
+    ends = [layer for run in architecture.runs if run not in decoder for layer in _ends(run, costs)]
     return Shape(
         kinds=(*kinds.values(), *ends),
         masks=architecture.masks,
@@ -207,13 +207,13 @@ class _Costs:
         return [*block.weights, *(w._replace(copies=share) for w in self._last_norm if block.slot == "residual")]
 
 
-def _ends(stretch: Stretch, costs: _Costs) -> list[Layer]:
+def _ends(run: LayerRun, costs: _Costs) -> list[Layer]:
     """An end of the model, and its own layers if it has any."""
-    (block,), repeats = stretch.blocks, float(stretch.repeats)
+    (block,), repeats = run.blocks, float(run.repeats)
     place: Literal["first", "last"] = "last" if block.slot == "head" else "first"
-    end = Layer((costs.of(block, stretch.backward),), repeats, place, end=True, on_images=block.slot in _IMAGE_SLOTS)
+    end = Layer((costs.of(block, run.backward),), repeats, place, end=True, on_images=block.slot in _IMAGE_SLOTS)
     blocks, layers = block.inner_layers
-    inner = tuple(costs.of(one, stretch.backward, inner=True) for one in blocks)
+    inner = tuple(costs.of(part, run.backward, inner=True) for part in blocks)
     if not inner:
         return [end]
     return [end, replace(end, blocks=inner, count=repeats * layers, end=False, dropout=_dropout(inner))]

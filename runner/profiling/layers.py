@@ -15,7 +15,8 @@ from runner.resolve.spec import resolve
 LAYERS, SMALL_MODEL_LAYERS = 2, 4
 """Two layers of a small model would fit in a cache that the whole does not."""
 NARROW_TOKENS = 16
-_KEPT = ("tp", "sp", "ep", "sequence_parallel", "micro_batch")
+_LEFT_OFF = ("pp", "vpp", "cp", "dp", "zero", "recompute")
+"""The cost model adds these to a layer's time itself. The runs keep every other knob of the layout."""
 
 
 def layer_runs(space: SearchSpace, layouts: Sequence[Mapping[str, Any]]) -> list[RunSpec]:
@@ -26,7 +27,8 @@ def layer_runs(space: SearchSpace, layouts: Sequence[Mapping[str, Any]]) -> list
     arch, seq_len = space.spec.arch, space.spec.seq_len or 1
     runs = [_run(space, _cut(arch) | _narrow(arch), {"micro_batch": 1, "seq_len": NARROW_TOKENS})]
     for layout in layouts:
-        kept = {key: layout[key] for key in _KEPT if key in layout} | {"seq_len": seq_len // layout.get("cp", 1)}
+        kept = {key: layout[key] for key in LAYOUT_KEYS if key in layout and key not in _LEFT_OFF}
+        kept["seq_len"] = seq_len // layout.get("cp", 1)
         # On a CPU the count of ranks decides each one's threads.
         kept |= {"gpus": layout["gpus"]} if space.spec.device == "cpu" else {}
         with contextlib.suppress(BadInput):  # a rule may hold for the whole model and not for a few layers

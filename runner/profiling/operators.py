@@ -70,10 +70,10 @@ def wanted_operators(specs: Sequence[RunSpec]) -> list[Timing]:
     def within(timing: Timing, longest_s: float) -> bool:
         return bool(analytic.gemms(op_of(timing), backward=False) <= longest_s)
 
-    own_s, neighbour_s = LONGEST_S[first.device]
-    own = [timing for timing in _by_share(specs) if within(timing, own_s)]
-    gemms, places = list(own), [(one.kind, one.variant, features(op_of(one))) for one in own]
-    for timing in _neighbours(own):
+    needed_s, neighbour_s = LONGEST_S[first.device]
+    needed = [timing for timing in _by_share(specs) if within(timing, needed_s)]
+    gemms, places = list(needed), [(timing.kind, timing.variant, features(op_of(timing))) for timing in needed]
+    for timing in _neighbours(needed):
         place = timing.kind, timing.variant, features(op_of(timing))
         if within(timing, neighbour_s) and not any(_alike(place, other) for other in places):
             gemms.append(timing)
@@ -84,7 +84,7 @@ def wanted_operators(specs: Sequence[RunSpec]) -> list[Timing]:
         pointwise += [
             Timing(kind=ADAM, variant=ADAM, shape={"parameters": 2**n}) for n in ADAM_PARAMETERS[first.device]
         ]
-    return [*gemms[: len(own)], *(timing.asking(["forward"]) for timing in pointwise), *gemms[len(own) :]]
+    return [*gemms[: len(needed)], *(timing.asking(["forward"]) for timing in pointwise), *gemms[len(needed) :]]
 
 
 def _by_share(specs: Sequence[RunSpec]) -> list[Timing]:
@@ -118,5 +118,5 @@ def _neighbours(timings: Sequence[Timing]) -> Iterator[Timing]:
                 yield timing.model_copy(update={"shape": shape})
 
 
-def _alike(one: tuple[str, str, Sequence[float]], other: tuple[str, str, Sequence[float]]) -> bool:
-    return one[:2] == other[:2] and all(abs(math.log(a / b)) < ALIKE for a, b in zip(one[2], other[2], strict=True))
+def _alike(first: tuple[str, str, Sequence[float]], other: tuple[str, str, Sequence[float]]) -> bool:
+    return first[:2] == other[:2] and all(abs(math.log(a / b)) < ALIKE for a, b in zip(first[2], other[2], strict=True))

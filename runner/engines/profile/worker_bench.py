@@ -35,8 +35,8 @@ def time_all(worker: Worker, device: torch.device, passes: Passes) -> None:
         except RuntimeError as error:  # no kernel for it, or no room
             if worker.world_size > 1:  # the others are waiting for this rank
                 raise
-            told = str(error).partition("\n")[0][:200]
-            worker.emit("untimed", reason=f"{wanted['kind']} {wanted['shape']}: {told}")
+            reason = str(error).partition("\n")[0][:200]
+            worker.emit("untimed", reason=f"{wanted['kind']} {wanted['shape']}: {reason}")
         else:
             worker.emit("timing", index=index, samples=samples)
         spent_s += clock.slowest(time.perf_counter() - started_s)

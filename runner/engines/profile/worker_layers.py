@@ -44,7 +44,7 @@ class LayerClock(TorchClock):
 
     def _blocks(self) -> Any:
         """The largest list of as many modules as the decoder has layers."""
-        lists = (one for one in gc.get_objects() if type(one) is nn.ModuleList and len(one) == self._layers)
+        lists = (item for item in gc.get_objects() if type(item) is nn.ModuleList and len(item) == self._layers)
         return max(lists, key=lambda blocks: sum(parameter.numel() for parameter in blocks.parameters()))
 
     def _passing(self, values: Any) -> None:
@@ -62,7 +62,7 @@ class LayerClock(TorchClock):
 
     def _pieces(self, step_s: float) -> dict[str, float]:
         spans = [
-            one.elapsed_time(later) / 1000 if self._events else later - one for one, later in pairwise(self._marks)
+            mark.elapsed_time(later) / 1000 if self._events else later - mark for mark, later in pairwise(self._marks)
         ]
         if self._worker.spec["workload"] != "train":
             first, ends, second = spans

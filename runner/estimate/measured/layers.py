@@ -9,12 +9,16 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from runner.core.hardware import Hardware
-from runner.core.spec import LAYOUT_KEYS, RunSpec
+from runner.core.model import LABELS
+from runner.core.spec import LAYOUT_KEYS, WORK_KEYS, RunSpec
+from runner.core.workloads import WORKLOADS
 from runner.estimate.collectives import Group, Network
 from runner.estimate.constants import shipped
+from runner.estimate.framework_entries import entry_for, frameworks
 from runner.estimate.layouts import Layouts
 from runner.estimate.measured.kernels import STEP_LAYERS, Host, Measured, Traffic
 from runner.estimate.measured.network import MeasuredLinks
@@ -32,9 +36,8 @@ PIECES = ("block", "embedding", "head", "optimizer")
 FACTOR_RANGE = (0.2, 50.0)
 HOST_BOUND_SHARE = 0.8
 """Past this share of a GPU layer's time on the host, the layer says nothing of the device."""
-_ENGINES = {"megatron-core": "megatron"}
-"""Frameworks that an engine of another name runs."""
-_WORK = ("workload", "precision", "gpus", "seq_len", "global_batch", "visual_tokens", *LAYOUT_KEYS)
+_OUR_ENGINES = Path(__file__).parents[2] / "engines"
+_RUN_KEYS = {"workload", "gpus", *WORK_KEYS, *LAYOUT_KEYS}
 
 
 class Silent(Network):
@@ -67,7 +70,11 @@ Pieces = Mapping[str, _Modelled]
 
 
 def layers_variant(framework: str, precision: str, workload: str) -> str:
-    return f"{_ENGINES.get(framework, framework)} {precision} {workload}"
+    """A workload's usual framework is timed through the engine of ours that is `like` it, where there is one."""
+    if framework == WORKLOADS[workload].framework:
+        entries = (entry for entry in map(entry_for, frameworks()) if entry.path.is_relative_to(_OUR_ENGINES))
+        framework = next((entry.name for entry in entries if entry.keys.get("like") == framework), framework)
+    return f"{framework} {precision} {workload}"
 
 
 def block_kind(shape: Shape) -> tuple[Any, ...]:
@@ -79,8 +86,10 @@ def block_kind(shape: Shape) -> tuple[Any, ...]:
 def layers_timing(spec: RunSpec, versions: Mapping[str, str]) -> Timing:
     """What a run of a few layers is to be stored as."""
     options = software(dict(spec.engine), spec.workload)
-    run = spec.model_dump(mode="json", include=set(_WORK)) | {"engine": {"name": "estimator"} | options}
-    run["arch"] = spec.arch.model_dump(mode="json", exclude={"name", "small", "typical", "source", "hf_config"})
+    run = spec.model_dump(mode="json", include=_RUN_KEYS, exclude_none=True) | {
+        "engine": {"name": "estimator"} | options
+    }
+    run["arch"] = spec.arch.model_dump(mode="json", exclude=set(LABELS))
     variant = layers_variant(options["framework"], spec.precision, spec.workload)
     shape = {"ranks": spec.gpus} if spec.device == "cpu" else {}
     return Timing(kind=LAYERS, variant=variant, shape=shape, run=run, versions=dict(versions))
@@ -107,7 +116,7 @@ def with_layers(
     for ranks, pieces in exchanging:  # with no plain layers to compare them with, they stand for those
         wide.setdefault(ranks, [pieces])
     # A GPU keeps up with narrow layers, so their time is all the host's. No wide layer can take less.
-    bounds = [_host(pieces, with_device=True) for own in wide.values() for pieces in own]
+    bounds = [_host(pieces, with_device=True) for runs in wide.values() for pieces in runs]
     host = Host(*map(min, zip(_host(narrow[-1], with_device=not on_cpu), *bounds, strict=True)))
     traffic = {ranks: _traffic(wide[ranks], host, on_cpu=on_cpu) for ranks in sorted(wide)}
     calls_s = [
@@ -156,9 +165,9 @@ def _call_s(block: _Modelled, host: Host, traffic: Traffic) -> float:
 
 def _host(pieces: Pieces, *, with_device: bool) -> Host:
     def each_s(*names: str) -> float:
-        own = [pieces[name] for name in names if name in pieces]
-        host_s = sum(max(one.measured_s - (not with_device) * one.device_s, 0.0) for one in own)
-        return host_s / sum(one.dispatches for one in own) if own else 0.0
+        timed = [pieces[name] for name in names if name in pieces]
+        host_s = sum(max(piece.measured_s - (not with_device) * piece.device_s, 0.0) for piece in timed)
+        return host_s / sum(piece.dispatches for piece in timed) if timed else 0.0
 
     return Host(each_s("block"), each_s("embedding", "head"), each_s("optimizer"))
 
@@ -180,4 +189,4 @@ def _traffic(runs: Sequence[Pieces], host: Host, *, on_cpu: bool) -> Traffic:
         if piece.gemms_s:
             factors["gemms"].append(1 + excess_s / piece.gemms_s if saved else 1.0)
     least, most = FACTOR_RANGE
-    return Traffic(*(min(max(statistics.median(found or [1.0]), least), most) for found in factors.values()))
+    return Traffic(*(min(max(statistics.median(samples or [1.0]), least), most) for samples in factors.values()))

@@ -93,8 +93,8 @@ class ProfiledNetwork(Network):
     def all_reduce(self, group: Group, whole_bytes: Values, one_kernel: Values = 0.0) -> Values:
         """A server's own kernel for one node is not the library's, which was timed."""
         analytic_s = super().all_reduce(group, whole_bytes, one_kernel)
-        own = one_kernel * (group.size == group.local) * (1 - self.device.cpu)
-        return where(own, analytic_s, self._timed("all_reduce", group, whole_bytes, analytic_s))
+        custom = one_kernel * (group.size == group.local) * (1 - self.device.cpu)
+        return where(custom, analytic_s, self._timed("all_reduce", group, whole_bytes, analytic_s))
 
     def all_to_all(self, group: Group, sent_bytes: Values, remote_share: Values = 1.0) -> Values:
         merged_s, plain_s = super().all_to_all(group, sent_bytes, remote_share), super().all_to_all(group, sent_bytes)

@@ -47,8 +47,8 @@ class Ratios:
         log_ratio = near = 0.0
         for weight, points, logs in zip(rank_weights(self._ranks, ranks), self._points, self._logs, strict=True):
             if any_(weight):
-                own_log, own_near = (_shaped(found[back], shape) for found in _blend(wanted, points, logs))
-                log_ratio, near = log_ratio + weight * own_log, near + weight * own_near
+                blended_log, blended_near = (_shaped(column[back], shape) for column in _blend(wanted, points, logs))
+                log_ratio, near = log_ratio + weight * blended_log, near + weight * blended_near
         return exp(log_ratio), near
 
 

@@ -57,7 +57,7 @@ class Iteration:
         positions = {call.name: position for position, call in enumerate(calls)}
         self.inputs = [[positions[name] for name in call.after] for call in calls]
         if spec.asynchronous:  # the samples were generated during the iteration before
-            self.inputs = [[other for other in own if calls[other].does != "generate"] for own in self.inputs]
+            self.inputs = [[other for other in inputs if calls[other].does != "generate"] for inputs in self.inputs]
         self.capacity_gib = self.works[0].capacity_gib
         self.usable_gib = USABLE_SHARE * self.capacity_gib + 1e-9
         setting = self.works[0].setting
@@ -70,23 +70,23 @@ class Iteration:
         """Before any other call of a model that waits on the host."""
         return float(home.offload * home.cost.weights_gib / self._host_gib_s)
 
-    def charge(self, position: int, own: Placed, home: Placed) -> Charge:
-        cost, work = own.cost, self.works[position]
+    def charge(self, position: int, placed: Placed, home: Placed) -> Charge:
+        cost, work = placed.cost, self.works[position]
         if position == self.homes[position]:
-            load_s = own.offload * (cost.weights_gib + cost.optimizer_gib) / self._host_gib_s
+            load_s = placed.offload * (cost.weights_gib + cost.optimizer_gib) / self._host_gib_s
             # The host's copy of a frozen model is never out of date.
             return Charge(
-                load_s, 0.0, cost.run_s, load_s * (work.call.does == "train"), cost.total_gib - own.resident_gib
+                load_s, 0.0, cost.run_s, load_s * (work.call.does == "train"), cost.total_gib - placed.resident_gib
             )
         load_s = self.load_s(home)
-        if (own.mesh, own.shards) == (home.mesh, home.shards):
+        if (placed.mesh, placed.shards) == (home.mesh, home.shards):
             shared = work.call.does == "score" and not home.offload  # a server keeps its own copy
             return Charge(load_s, 0.0, cost.run_s, 0.0, cost.total_gib - shared * cost.weights_gib)
-        return Charge(load_s, self._move_s(position, own, home), cost.run_s, 0.0, cost.total_gib)
+        return Charge(load_s, self._move_s(position, placed, home), cost.run_s, 0.0, cost.total_gib)
 
-    def _move_s(self, position: int, own: Placed, home: Placed) -> float:
+    def _move_s(self, position: int, placed: Placed, home: Placed) -> float:
         setting = self.works[position].setting
-        domain, sides = int(setting.device.domain), (home.mesh, own.mesh)
+        domain, sides = int(setting.device.domain), (home.mesh, placed.mesh)
         # Moves are alike wherever their meshes lie, if they lie alike in the domains.
         starts = [mesh.first_gpu // domain * domain for mesh in sides]
         if max(starts) >= min(mesh.end for mesh in sides):
@@ -94,9 +94,9 @@ class Iteration:
         else:
             shifts = [min(starts)] * 2
         source, target = (Mesh(mesh.first_gpu - shift, mesh.gpus) for mesh, shift in zip(sides, shifts, strict=True))
-        if (key := (position, source, home.shards, target, own.shards)) not in self._moves_s:
+        if (key := (position, source, home.shards, target, placed.shards)) not in self._moves_s:
             self.moved_ranks += source.gpus + target.gpus
-            self._moves_s[key] = move_s(setting, (source, home.shards), (target, own.shards))
+            self._moves_s[key] = move_s(setting, (source, home.shards), (target, placed.shards))
         return self._moves_s[key]
 
     def waits(self, meshes: Sequence[Mesh]) -> list[list[int]]:

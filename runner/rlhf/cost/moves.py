@@ -118,9 +118,9 @@ def _cuts(mesh: Mesh, shards: Shards, *, experts: bool) -> tuple[_Axis, _Axis]:
 
 
 @lru_cache(maxsize=4096)
-def _cells(one: int, other: int) -> tuple[NDArray[Any], NDArray[Any]]:
+def _cells(pieces: int, others: int) -> tuple[NDArray[Any], NDArray[Any]]:
     """The middles and sizes of what two even cuts of the unit interval leave."""
-    edges = np.union1d(np.arange(one + 1) * other, np.arange(other + 1) * one) / (one * other)
+    edges = np.union1d(np.arange(pieces + 1) * others, np.arange(others + 1) * pieces) / (pieces * others)
     return (edges[1:] + edges[:-1]) / 2, np.diff(edges)
 
 

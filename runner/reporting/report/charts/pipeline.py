@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from runner.core.errors import BadInput
+from runner.engines.base import load_engine
 from runner.estimate.schedules import Schedule, ScheduledPass, schedule
 from runner.reporting.report.charts import marks
 from runner.reporting.report.charts.marks import Spec
@@ -16,9 +18,9 @@ _SHADES = {False: ("#0072b2", "#8fc6e8"), True: ("#d98a00", "#f5d48f")}
 
 def pipeline(ranked: Sequence[Entry]) -> Chart | None:
     """Of the fastest layout that has one. A user's own script may follow any schedule."""
-    if ranked[0].spec.get("engine", {}).get("name") == "command":
+    if _runs_own_script(ranked[0].spec.get("engine", {}).get("name", "")):
         return None
-    entry = next((one for one in ranked if one.spec.get("pp", 1) > 1 and one.workload in ("train", "forward")), None)
+    entry = next((entry for entry in ranked if entry.spec.get("pp", 1) > 1 and entry.has("sequences")), None)
     if entry is None or not all(map(entry.spec.get, ("vpp", "dp", "global_batch", "micro_batch"))):
         return None
     spec = entry.spec
@@ -26,11 +28,11 @@ def pipeline(ranked: Sequence[Entry]) -> Chart | None:
     drawn = min(in_step, max(LEGIBLE_PASSES // (2 * vpp * pp), 1) * pp)
     if not drawn or (vpp > 1 and in_step % pp) or 2 * pp * vpp * drawn > MOST_PASSES:
         return None
-    backward_length = 0 if spec["workload"] == "forward" else 3 if spec.get("recompute") == "full" else 2
+    backward_length = 0 if not entry.has("backward") else 3 if spec.get("recompute") == "full" else 2
     passes = schedule(pp, vpp, drawn, backward_length)
     groups: dict[tuple[bool, int], list[ScheduledPass]] = {}
-    for one in passes:
-        groups.setdefault((one.backward, one.chunk % 2), []).append(one)
+    for turn in passes:
+        groups.setdefault((turn.backward, turn.chunk % 2), []).append(turn)
     data = [_blocks(groups[key], vpp, drawn) for key in sorted(groups)]
     idle = Schedule(pp, vpp, in_step).idle_share
     caption = f"For {entry.name}. A diagram, not a trace: stages are equal and sends are free. "
@@ -43,14 +45,21 @@ def pipeline(ranked: Sequence[Entry]) -> Chart | None:
     return Chart("Pipeline schedule", caption, [], marks.plot(data, x, y, height, barmode="overlay"), wide=True)
 
 
+def _runs_own_script(engine: str) -> bool:
+    try:
+        return load_engine(engine).blocks is None
+    except BadInput:  # a result outlives its plugin
+        return False
+
+
 def _blocks(passes: Sequence[ScheduledPass], vpp: int, micro_batches: int) -> Spec:
     first, roomy = passes[0], vpp * micro_batches <= 24
     name = "backward" if first.backward else "forward"
     edge = {"color": "#ffffff", "width": 1 if roomy else 0.5 if vpp * micro_batches <= LEGIBLE_PASSES / 2 else 0}
     return (
         {"type": "bar", "orientation": "h", "name": name, "legendgroup": name, "showlegend": first.chunk % 2 == 0}
-        | {"y": [one.rank for one in passes], "base": [one.start for one in passes], "width": 0.82}
-        | {"x": [first.length] * len(passes), "customdata": [one.micro_batch + 1 for one in passes]}
+        | {"y": [turn.rank for turn in passes], "base": [turn.start for turn in passes], "width": 0.82}
+        | {"x": [first.length] * len(passes), "customdata": [turn.micro_batch + 1 for turn in passes]}
         | {"marker": {"color": _SHADES[first.backward][first.chunk % 2], "line": edge}}
         | {"hovertemplate": f"{name} pass of micro-batch %{{customdata}}<extra></extra>"}
         | ({"texttemplate": "%{customdata}", "insidetextanchor": "middle", "textangle": 0} if roomy else {})

@@ -3,11 +3,12 @@
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
 from numpy import ndarray
 
 from runner.core.blocks.head import HeadBlock
 from runner.estimate.shape import Layer, Shape
-from runner.estimate.values import Values, any_, ceil, dot, maximum, minimum
+from runner.estimate.values import Values, any_, ceil, dot, maximum, minimum, where
 
 
 class Stage(NamedTuple):
@@ -29,6 +30,7 @@ def _stages(shape: Shape, pp: Values) -> list[Stage]:
     """The first, the fullest of those between, and the last.
 
     Where the layers do not divide, the last stage and then the first hold one fewer, as they have more else to do.
+    Where the kind of layer changes more than once, no stage can stand for the others, and each is listed.
     """
     if not any_(pp > 1):
         return [Stage(0.0, 1.0, shape.layers, 1.0, 1.0, [layer.count for layer in shape.kinds])]
@@ -37,7 +39,8 @@ def _stages(shape: Shape, pp: Values) -> list[Stage]:
     first, last = most - (spare >= 2), most - (spare >= 1)
     between = maximum(pp - 2, 0.0)
     # Those between hold the rest. The fullest stands for them all, with the layers that come just before the last's.
-    middle = ceil((shape.layers - first - last) / maximum(between, 1.0)) * (between > 0)
+    each = (shape.layers - first - last) / maximum(between, 1.0)
+    irregular = sum(length > 0 for layer in shape.kinds for _, length in layer.spans) > 2
 
     def stage(position: Values, copies: Values, end: Values, layers: Values, ends: dict[str, Values]) -> Stage:
         counts = [
@@ -46,11 +49,15 @@ def _stages(shape: Shape, pp: Values) -> list[Stage]:
         ]
         return Stage(position, copies, layers, ends["first"], ends["last"], counts)
 
+    no_ends = {"first": 0.0, "last": 0.0}
     samples = [
         stage(0.0, 1.0, first, first, {"first": 1.0, "last": 1.0 * (pp == 1)}),
-        stage(1.0, between, shape.layers - last, middle, {"first": 0.0, "last": 0.0}),
-        stage(pp - 1, 1.0 * (pp > 1), shape.layers, last, {"first": 0.0, "last": 1.0}),
+        stage(1.0, where(irregular, 0.0, between), shape.layers - last, ceil(each) * (between > 0), no_ends),
     ]
+    for position in range(1, int(np.max(between * irregular)) + 1) if any_(irregular) else ():
+        start, end = (first + ceil(minimum(before, between) * each - 1e-9) for before in (position - 1, position))
+        samples.append(stage(position, 1.0 * irregular * (position <= between), end, end - start, no_ends))
+    samples.append(stage(pp - 1, 1.0 * (pp > 1), shape.layers, last, {"first": 0.0, "last": 1.0}))
     return [sample for sample in samples if any_(sample.copies)]
 
 

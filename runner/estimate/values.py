@@ -64,7 +64,8 @@ def added(records: Sequence[T]) -> T:
     """Named tuples of one class, summed field by field."""
     if len(records) == 1:
         return records[0]
-    return cast(T, tuple.__new__(type(records[0]), map(sum, zip(*records, strict=True))))  # type: ignore[call-overload]
+    tuples: Any = records
+    return cast(T, tuples[0]._make(map(sum, zip(*tuples, strict=True))))
 
 
 def ceil(value: Values) -> Values:

@@ -136,7 +136,7 @@ def test_its_cache_takes_the_place_of_attentions(answers):
 
 def test_it_is_planned_by_its_own_rules(folder, answers):
     def degrees(shifts):
-        with (folder / f"plan{shifts}" / "layouts.csv").open() as table:
+        with (folder / f"plan{shifts}" / "results.csv").open() as table:
             return {int(row["tp"]) for row in csv.DictReader(table)}
 
     assert degrees(0) > degrees(SHIFTS) == {1, 2}

@@ -109,6 +109,23 @@ def test_a_stage_between_has_the_dense_layers_that_fall_to_it():
     assert estimated(mixed).breakdown_s["compute"] == pytest.approx(estimated(dense).breakdown_s["compute"], rel=0.01)
 
 
+def test_layers_in_any_order_fall_to_their_stages(monkeypatch):
+    """Only layers 2 and 3 have experts. They are the second stage of six, which is then the fullest."""
+    declared = kinds()["moe"].of
+    monkeypatch.setattr(kinds()["moe"], "of", lambda arch: [(block, (2, 3)) for block, _ in declared(arch)])
+    monkeypatch.setattr(model, "_ARCHITECTURES", {})
+    spec = spec_of({"layers": 12, "hidden": 1024, "heads": 8, "vocab": 8, "experts": 64, "top_k": 1}, pp=6)
+    feed_forward = [(block.kind, repeats) for block, repeats in spec.arch.blocks if block.slot == "feed_forward"]
+    assert feed_forward == [("mlp", 2), ("moe", 2), ("mlp", 8)]
+    expected = count(spec.arch).by_kind["moe"] + 2 * 4 * 1024**2
+    assert estimated(spec).memory_gib["weights"] * GIB == pytest.approx(2 * expected, rel=1e-4)
+    depths = np.array([1, 2, 3, 5, 6, 12])
+    together = estimate(Setting.of(spec), Layouts.of(spec, pp=depths))
+    assert together.time_s == pytest.approx(
+        [estimate(Setting.of(spec), Layouts.of(spec, pp=int(pp))).time_s for pp in depths]
+    )
+
+
 def test_a_frozen_weight_has_no_gradient_and_no_optimizer_state(freeze):
     spec = spec_of("llama3-8b")
     before = estimated(spec)

@@ -18,7 +18,7 @@ from runner.core.spec import LAYOUT_KEYS, WORK_KEYS, RunSpec
 from runner.core.workloads import WORKLOADS
 from runner.estimate.collectives import Group, Network
 from runner.estimate.constants import shipped
-from runner.estimate.framework_entries import entry_for, frameworks
+from runner.estimate.framework_entries import all_entries
 from runner.estimate.layouts import Layouts
 from runner.estimate.measured.kernels import STEP_LAYERS, Host, Measured, Traffic
 from runner.estimate.measured.network import MeasuredLinks
@@ -72,7 +72,7 @@ Pieces = Mapping[str, _Modelled]
 def layers_variant(framework: str, precision: str, workload: str) -> str:
     """A workload's usual framework is timed through the engine of ours that is `like` it, where there is one."""
     if framework == WORKLOADS[workload].framework:
-        entries = (entry for entry in map(entry_for, frameworks()) if entry.path.is_relative_to(_OUR_ENGINES))
+        entries = (entry for entry in all_entries().values() if entry.path.is_relative_to(_OUR_ENGINES))
         framework = next((entry.name for entry in entries if entry.keys.get("like") == framework), framework)
     return f"{framework} {precision} {workload}"
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
+from runner.comparing.entries import Entry
 from runner.core.errors import BadInput
 from runner.engines.base import load_engine
 from runner.estimate.schedules import Schedule, ScheduledPass, schedule
 from runner.reporting.report.charts import marks
 from runner.reporting.report.charts.marks import Spec
 from runner.reporting.report.document import Chart
-from runner.reporting.report.entries import Entry
 
 LEGIBLE_PASSES = 128
 """In one row."""

@@ -18,8 +18,6 @@ from runner.engines.worker_protocol import RunFailed, read_events
 from runner.estimate.measured import location, store
 from runner.estimate.measured.layers import NARROW_HIDDEN
 
-FAKEABLE = ("megatron", "autosp")
-"""Engines whose workers can run as one rank: they use torch's collectives, and our timer."""
 CPU_QUANTILE = 0.25
 """Of a short call's few samples. Their median would often be one in which another process had the core."""
 ONE_RANK_NOTE = "One rank alone, with its collectives faked. Its time has no communication in it, and is no step time."

@@ -90,7 +90,7 @@ def refuse_switched_off(row: Row, spec: RunSpec) -> None:
             raise BadInput(_unknown_fault({column: row[column]}))
 
 
-def unread_columns(rows: Iterable[Row], ignored: Collection[str] = ()) -> tuple[list[str], list[str]]:
+def unread_columns(rows: Sequence[Row], ignored: Collection[str] = ()) -> tuple[list[str], list[str]]:
     """Of those that hold anything: the ones that do not matter, and the unknown ones that some row has off."""
     harmless: dict[str, bool] = {}
     off: dict[str, bool] = {}
@@ -104,7 +104,8 @@ def unread_columns(rows: Iterable[Row], ignored: Collection[str] = ()) -> tuple[
                     off[column] = True
                 elif role == "harmless" or (is_first_format(row) and _is_number(cell)):
                     harmless[column] = True
-    return list(harmless), list(off)
+    in_order = dict.fromkeys(column for columns in dict.fromkeys(map(tuple, rows)) for column in columns)
+    return [column for column in in_order if column in harmless], list(off)
 
 
 def refuse_absent(ignored: Iterable[str], columns: Iterable[str]) -> None:

@@ -11,6 +11,7 @@ from runner.core.errors import BadInput
 from runner.core.metrics import metric_of
 from runner.core.overrides import format_overrides
 from runner.core.result import SUCCESSES, Result
+from runner.core.spec import LIMIT_KEYS
 from runner.core.statistics import median_interval
 from runner.core.workloads import Trait
 from runner.engines.base import Engine, load_engine
@@ -179,7 +180,7 @@ class Entry:
     @property
     def keeps_limits(self) -> bool:
         """Whether its figures are within the limits of its spec, and it keeps up with its load."""
-        limits = {name: self.spec.get(metric_of(name).limit_key) for name in self.figures}
+        limits = {name: self.spec.get(key) for name, key in LIMIT_KEYS.items() if name in self.figures}
         within = all(self.figures[name] <= limit for name, limit in limits.items() if limit)
         return within and self.figures.get("keeps_up", True)
 

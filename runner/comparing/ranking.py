@@ -8,8 +8,8 @@ from runner.comparing.entries import PREDICTED, STEPS, Entry, entries_by, groupe
 from runner.core.result import Result
 from runner.core.spec import KNOBS
 
-_RANKED_ACROSS = frozenset(("precision", "global_batch", "batch", "rate", "concurrency", "requests"))
-"""These leave each token's work as it is, so tokens a second compare across them. Any other knob of the work parts."""
+_RANKED_ACROSS = frozenset(("precision", "global_batch", "rate", "requests"))
+"""Tokens a second compare across these, and across what a search chooses. Other knobs of the work part a ranking."""
 
 
 def rank(results: Iterable[Result]) -> list[list[Entry]]:
@@ -19,7 +19,8 @@ def rank(results: Iterable[Result]) -> list[list[Entry]]:
         entries = list(entries_by(ranked, lambda result: json.dumps([result.spec, result.unmodelled])).values())
     else:
         entries = [Entry([result]) for result in ranked]
-    off = {key: knob.off for key, knob in KNOBS.items() if knob.role == "work" and key not in _RANKED_ACROSS}
+    work_knobs = (knob for knob in KNOBS.values() if knob.role == "work" and not knob.tries)
+    off = {knob.key: knob.off for knob in work_knobs if knob.key not in _RANKED_ACROSS}
 
     def work(entry: Entry) -> str:
         spec, method = entry.spec, (entry.kind, entry.unit, entry.first.method.get("routing"))

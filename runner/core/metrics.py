@@ -31,11 +31,6 @@ class Metric:
     def serves(self, workload: str) -> bool:
         return self.needs is None or WORKLOADS[workload].has(self.needs)
 
-    @property
-    def limit_key(self) -> str:
-        """The knob that bounds it, where there is one."""
-        return f"max_{self.name}"
-
 
 METRICS = {
     metric.name: metric

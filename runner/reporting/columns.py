@@ -4,8 +4,7 @@ from collections.abc import Collection, Sequence
 from functools import partial
 
 from runner.comparing.entries import CPU, Entry, FigureKind, kinds_of
-from runner.core.metrics import METRICS, Metric, metric_of
-from runner.core.spec import KNOBS
+from runner.core.metrics import METRICS, metric_of
 from runner.reporting.console import figure, quantity, span
 from runner.reporting.table import Column
 
@@ -37,11 +36,6 @@ def further_metrics(entry: Entry) -> list[str]:
     """Those that get a column in a table of its workload, besides the time and the memory."""
     shown = (name for name, metric in METRICS.items() if metric.shown == "column" and metric.serves(entry.workload))
     return [name for name in shown if name not in (entry.time_key, MEMORY)]
-
-
-def limited_metrics() -> list[Metric]:
-    """Those that a knob can put a limit on."""
-    return [metric for metric in METRICS.values() if metric.limit_key in KNOBS]
 
 
 def tail_of(name: str) -> str | None:

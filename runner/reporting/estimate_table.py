@@ -7,8 +7,9 @@ from rich.text import Text
 
 from runner.core.metrics import METRICS
 from runner.core.result import Result
+from runner.core.spec import LIMIT_KEYS
 from runner.planning.plan import TRAINING_HEADROOM
-from runner.reporting.columns import MEMORY, label_of, limited_metrics
+from runner.reporting.columns import MEMORY, label_of
 from runner.reporting.console import console, gibibytes, quantity, seconds, span
 from runner.reporting.heading import heading, overload_words, profile_words
 from runner.reporting.table import Column, Table
@@ -64,9 +65,9 @@ def show_estimate(result: Result) -> None:
         table.show()
         console.print()
     console.print(_fit(result.spec, predicted))
-    for metric in limited_metrics():
-        if (limit := result.spec.get(metric.limit_key)) and predicted.get(metric.name, 0) > limit:
-            console.print(f"It would break {metric.limit_key}={limit:g}.", style="yellow")
+    for name, key in LIMIT_KEYS.items():
+        if (limit := result.spec.get(key)) and predicted.get(name, 0) > limit:
+            console.print(f"It would break {key}={limit:g}.", style="yellow")
     if overload := overload_words(result):
         console.print(overload, style="yellow")
     console.print(_bottleneck(predicted["breakdown_s"]))

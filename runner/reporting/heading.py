@@ -8,25 +8,23 @@ from runner.core.knobs import Role
 from runner.core.overrides import format_overrides, switched_on
 from runner.core.result import Result
 from runner.core.software import lacks_transformer_engine, own_engine
-from runner.core.spec import KNOBS, LAYOUT_KNOBS
+from runner.core.spec import KNOBS, LAYOUT_KNOBS, SEARCHED_KNOBS
 from runner.reporting.console import count, printable
+
+IN_FLIGHT_KEYS = tuple(knob.key for knob in SEARCHED_KNOBS if knob.role == "work")
 
 
 def layout_words(spec: Mapping[str, Any]) -> list[str]:
     """The overrides of its layout, searched switches included. `spec` may be a layout alone, with dotted keys."""
     layout = {knob.key: spec[knob.key] if knob.key in spec else knob.of(spec) for knob in LAYOUT_KNOBS}
-    # Where null leaves the choice to a default, the least that can be chosen says nothing.
-    chosen = {key: value for key, value in switched_on(layout).items() if not _is_least(key, value)}
-    return format_overrides(chosen)
-
-
-def _is_least(key: str, value: Any) -> bool:
-    return KNOBS[key].off is None and (value is False or (type(value) is int and value == 1))
+    if layout["micro_batch"] == 1:  # it is never off, but the least says nothing
+        del layout["micro_batch"]
+    return format_overrides(switched_on(layout))
 
 
 def layout_name(layout: Mapping[str, Any]) -> str:
     """With the requests that it runs at once, which a search chooses too."""
-    at_once = {key: layout[key] for key in ("batch", "concurrency") if layout.get(key)}
+    at_once = {key: layout[key] for key in IN_FLIGHT_KEYS if layout.get(key)}
     return " ".join([*(layout_words(layout) or ["tp=1"]), *format_overrides(at_once)])
 
 

@@ -11,7 +11,7 @@ from runner.core.workloads import WORKLOADS
 from runner.planning.plan import PLAN_FILE, POINTS_FILE, Candidate, Plan
 from runner.reporting.columns import COSTS, MEMORY, further_metrics, metric_column
 from runner.reporting.console import command, console, count, figure, printable
-from runner.reporting.heading import layout_name, model_words, profile_words, work_words
+from runner.reporting.heading import IN_FLIGHT_KEYS, layout_name, model_words, profile_words, work_words
 from runner.reporting.plan_rows import candidate_entry
 from runner.reporting.table import Column, Table
 
@@ -49,11 +49,9 @@ def show_plan(plan: Plan, folder: Path, flags: Sequence[str] = ()) -> None:
 def plan_heading(plan: Plan) -> str:
     spec = plan.spec
     gpus = "" if _waits(plan) and "gpus" not in plan.fixed else f"{spec['gpus']} x "
-    # A served plan of release 0.1.0 has a spec that generates.
-    workload = spec["workload"] if plan.load is None else next(w.name for w in WORKLOADS.values() if w.has("load"))
     engine = f" with {spec['engine']['name']}" * engine_of(spec).measures
-    what = f"{model_words(spec, plan.model)} {workload}{engine}, {spec['precision']}"
-    given = spec | dict.fromkeys(("batch", *LOAD_KEYS)) | (plan.load or {})
+    what = f"{model_words(spec, plan.model)} {spec['workload']}{engine}, {spec['precision']}"
+    given = spec | dict.fromkeys((*IN_FLIGHT_KEYS, *LOAD_KEYS)) | (plan.load or {})
     work = " ".join(work_words(given, ("work", "limit")))
     return printable(f"{what}, predicted for {gpus}{spec['hardware']['name']}: not measurements\n{work}")
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from runner.core.overrides import format_overrides, switched_on
 from runner.core.result import Result
-from runner.core.spec import KNOBS
+from runner.core.spec import LIMIT_KEYS
 from runner.core.sweep import Sweep
 from runner.core.workloads import WORKLOADS
-from runner.reporting.columns import label_of, limited_metrics
+from runner.reporting.columns import label_of
 from runner.reporting.console import command, console, figure, printable, quantity, seconds
 from runner.tuning.record import Outcome, Tuning
 from runner.tuning.tuner import CALIBRATION_FILE, Round
@@ -18,7 +18,7 @@ from runner.tuning.tuner import CALIBRATION_FILE, Round
 
 def show_start(tuning: Tuning) -> None:
     values, options = tuning.values, tuning.options
-    keys = ("gpus", "global_batch", *(key for key, knob in KNOBS.items() if knob.role == "limit"))
+    keys = ("gpus", "global_batch", *LIMIT_KEYS.values())
     held = " ".join(format_overrides({key: values[key] for key in keys if values.get(key)}))
     what = f"{values['arch']['name']} with {values['engine']['name']} on {values['hardware']['name']}"
     budget = f" or {options.max_gpu_hours:g} GPU-hours" if options.max_gpu_hours else ""
@@ -61,9 +61,10 @@ def _show_winner(sweep: Sweep, winner: Result, outcome: Outcome, flags: list[str
     assert outcome.layout
     metrics = winner.metrics
     where = " on the CPU, not on GPUs" * (winner.spec["device"] == "cpu")
-    limited = [metric.name for metric in limited_metrics()]
     times = [
-        f"{label_of(name)} {quantity(name, metrics[name])}" for name in (winner.time_key, *limited) if name in metrics
+        f"{label_of(name)} {quantity(name, metrics[name])}"
+        for name in (winner.time_key, *LIMIT_KEYS)
+        if name in metrics
     ]
     rates = [
         f"{figure(metrics[name])} {label_of(name)}" for name in ("tokens_per_s", "requests_per_s") if name in metrics
@@ -105,7 +106,7 @@ def _why_stopped(outcome: Outcome, tuning: Tuning) -> str:
 def _brief(layout: Mapping[str, Any]) -> str:
     """Without the keys that are off."""
     chosen = {key: value for key, value in switched_on(layout).items() if key not in ("gpus", "global_batch")}
-    return " ".join(format_overrides({key: value for key, value in chosen.items() if value is not False}))
+    return " ".join(format_overrides(chosen))
 
 
 def _share(value: float) -> str:

@@ -8,6 +8,7 @@ from runner.core.errors import BadInput
 from runner.core.sweep import Sweep
 from runner.reporting.folder import open_folder
 from runner.reporting.plan_rows import listed_entries
+from runner.reporting.report.of_plan import of_plan
 from runner.reporting.summarize import summarize
 
 STORED = Path(__file__).parents[1] / "stored" / "format-1"
@@ -32,6 +33,18 @@ def test_each_kind_of_folder_is_known_and_summarized(name, kind, shown, tmp_path
     assert (folder.kind, summarize(folder)) == (kind, 0)
     assert shown in capsys.readouterr().out
     assert (folder.path / "report.html").exists() == (kind != "run")
+
+
+def test_a_served_plan_is_numbered_in_its_own_order_and_not_by_throughput():
+    plan = open_folder(STORED / "plan").plan
+    slow, fast = (
+        plan.best[0].model_copy(
+            update={"layout": {"gpus": 8, "tp": tp}, "predicted": plan.best[0].predicted | {"tokens_per_s": speed}}
+        )
+        for tp, speed in ((2, 100.0), (4, 900.0))
+    )
+    served = plan.model_copy(update={"best": [slow, fast], "load": {"rate": 5}})
+    assert [(entry.place, entry.name) for entry in of_plan("p", STORED, served).entries] == [(1, "tp=2"), (2, "tp=4")]
 
 
 def test_a_folder_with_nothing_of_ours_is_refused(tmp_path):

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from runner.comparing.entries import CPU, PREDICTED, STEPS, Entry
-from runner.reporting.columns import MEMORY, further_metrics, label_of, limited_metrics, tail_of
+from runner.core.spec import LIMIT_KEYS
+from runner.reporting.columns import MEMORY, further_metrics, label_of, tail_of
 from runner.reporting.console import command, count, figure, gibibytes, quantity, seconds, span
 from runner.reporting.report.document import Answer, Fact, ShellLine
 from runner.reporting.report.entries import reason_of
@@ -171,8 +172,7 @@ def _of_loads(ranked: Sequence[Entry]) -> tuple[str, list[str]]:
 
 
 def _limits(entry: Entry) -> str:
-    keys = (metric.limit_key for metric in limited_metrics())
-    return " and ".join(f"{key}={entry.spec[key]:g}" for key in keys if entry.spec.get(key))
+    return " and ".join(f"{key}={entry.spec[key]:g}" for key in LIMIT_KEYS.values() if entry.spec.get(key))
 
 
 def _breach(ranked: Sequence[Entry]) -> list[str]:

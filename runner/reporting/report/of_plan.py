@@ -21,7 +21,10 @@ def of_plan(name: str, folder: Path, plan: Plan) -> Document:
     shortlist, front = ([candidate_entry(plan, candidate) for candidate in some] for some in (plan.best, plan.front))
     known = {entry.name: entry for entry in (*front, *shortlist)}
     listed = [known.pop(entry.name, entry) for entry in listed_entries(plan, folder)]
-    ranked = sorted([*listed, *known.values()], key=lambda entry: -entry.rate)
+    if (plan.load or {}).get("rate"):  # it ranks by the GPUs that the rate needs, so its own order stands
+        ranked = list(dict.fromkeys([*listed, *shortlist, *known.values()]))
+    else:
+        ranked = sorted([*listed, *known.values()], key=lambda entry: -entry.rate)
     free = varying([entry.keys for entry in ranked])
     for place, entry in enumerate(ranked, 1):
         entry.place, entry.keys = place, {key: entry.keys[key] for key in free}

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from runner.comparing.entries import CPU, PREDICTED, Entry, kinds_of
 from runner.core.metrics import METRICS, Metric, metric_of
-from runner.core.spec import DEGREES, LOAD_KEYS
+from runner.core.spec import DEGREES, LIMIT_KEYS, LOAD_KEYS
 from runner.reporting.report.charts import marks
 from runner.reporting.report.charts.marks import Spec
 from runner.reporting.report.document import Chart
@@ -64,7 +64,7 @@ def _wait(ranked: Sequence[Entry], load: str, tail: Metric) -> Chart | None:
             "textposition": "top left",
         }
         note += f" Marks are labelled with their {load}."
-    if limit_s := known[0].spec.get(wait.limit_key):
+    if limit_s := known[0].spec.get(LIMIT_KEYS.get(wait.name, "")):
         data.append(marks.guide("the limit", [0, max(entry.rate for entry in known)], [limit_s * scale] * 2))
     kinds = kinds_of(known)
     x = marks.axis(marks.measure(kinds, "tokens/s"), rangemode="tozero")

@@ -72,7 +72,7 @@ def landscape(ranked: Sequence[Entry]) -> Chart | None:
 
     def cell(entries: Sequence[Entry]) -> Cell:
         rate = entries[0].rate
-        return (rate / best.rate) ** 4, f"<b>{figure(rate)}</b>" if entries[0] is best else figure(rate)
+        return min(rate / best.rate, 1) ** 4, f"<b>{figure(rate)}</b>" if entries[0] is best else figure(rate)
 
     drawn = _grid(ranked, axes, cell, [[0, "#f4f6f9"], [1, marks.KIND_TINTS[kinds[0]]]])
     caption = f"The best {marks.measure(kinds, best.unit)} in each cell. An empty cell has no ranked layout here."

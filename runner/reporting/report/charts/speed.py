@@ -56,7 +56,8 @@ def speed_against_memory(ranked: Sequence[Entry]) -> Chart | None:
         return None
     unit, scale = marks.memory_unit(max(entry.memory_gib or 0 for entry in known))
     data, note = _cloud(known, lambda entry: (entry.memory_gib or 0) * scale)
-    data += marks.capacity(known, [known[-1].rate * 0.95, known[0].rate * 1.05], scale)
+    rates = [entry.rate for entry in known]
+    data += marks.capacity(known, [min(rates) * 0.95, max(rates) * 1.05], scale)
     kinds = kinds_of(known)
     x = marks.axis(marks.measure(kinds, f"peak memory, {unit} ({memory_kind})"), rangemode="tozero")
     y = marks.axis(marks.measure(kinds, known[0].unit))

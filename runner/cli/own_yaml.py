@@ -60,7 +60,7 @@ def _read(content: bytes, path: Path, name: Path) -> tuple[dict[str, str | None]
 
     if not isinstance(values := read_yaml(content, path, kind), dict | list | None):
         raise Malformed(f"{path} must hold keys and values, such as `tp: 2`.")
-    if path == CONF / "config.yaml":
+    if path == CONF / "config.yaml" and isinstance(values, dict):
         values = merged(unset_keys(), values)
     elif under == ("engine",) and chosen and isinstance(values, dict) and "defaults" not in values:
         values = values | merged(unset_switches(name.stem), values)  # the file's own keys come first

@@ -106,7 +106,7 @@ def _check_workload(workload: str, given: Mapping[str, Any], engine: Engine, nam
 def _refuse_foreign_switches(workload: str, engine_json: str) -> None:
     """One that is at its engine's default was set by nobody, or changes nothing."""
     options = _engine_options(engine_json)[0]
-    given, defaults = {"engine": options}, {"engine": type(options).model_construct()}
+    given, defaults = {"engine": options}, {"engine": type(options).model_construct(name=options.name)}
     for key in sorted(foreign_keys(workload)):
         if KNOBS[key].role == "software" and (value := KNOBS[key].of(given)) != KNOBS[key].of(defaults):
             raise _means_nothing(key, value, workload)

@@ -6,11 +6,12 @@ from pathlib import Path
 from pydantic.fields import FieldInfo
 
 from runner.cli.command_options import CommandOptions
+from runner.cli.declarations import meanings
 from runner.cli.keys import NESTED, TOP_LEVEL, choices
 from runner.cli.verbs import VERBS
 from runner.core.knobs import Knob
 from runner.core.paths import GROUPS, group_options
-from runner.core.record import Record, meanings
+from runner.core.record import Record
 from runner.core.software import Software
 from runner.core.spec import KNOBS
 from runner.core.workloads import WORKLOADS

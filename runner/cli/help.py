@@ -1,12 +1,14 @@
-"""`--help`, made without starting Hydra."""
+"""`--help`, made without importing Hydra or pydantic."""
 
 import importlib.metadata
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterable
 
+from runner.cli.declarations import declarations, meanings
 from runner.cli.verbs import VERBS
-from runner.core.paths import GROUPS, group_options
+from runner.core.paths import GROUPS, PACKAGE, group_options
+from runner.core.workloads import WORKLOADS
 
 _EXAMPLES = """\
   python -m runner arch=qwen2vl sp=2                  one measured run, here
@@ -47,29 +49,28 @@ def help_text() -> str:
 
 def key_lines(record: type) -> str:
     """Each key of a record, with its meaning."""
-    from runner.core.record import meanings
-
     return "\n".join(_row(key, meaning.split(), 21) for key, meaning in meanings(record).items())
 
 
 def _keys() -> str:
-    from runner.cli.command_options import CommandOptions  # late: completion and --version need no pydantic
-    from runner.core.software import Software
-    from runner.core.spec import KNOBS, RunSpec
-    from runner.core.workloads import WORKLOADS
-
     rows: dict[str, list[str]] = defaultdict(list)
-    for key in (key for key in RunSpec.model_fields if key not in GROUPS):
-        if (knob := KNOBS.get(key)) is None:
-            rows["degrees" if key == "gpus" else "a run"].append(f"{key}.NAME" if key == "env" else key)
-        elif knob.role == "degree" or (knob.role == "layout" and knob.needs != "graph"):
-            rows["degrees" if knob.role == "degree" else "layout"].append(key)
+    for key, (_, role, needs) in declarations(PACKAGE / "core" / "spec.py", "RunSpec").items():
+        if key in GROUPS:
+            continue
+        if role == "degree" or key == "gpus":
+            rows["degrees"].append(key)
+        elif role is None:
+            rows["a run"].append(f"{key}.NAME" if key == "env" else key)
+        elif role == "layout" and needs != "graph":
+            rows["layout"].append(key)
         else:
-            rows[" ".join(filter(knob.serves, WORKLOADS)) if knob.needs else "any work"].append(key)
+            workloads = [name for name, workload in WORKLOADS.items() if needs in workload.traits]
+            rows[" ".join(workloads) or "any work"].append(key)
     rows["degrees"].append("(the product of the others, so give gpus or dp)")
     rows["a run"] = rows.pop("a run")
-    rows["a command"] = [key for key in CommandOptions.model_fields if key not in GROUPS]
-    rows["software"] = [f"engine.{key}" for key in Software.model_fields]
+    of_a_command = declarations(PACKAGE / "cli" / "command_options.py", "CommandOptions")
+    rows["a command"] = [key for key in of_a_command if key not in GROUPS]
+    rows["software"] = [f"engine.{key}" for key in declarations(PACKAGE / "core" / "software.py", "Software")]
     rows["a group's own"] = [f"{group}.KEY" for group in ("arch", "engine", "launcher", "hardware", "tracking")]
     return "\n".join(_row(label, keys, max(map(len, rows)) + 2) for label, keys in rows.items())
 

@@ -1,10 +1,6 @@
 """The base of all frozen, validated data, and how its faults are told to users."""
 
-import ast
 import contextlib
-import inspect
-import itertools
-import textwrap
 from collections.abc import Mapping
 from typing import Annotated, Any, Self, get_args
 
@@ -71,17 +67,6 @@ def _keys_at(record: Any, path: list[str]) -> list[str]:
         inner = (kind for kind in (annotation, *get_args(annotation)) if hasattr(kind, "model_fields"))
         record = next(inner, record)
     return list(record.model_fields)
-
-
-def meanings(record: type) -> dict[str, str]:
-    """Each field's docstring, which Python itself does not keep."""
-    docstrings: dict[str, str] = {}
-    for base in reversed([base for base in record.__mro__ if issubclass(base, Record)]):
-        body = ast.parse(textwrap.dedent(inspect.getsource(base))).body[0].body  # type: ignore[attr-defined]
-        for field, after in itertools.pairwise(body):
-            if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr):
-                docstrings[ast.unparse(field.target)] = " ".join(ast.literal_eval(after.value).split())
-    return docstrings
 
 
 class PluginConfig(Record):

@@ -8,7 +8,12 @@ import sys
 
 from commands import ROOT
 
+from runner.cli.command_options import CommandOptions
+from runner.cli.declarations import declarations
+from runner.cli.help import help_text
 from runner.cli.keys import OF_VERBS
+from runner.core.software import Software
+from runner.core.spec import KNOBS, RunSpec
 
 ASKED = """
 import runpy
@@ -55,3 +60,16 @@ def test_a_verbs_help_has_each_of_its_keys(in_process):
         code, text = in_process(verb, "--help")
         assert code == 0
         assert record.model_fields.keys() <= set(text.split())
+
+
+def test_help_reads_off_the_source_what_the_records_hold():
+    keys = {*RunSpec.model_fields, *CommandOptions.model_fields, *(f"engine.{key}" for key in Software.model_fields)}
+    assert keys <= set(help_text().replace("env.NAME", "env").split())
+    declared = declarations(ROOT / "runner" / "core" / "spec.py", "RunSpec")
+    read = {key: (field.role, field.needs) for key, field in declared.items() if field.role}
+    assert read == {key: (knob.role, knob.needs) for key, knob in KNOBS.items() if key in RunSpec.model_fields}
+
+
+def test_help_imports_neither_pydantic_nor_hydra(meshrunner):
+    ran = meshrunner("--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert ("runner.cli.help" in ran.text, " pydantic" in ran.text, " omegaconf" in ran.text) == (True, False, False)

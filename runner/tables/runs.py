@@ -118,8 +118,8 @@ def _nested(cells: Cells) -> dict[str, Any]:
 
 @lru_cache(maxsize=1024)
 def _engine(cells: Cells) -> PluginConfig:
-    """No engine runs a row. Its framework is all that the estimator needs."""
-    return PluginConfig(name="table", **{"framework": "unknown"} | _nested(cells))
+    """A row is costed as the same options would be on the command line."""
+    return PluginConfig(name="estimator", **{"framework": "unknown"} | _nested(cells))
 
 
 @lru_cache(maxsize=1024)

@@ -137,12 +137,14 @@ def test_a_table_of_results_gives_back_their_predictions(predicted, tmp_path):
         spec_of("deepseek-v3", "gb200", gpus=512, pp=8, ep=64, precision="fp8", engine={"optimizer_offload": True}),
         spec_of("gpt3-6.7b", "l40s", tp=2, changed={"name": "Our-H100", "link_gb_s": 9.0, "power_w": None}),
         spec_of("gemma2-9b", workload="generate", input_len=9000, engine={"eager": True, "kv_precision": "fp8"}),
+        spec_of("llama3-8b", workload="rlhf", algorithm="grpo", gpus=8),
         spec_of("llama", sp=2, precision="fp32").model_copy(update={"hardware": cpu_hardware(4, 16.0)}),
     ]
     results = [Result(status="estimated", spec=spec.model_dump(mode="json"), predicted=predict(spec)) for spec in specs]
     rows = [result_row(result) for result in results]
     for written, found in zip(rows, predicted(rows), strict=True):
         expected = {key: value for key, value in written.items() if key.startswith("predicted") and "fits" not in key}
+        assert found["prediction_reason"] == ""
         assert {key: float(found[key]) for key in expected} == pytest.approx(expected)
 
 

@@ -80,9 +80,12 @@ def runnable(layout: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def briefly(space: SearchSpace, layout: Mapping[str, Any], name: str) -> dict[str, Any]:
-    """The keys that ask an engine for a layout: those that are on, and those that it would not leave off by itself."""
+    """The keys that ask an engine for a layout: those that are on, and those that would not be off by themselves."""
     layout = {key: value for key, value in runnable(layout).items() if "." not in key or key not in space.fixed}
     brief = {key: value for key, value in switched_on(layout).items() if key != "dp"}
+    # A typed key may stand against a config file's, and a fixed `dp` against the one replica that is measured.
+    typed, fixed = space.request.explicit_keys, space.fixed
+    brief |= {key: value for key, value in layout.items() if key in typed or fixed.get(key, value) != value}
     try:
         values = with_keys(_values_for(space, name), dict.fromkeys(layout) | brief)
         spec = complete(values, space.request.explicit_keys)

@@ -139,6 +139,8 @@ def search_space(request: Request, cluster: Cluster | None = None) -> SearchSpac
     keys = (*LAYOUT_KEYS, "gpus", in_flight_key(spec.workload) or "global_batch")
     fixed = {key: getattr(spec, key) if key != "dp" else values[key] for key in keys if values.get(key) is not None}
     space = SearchSpace(decided, spec, fixed | _given_switches(decided), options)
+    if not space.engine.measures:  # one that does is asked about each layout that is offered
+        space.engine.check(spec)
     gpus = fixed.get("gpus")
     if (gpus or space.fewest_gpus()) > MOST_GPUS:
         raise BadInput(f"A plan takes at most {MOST_GPUS:,} GPUs, and this needs {gpus or space.fewest_gpus():,}.")
@@ -210,12 +212,9 @@ def work_of(request: Request) -> RunSpec:
         complete({**values, "gpus": None}, request.explicit_keys)
         values = {**values, "dp": None}
     spec = complete(values, request.explicit_keys)
-    engine = load_engine(spec.engine.name)
-    refuse_unimplemented(engine, spec)
+    refuse_unimplemented(load_engine(spec.engine.name), spec)
     if reason := why_unpredicted(spec):
         raise BadInput(f"No layout can be predicted, since {reason}. Change that, or measure layouts with a sweep.")
-    if not engine.measures:  # another engine is asked of each layout that is offered
-        engine.check(spec)
     if spec.rate:
         return spec.model_copy(update={"rate": None, "requests": None, "concurrency": spec.concurrency or 1})
     return spec.model_copy(update={"requests": None}) if spec.requests and not values.get("requests") else spec

@@ -163,7 +163,7 @@ class Acquisition:
         if self._best is None:
             return self.untried * self.feasible()
         gain, deviation = self._gain_over(self._best)
-        return self.untried * self.feasible() * ndtr((gain - self._margin) / deviation)
+        return np.asarray(self.untried * self.feasible() * ndtr((gain - self._margin) / deviation))
 
     def expected_improvement(self, least_chance: float) -> Floats:
         """The expected improvement (Jones et al. 1998), times the chance of being feasible.
@@ -175,7 +175,7 @@ class Acquisition:
         if self._best is None or self.chances().max() < least_chance:
             return -self._cost.mean + RISK * np.log(np.maximum(feasible, 1e-300))
         gain, deviation = self._gain_over(self._best)
-        return feasible * (gain * ndtr(gain / deviation) + deviation * density(gain / deviation))
+        return np.asarray(feasible * (gain * ndtr(gain / deviation) + deviation * density(gain / deviation)))
 
     def _gain_over(self, best: int) -> tuple[Floats, Floats]:
         cost = self._cost

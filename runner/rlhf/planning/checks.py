@@ -32,24 +32,24 @@ _OF_THE_ITERATION = (
 )
 
 
-def check(space: SearchSpace, work: Work, one: Placed) -> Check:
-    own, does = call_spec(work, one.mesh.gpus, dict(one.layout)), work.call.does
+def check(space: SearchSpace, work: Work, placed: Placed) -> Check:
+    call, does = call_spec(work, placed.mesh.gpus, dict(placed.layout)), work.call.does
     layout: dict[str, Any]
     if does == "train":
-        sizes: dict[str, Any] = {"workload": "train", "seq_len": own.seq_len}
-        layout = {key: getattr(own, key) for key in ("gpus", *LAYOUT_KEYS, "global_batch")}
-        layout |= {knob.key: one.layout[knob.name] for knob in _SWITCHES if knob.name in one.layout}
+        sizes: dict[str, Any] = {"workload": "train", "seq_len": call.seq_len}
+        layout = {key: getattr(call, key) for key in ("gpus", *LAYOUT_KEYS, "global_batch")}
+        layout |= {knob.key: placed.layout[knob.name] for knob in _SWITCHES if knob.name in placed.layout}
         remark = f"One of its {work.repeats} steps." if work.repeats > 1 else "Its one step."
     else:
         # Trainers are run for training only, so a forward pass is measured as a server's prefill.
-        lengths = (own.input_len, own.output_len) if does == "generate" else (own.seq_len, 1)
+        lengths = (call.input_len, call.output_len) if does == "generate" else (call.seq_len, 1)
         sizes = {"workload": "generate", "input_len": lengths[0], "output_len": lengths[1]}
-        replica = {"tp": own.tp, "pp": own.pp, "ep": own.ep if own.ep == own.tp else 1, "dp": 1}
-        server = own.engine.model_copy(update={"framework": None})
-        served = own.model_copy(update=sizes | replica | {"cp": 1, "sp": 1, "batch": 1, "engine": server})
+        replica = {"tp": call.tp, "pp": call.pp, "ep": call.ep if call.ep == call.tp else 1, "dp": 1}
+        server = call.engine.model_copy(update={"framework": None})
+        served = call.model_copy(update=sizes | replica | {"cp": 1, "sp": 1, "batch": 1, "engine": server})
         room = int(estimate(Setting.of(served), Layouts.of(served)).largest_batch)
-        share = math.ceil((own.batch or own.global_batch or 1) * own.tp * own.pp / one.mesh.gpus)
-        layout = {"gpus": own.tp * own.pp, **replica, "batch": max(min(share, room), 1)}
+        share = math.ceil((call.batch or call.global_batch or 1) * call.tp * call.pp / placed.mesh.gpus)
+        layout = {"gpus": call.tp * call.pp, **replica, "batch": max(min(share, room), 1)}
         remark = f"{layout['batch']} of one replica's {share} sequences" if room < share else "One replica"
         remark += ", all at the mean length." if does == "generate" else ", as a prefill."
     if does == "train" and work.setting.shape.vocab == 1:

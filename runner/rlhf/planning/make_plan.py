@@ -50,10 +50,10 @@ def make_plan(asked: SearchSpace) -> RlhfPlan:
         verl["verl"] = verl_overrides(iteration, for_verl.placed)
     except BadInput as error:
         verl["verl_remark"] = str(error)
-    together = (found for found in kinds.values() if found and {one.mesh for one in found.placed} == {space.whole})
-    kinds[COLOCATED] = space.colocated(best=min(together, key=lambda found: found.time_s, default=None))
-    simpler = {name: found for name in (VERL, COLOCATED, ONE_LAYOUT) if (found := kinds.get(name))}
-    best, lower_bound_s = space.best(min(simpler.values(), key=lambda found: found.time_s, default=None))
+    together = (kind for kind in kinds.values() if kind and {call.mesh for call in kind.placed} == {space.whole})
+    kinds[COLOCATED] = space.colocated(best=min(together, key=lambda kind: kind.time_s, default=None))
+    simpler = {name: kind for name in (VERL, COLOCATED, ONE_LAYOUT) if (kind := kinds.get(name))}
+    best, lower_bound_s = space.best(min(simpler.values(), key=lambda kind: kind.time_s, default=None))
     plan = RlhfPlan(
         overrides=list(asked.request.overrides),
         spec=spec.model_dump(mode="json"),
@@ -77,6 +77,8 @@ def make_plan(asked: SearchSpace) -> RlhfPlan:
 
 def _space(asked: SearchSpace, gpus: int, *, savers: bool = True) -> PlacementSpace:
     fixed = {knob.name: asked.fixed[knob.key] for knob in LAYOUT_KNOBS if knob.key in asked.fixed}
+    if memory_share := getattr(asked.spec.engine, "memory_share", None):
+        fixed["memory_share"] = memory_share
     iteration = Iteration(asked.spec.model_copy(update={"gpus": gpus}))
     return PlacementSpace(iteration, fixed if savers else _SAVERS_OFF | fixed)
 
@@ -97,8 +99,8 @@ def _placements(
     asked: SearchSpace, plan: RlhfPlan, iteration: Iteration, kinds: dict[str, TimedPlacement]
 ) -> list[Placement]:
     names: dict[tuple[str, ...], list[str]] = {}
-    for name, found in sorted(kinds.items(), key=lambda pair: pair[1].time_s):
-        names.setdefault(tuple(_estimator_overrides(asked, iteration, found.placed)), []).append(name)
+    for name, kind in sorted(kinds.items(), key=lambda pair: pair[1].time_s):
+        names.setdefault(tuple(_estimator_overrides(asked, iteration, kind.placed)), []).append(name)
     placements = []
     for overrides, alike in names.items():
         block = predicted(iteration, kinds[alike[0]].placed)

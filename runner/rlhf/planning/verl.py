@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from runner.core.errors import BadInput
+from runner.core.spec import LAYOUT_KNOBS
 from runner.rlhf.cost.calls import Work
 from runner.rlhf.cost.iteration import Iteration, Placed
 from runner.rlhf.cost.moves import Mesh
@@ -19,6 +20,9 @@ _TOKEN_LIMITS = {
     ("reference", "score"): "actor_rollout_ref.ref.log_prob_max_token_len_per_gpu",
     ("critic", "train"): "critic.ppo_max_token_len_per_gpu",
 }
+_EXPORTED = ("tp", "pp", "vpp", "cp", "sp", "ep", "zero", "sequence_parallel", "recompute", "micro_batch")
+_NOT_EXPORTED = [knob for knob in LAYOUT_KNOBS if knob.name not in (*_EXPORTED, "optimizer_offload")]
+"""A placement for verl has these off."""
 _NEEDED = {("actor", "generate"), ("actor", "score"), ("actor", "train")}
 
 
@@ -38,27 +42,29 @@ def best_for_verl(space: PlacementSpace) -> TimedPlacement:
     if iteration.spec.asynchronous:
         servers = [mesh for mesh in space.meshes[kinds.index(("actor", "generate"))] if mesh != space.whole]
         pools = [(mesh, Mesh(0 if mesh.first_gpu else mesh.end, space.whole.gpus - mesh.gpus)) for mesh in servers]
-        pools = [(own, rest) for own, rest in pools if not own.overlaps(rest)]
-        assigned = [[own if does == "generate" else rest for _, does in kinds] for own, rest in pools]
-    found = space.best_on(
-        assigned, lambda position, one: _can_run(iteration.works[position], one, fsdp=fsdp), scores_at_home=True
+        pools = [(server, rest) for server, rest in pools if not server.overlaps(rest)]
+        assigned = [[server if does == "generate" else rest for _, does in kinds] for server, rest in pools]
+    best = space.best_on(
+        assigned, lambda position, call: _can_run(iteration.works[position], call, fsdp=fsdp), scores_at_home=True
     )
-    if found is None:
+    if best is None:
         hint = " It serves a reward model whole: give placement.reward_score.zero=0 and placement.reward_score.sp=1."
         hint *= fsdp and ("reward", "score") in kinds
         raise BadInput(f"No placement that verl can take fits, with the keys that were given.{hint}")
-    return found
+    return best
 
 
-def _can_run(work: Work, one: Placed, *, fsdp: bool) -> bool:
-    layout, hardware = one.layout, work.spec.hardware
+def _can_run(work: Work, call: Placed, *, fsdp: bool) -> bool:
+    layout, hardware = call.layout, work.spec.hardware
     assert hardware
-    if one.mesh.gpus > hardware.gpus_per_node and one.mesh.gpus % hardware.gpus_per_node:
+    if not all(knob.is_off(layout.get(knob.name)) for knob in _NOT_EXPORTED):
+        return False
+    if call.mesh.gpus > hardware.gpus_per_node and call.mesh.gpus % hardware.gpus_per_node:
         return False
     if work.call.does == "generate":  # RolloutConfig refuses a pipeline
         return bool(layout["pp"] == 1)
     if work.call.role == "reward":  # a vLLM server, which sleeps between its calls
-        return one.offload and all(layout[key] == 1 for key in ("pp", "cp", "sp", "ep")) and layout["zero"] != 3
+        return call.offload and all(layout[key] == 1 for key in ("pp", "cp", "sp", "ep")) and layout["zero"] != 3
     if fsdp:
         plain = all(layout.get(key, 1) == 1 for key in ("tp", "pp", "cp", "ep"))
         return plain and layout["zero"] == 3 and not layout.get("optimizer_offload")
@@ -76,7 +82,7 @@ def verl_overrides(iteration: Iteration, placed: Sequence[Placed]) -> list[str]:
     """What follows `python -m`. Data, model paths and the rest of the recipe are the user's to add."""
     spec = iteration.spec
     assert spec.hardware and spec.global_batch and spec.mini_batches
-    calls = {(work.call.role, work.call.does): (work, one) for work, one in zip(iteration.works, placed, strict=True)}
+    calls = {(work.call.role, work.call.does): (work, call) for work, call in zip(iteration.works, placed, strict=True)}
     roles, trainer, server = {role for role, _ in calls}, calls["actor", "train"][1], calls["actor", "generate"][1]
     fsdp, samples = trainer.layout["zero"] == 3, spec.global_batch * (spec.samples or 1)
     longest = (spec.input_len or 0) + (spec.max_output_len or 0)
@@ -102,12 +108,12 @@ def verl_overrides(iteration: Iteration, placed: Sequence[Placed]) -> list[str]:
     if spec.asynchronous:
         values |= _pool("rollout", server.mesh, spec.hardware.gpus_per_node)
         values |= {"actor_rollout_ref.hybrid_engine": False, "algorithm.rollout_correction.bypass_mode": False}
-    for kind, (work, one) in calls.items():
+    for kind, (work, call) in calls.items():
         if kind in _TOKEN_LIMITS:
-            tokens = max(one.layout["micro_batch"] * (work.spec.seq_len or 1), longest)
-            values[_TOKEN_LIMITS[kind]] = math.ceil(tokens / (one.layout["cp"] * one.layout["sp"]))
+            tokens = max(call.layout["micro_batch"] * (work.spec.seq_len or 1), longest)
+            values[_TOKEN_LIMITS[kind]] = math.ceil(tokens / (call.layout["cp"] * call.layout["sp"]))
         if kind[1] == "train" or kind[0] == "reference":
-            values |= _fsdp(work, one) if fsdp else _megatron(work, one)
+            values |= _fsdp(work, call) if fsdp else _megatron(work, call)
     if "critic" in roles:  # the V1 trainer reads this one limit for scoring and for training
         values["++critic.ppo_infer_max_token_len_per_gpu"] = values[_TOKEN_LIMITS["critic", "train"]]
     start = ["verl.trainer.main_ppo", *["model_engine=megatron"] * (not fsdp)]
@@ -117,11 +123,11 @@ def verl_overrides(iteration: Iteration, placed: Sequence[Placed]) -> list[str]:
     return [*start, *(f"{key}={value}" for key, value in values.items())]
 
 
-def _reward_server(work: Work, one: Placed, longest: int) -> dict[str, Any]:
+def _reward_server(work: Work, call: Placed, longest: int) -> dict[str, Any]:
     server = {
         "name": "vllm",
-        "tensor_model_parallel_size": one.layout["tp"],
-        "gpu_memory_utilization": math.ceil(100 * one.cost.total_gib / work.capacity_gib) / 100,
+        "tensor_model_parallel_size": call.layout["tp"],
+        "gpu_memory_utilization": math.ceil(100 * call.cost.total_gib / work.capacity_gib) / 100,
         "max_model_len": longest,
     }
     return {"reward.reward_model.enable": True} | {f"reward.reward_model.rollout.{key}": server[key] for key in server}
@@ -131,18 +137,18 @@ def _pool(name: str, mesh: Mesh, node_gpus: int) -> dict[str, int]:
     return {f"{name}.nnodes": math.ceil(mesh.gpus / node_gpus), f"{name}.n_gpus_per_node": min(mesh.gpus, node_gpus)}
 
 
-def _megatron(work: Work, one: Placed) -> dict[str, Any]:
-    layout, model, worker = one.layout, work.spec.arch, _WORKERS[work.call.role]
-    own: dict[str, Any] = {
+def _megatron(work: Work, call: Placed) -> dict[str, Any]:
+    layout, model, worker = call.layout, work.spec.arch, _WORKERS[work.call.role]
+    settings: dict[str, Any] = {
         "tensor_model_parallel_size": layout["tp"],
         "pipeline_model_parallel_size": layout["pp"],
         "context_parallel_size": layout["cp"],
         "sequence_parallel": layout["sequence_parallel"],
-        "param_offload": one.offload,
+        "param_offload": call.offload,
     }
     if model.experts:
-        own["expert_model_parallel_size"] = layout["ep"]
-        own["expert_tensor_parallel_size"] = one.shards.expert_ranks // layout["ep"]
+        settings["expert_model_parallel_size"] = layout["ep"]
+        settings["expert_tensor_parallel_size"] = call.shards.expert_ranks // layout["ep"]
     overrides: dict[str, Any] = {}
     if model.layers % layout["pp"]:
         ends = _end_layers(model.layers, layout["pp"])
@@ -152,9 +158,9 @@ def _megatron(work: Work, one: Placed) -> dict[str, Any]:
         }
     more: dict[str, Any] = {}
     if work.call.does == "train":
-        own["optimizer_offload"] = one.offload
-        own["use_distributed_optimizer"] = layout["zero"] == 1
-        own["virtual_pipeline_model_parallel_size"] = layout["vpp"] if layout["vpp"] > 1 else "null"
+        settings["optimizer_offload"] = call.offload
+        settings["use_distributed_optimizer"] = layout["zero"] == 1
+        settings["virtual_pipeline_model_parallel_size"] = layout["vpp"] if layout["vpp"] > 1 else "null"
         if layout["recompute"] == "full":
             overrides |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
         elif layout["recompute"] == "selective":
@@ -170,20 +176,20 @@ def _megatron(work: Work, one: Placed) -> dict[str, Any]:
         more[f"++{worker}.megatron.override_transformer_config"] = f"{{{listed}}}"
     else:
         more |= _added(f"{worker}.megatron.override_transformer_config", overrides)
-    return {f"{worker}.megatron.{key}": value for key, value in own.items()} | more
+    return {f"{worker}.megatron.{key}": value for key, value in settings.items()} | more
 
 
 def _added(node: str, values: Mapping[str, Any]) -> dict[str, Any]:
     return {f"++{node}.{key}": value for key, value in values.items()}
 
 
-def _fsdp(work: Work, one: Placed) -> dict[str, Any]:
+def _fsdp(work: Work, call: Placed) -> dict[str, Any]:
     role, trains = work.call.role, work.call.does == "train"
     fsdp = "critic.fsdp" if role == "critic" else f"{_WORKERS[role]}.fsdp_config"
-    values = {f"{fsdp}.ulysses_sequence_parallel_size": one.layout["sp"], f"{fsdp}.param_offload": one.offload}
-    values[f"{_WORKERS[role]}.ulysses_sequence_parallel_size"] = one.layout["sp"]
+    values = {f"{fsdp}.ulysses_sequence_parallel_size": call.layout["sp"], f"{fsdp}.param_offload": call.offload}
+    values[f"{_WORKERS[role]}.ulysses_sequence_parallel_size"] = call.layout["sp"]
     if trains:
         model = "critic.model" if role == "critic" else "actor_rollout_ref.model"
-        values[f"{fsdp}.optimizer_offload"] = one.offload
-        values[f"{model}.enable_gradient_checkpointing"] = one.layout["recompute"] != "none"
+        values[f"{fsdp}.optimizer_offload"] = call.offload
+        values[f"{model}.enable_gradient_checkpointing"] = call.layout["recompute"] != "none"
     return values

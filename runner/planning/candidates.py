@@ -13,7 +13,7 @@ from runner.core.errors import BadInput
 from runner.core.knobs import Knob, top_level, with_keys
 from runner.core.layout import WHOLE_ROUNDS, Rule
 from runner.core.record import PluginConfig
-from runner.core.spec import SEARCHED_KNOBS, RunSpec, in_flight_key
+from runner.core.spec import PLAIN_LAYOUT, SEARCHED_KNOBS, RunSpec, foreign_keys, in_flight_key
 from runner.core.workloads import WORKLOADS
 from runner.estimate.layouts import Layouts, take
 
@@ -30,7 +30,8 @@ class Candidates:
 
     def __init__(self, spec: RunSpec, held: Mapping[str, Any], rules: Callable[[RunSpec], Sequence[Rule]]) -> None:
         """`held` has the keys that are not searched. `rules` is asked again for each choice of the switches."""
-        self._spec = spec.model_copy(update=top_level(held))
+        foreign = {key: off for key, off in PLAIN_LAYOUT.items() if key in foreign_keys(spec.workload)}
+        self._spec = spec.model_copy(update=top_level(held) | foreign)  # an RLHF call's spec has its iteration's keys
         self._held, self._rules = held, rules
         self._knobs = [knob for knob in SEARCHED_KNOBS if knob.serves(spec.workload)]
         self._switches = [knob for knob in self._knobs if knob.role == "software"]

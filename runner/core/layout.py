@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, get_args
 
 from runner.core.block import kinds
 from runner.core.errors import BadInput, either
 from runner.core.overrides import format_value
 from runner.core.rule import Rule as Rule
 from runner.core.software import lacks_transformer_engine
-from runner.core.spec import DEGREES, RunSpec
+from runner.core.spec import DEGREES, LAYOUT_KEYS, RunSpec
 
 
 def only(key: str, allowed: Sequence[object], engine: str) -> Rule:
@@ -119,6 +119,8 @@ def enforce(rules: Iterable[Rule], spec: RunSpec) -> None:
 
 def _nearest(key: str, rules: list[Rule], spec: RunSpec) -> list[Any]:
     """The valid values of a key that lie next below and next above the given one."""
+    if (field := RunSpec.model_fields.get(key)) is None:  # a switch of the engine
+        return []
     given = getattr(spec, key)
 
     def first_valid(values: Iterable[Any]) -> list[Any]:
@@ -128,7 +130,11 @@ def _nearest(key: str, rules: list[Rule], spec: RunSpec) -> list[Any]:
     if isinstance(given, bool):
         return first_valid([not given])
     if isinstance(given, str):
-        return first_valid(["none"]) + first_valid(["full"]) if key == "recompute" else []
-    reach, lowest = 1024, 0 if key == "zero" else 1
+        choices = get_args(field.annotation) if key in LAYOUT_KEYS else ()
+        place = choices.index(given) if given in choices else 0
+        return first_valid(choices[:place][::-1]) + first_valid(choices[place + 1 :])
+    reach = 1024
+    lowest = next((bound.ge for bound in field.metadata if hasattr(bound, "ge")), 1)
+    highest = min([given + reach - 1, *(bound.le for bound in field.metadata if hasattr(bound, "le"))])
     below = [*range(given - 1, max(given - reach, lowest) - 1, -1), *range(min(given - reach, reach), 0, -1)]
-    return first_valid(below) + first_valid(range(given + 1, 4 if key == "zero" else given + reach))
+    return first_valid(below) + first_valid(range(given + 1, highest + 1))

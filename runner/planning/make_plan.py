@@ -16,7 +16,7 @@ from runner.core.store import write_atomically
 from runner.core.sweep import TABLE_FILE
 from runner.core.workloads import WORKLOADS
 from runner.estimate.predict import figures
-from runner.planning.measuring import measuring_engines, measuring_run, runnable, shared_overrides
+from runner.planning.measuring import measuring_run, runnable, shared_overrides
 from runner.planning.plan import POINTS_FILE, Candidate, Plan, write_plan_file
 from runner.planning.search import Ranked, Search, least_headroom, refuse_invalid, search
 from runner.planning.shortlist import distinct, near_variants, pareto_front
@@ -140,7 +140,7 @@ def _measurable(picker: _Picker, best: list[Candidate]) -> list[Candidate]:
     wanted = min(FEWEST_MEASURABLE, len(best))
     if sum(bool(pick.overrides) for pick in best) >= wanted or space.engine.measures:
         return []
-    for name in measuring_engines(space):
+    for name in space.measuring_engines:
         try:
             ranked = search(space.for_engine(name)).ranked
         except BadInput:

@@ -7,7 +7,7 @@ from runner.core.errors import BadInput
 from runner.core.knobs import with_keys
 from runner.core.overrides import format_overrides, switched_on
 from runner.core.spec import KNOBS, LAYOUT_KEYS, RunSpec
-from runner.engines.base import engines_by_preference, load_engine
+from runner.engines.base import load_engine
 from runner.estimate.predict import predict
 from runner.planning.space import SearchSpace
 from runner.resolve.spec import complete, resolve
@@ -25,25 +25,13 @@ class MeasuringRun(NamedTuple):
     """How it differs from what was planned."""
 
 
-def measuring_engines(space: SearchSpace) -> list[str]:
-    """The chosen engine. With none, each that runs the workload as a known framework: first those that take most."""
-    if space.engine.measures:
-        return [space.spec.engine.name]
-    able = [
-        name
-        for name, engine in engines_by_preference().items()
-        if engine.measures and engine.framework and not engine.hidden and space.spec.workload in engine.workloads
-    ]
-    return sorted(able, key=lambda name: len(space.lacking(name)))
-
-
 def measuring_run(space: SearchSpace, layout: Mapping[str, Any]) -> MeasuringRun:
     """By the first engine that takes the layout. Raises BadInput with each engine's objection if none does."""
     objections = []
     if (key := space.in_flight_key) and layout["ep"] <= layout["tp"]:  # replicas that share nothing run alike
         replicas = layout["dp"]
         layout = {**layout, "dp": 1, "gpus": layout["gpus"] // replicas, key: -(-layout[key] // replicas)}
-    for name in measuring_engines(space):
+    for name in space.measuring_engines:
         try:
             return _run_on(space, layout, name)
         except BadInput as error:

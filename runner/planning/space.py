@@ -19,7 +19,7 @@ from runner.core.secrets import refuse_secrets
 from runner.core.software import Software
 from runner.core.spec import DEGREES, LAYOUT_KEYS, SEARCHED_KNOBS, RunSpec, in_flight_key
 from runner.core.spelling import Spelled, amount
-from runner.engines.base import Engine, load_engine, refuse_unimplemented, why_unpredicted
+from runner.engines.base import Engine, engines_by_preference, load_engine, refuse_unimplemented, why_unpredicted
 from runner.resolve.freeze import Cluster
 from runner.resolve.request import Request
 from runner.resolve.spec import complete
@@ -55,6 +55,18 @@ class SearchSpace:
     def engine(self) -> Engine:
         """The estimator, which measures nothing, where none was chosen."""
         return load_engine(self.spec.engine.name)
+
+    @functools.cached_property
+    def measuring_engines(self) -> list[str]:
+        """The chosen one. With none, each that runs the workload as a known framework: first those that lack least."""
+        if self.engine.measures:
+            return [self.spec.engine.name]
+        able = [
+            name
+            for name, engine in engines_by_preference().items()
+            if engine.measures and engine.framework and not engine.hidden and self.spec.workload in engine.workloads
+        ]
+        return sorted(able, key=lambda name: len(self.lacking(name)))
 
     @property
     def held(self) -> dict[str, Any]:

@@ -16,7 +16,6 @@ from runner.engines.base import default_interpreter, interpreter, load_engine
 from runner.engines.probe import probe_for
 from runner.estimate.measured import location, store
 from runner.launch.local import Local
-from runner.planning.measuring import measuring_engines
 from runner.planning.search import refuse_invalid, search
 from runner.planning.shortlist import distinct
 from runner.planning.sizing import sized
@@ -76,7 +75,7 @@ def work_for(request: Request, options: ProfileOptions, cluster: Cluster) -> Wor
     if not likely:
         refuse_invalid(search(spaces[0]))
         raise BadInput(f"No layout of arch={spec.arch.name} fits as given, so none is worth timing. `plan` tells why.")
-    engines = measuring_engines(space)
+    engines = space.measuring_engines
     python = getattr(spec.engine, "python", None) or default_interpreter(engines[0] if engines else spec.engine.name)
     runs, remarks = list[RunSpec](), list[str]()
     for name in engines if "layers" in options.parts else ():

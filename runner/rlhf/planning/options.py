@@ -44,7 +44,8 @@ def options(work: Work, fixed: Mapping[str, Any], sizes: Sequence[int], usable_g
 
 
 def split_of(placed: Placed) -> tuple[int, ...]:
-    return tuple(placed.layout.get(key, 1) for key in _SPLIT)
+    layout = placed.layout  # spelled out, since a search asks this tens of thousands of times
+    return layout["tp"], layout["pp"], layout["ep"], layout.get("cp", 1)
 
 
 def variants(work: Work, fixed: Mapping[str, Any], sizes: Sequence[int]) -> tuple[Layouts, dict[str, Any]] | None:

@@ -89,9 +89,9 @@ class Entry:
     def status(self) -> str:
         return TOO_LARGE if self.kind is PREDICTED and failure_of(self.first) else self.first.status
 
-    @property
+    @cached_property
     def label(self) -> str:
-        """What tells it from all others."""
+        """What tells it from all others. Its keys and its name must be set first."""
         return " ".join(format_overrides(self.keys)) or self.name
 
     @property

@@ -16,7 +16,8 @@ IN_FLIGHT_KEYS = tuple(knob.key for knob in SEARCHED_KNOBS if knob.role == "work
 
 def layout_words(spec: Mapping[str, Any]) -> list[str]:
     """The overrides of its layout, searched switches included. `spec` may be a layout alone, with dotted keys."""
-    layout = {knob.key: spec[knob.key] if knob.key in spec else knob.of(spec) for knob in LAYOUT_KNOBS}
+    nested = "engine" in spec
+    layout = {knob.key: knob.of(spec) if nested else spec.get(knob.key) for knob in LAYOUT_KNOBS}
     if layout["micro_batch"] == 1:  # it is never off, but the least says nothing
         del layout["micro_batch"]
     return format_overrides(switched_on(layout))

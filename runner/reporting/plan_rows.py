@@ -25,7 +25,7 @@ _RATE = "tokens_per_s_per_gpu"
 def candidate_entry(plan: Plan, candidate: Candidate) -> Entry:
     """Its figures include the plan's own: `headroom_share`, `tight`, `gpu_hours` and `cost`."""
     figures = {name: getattr(candidate, name) for name in ("headroom_share", "tight", "gpu_hours", "cost")}
-    entry = _layout_entry(plan, candidate.layout, candidate.predicted | figures, candidate.remark)
+    entry = _layout_entry(_asked(plan, candidate.remark), candidate.layout, candidate.predicted | figures)
     entry.overrides = candidate.overrides
     return entry
 
@@ -34,7 +34,11 @@ def placement_entries(plan: RlhfPlan) -> list[Entry]:
     entries = []
     for place, placement in enumerate(plan.placements, 1):
         figures = placement.predicted | {"gpu_hours": placement.gpu_hours, "cost": placement.cost}
-        entries.append(Entry([_estimate(plan, {}, figures)], name=", ".join(placement.names), place=place))
+        entries.append(
+            Entry(
+                [_asked(plan).model_copy(update={"predicted": figures})], name=", ".join(placement.names), place=place
+            )
+        )
         entries[-1].overrides = placement.overrides
     return entries
 
@@ -49,7 +53,7 @@ def listed_entries(plan: Plan, folder: Path) -> list[Entry]:
     needed = (_RATE, time, f"{time}_low", f"{time}_high")
     numbers = (name for name, value in like.predicted.items() if isinstance(value, float))
     numeric = {_PREFIX + name for name in (*needed, *numbers, "gpu_hours", "cost")}
-    entries = []
+    entries, asked = [], _asked(plan)
     try:
         table = read_table(path, ["status", *names.values(), *numeric], numeric)
         predicted = [
@@ -63,7 +67,7 @@ def listed_entries(plan: Plan, folder: Path) -> list[Entry]:
                 raise ValueError(f"a row has no {empty[0]}")
             figures = {name: read(row[column]) for column, name, read in predicted if row[column]}
             figures |= {name: float(row[_PREFIX + name]) for name in needed}
-            entry = _layout_entry(plan, layout, figures | {"tokens_per_s": figures[_RATE] * layout["gpus"]})
+            entry = _layout_entry(asked, layout, figures | {"tokens_per_s": figures[_RATE] * layout["gpus"]})
             if not (entry.rate > 0 and entry.rates):
                 raise ValueError(f"{entry.name} has no speed")
             entries.append(entry)
@@ -86,15 +90,14 @@ def _value(cell: str) -> Any:
         return word
 
 
-def _layout_entry(plan: Plan, layout: Mapping[str, Any], figures: dict[str, Any], remark: str | None = None) -> Entry:
+def _layout_entry(asked: Result, layout: Mapping[str, Any], figures: dict[str, Any]) -> Entry:
+    estimate = asked.model_copy(update={"spec": with_keys(asked.spec, layout), "predicted": figures})
     keys = {key: format_value(value) for key, value in layout.items()}
-    entry = Entry([_estimate(plan, layout, figures, remark)], keys, layout_name(layout), per_gpu=True)
+    entry = Entry([estimate], keys, layout_name(layout), per_gpu=True)
     entry.overrides = []
     return entry
 
 
-def _estimate(plan: BasePlan, layout: Mapping[str, Any], figures: dict[str, Any], remark: str | None = None) -> Result:
-    spec = with_keys(plan.spec, layout)
-    return Result(
-        status="estimated", reason=remark, overrides=plan.overrides, spec=spec, model=plan.model, predicted=figures
-    )
+def _asked(plan: BasePlan, remark: str | None = None) -> Result:
+    """What the estimates of all its layouts share."""
+    return Result(status="estimated", reason=remark, overrides=plan.overrides, spec=plan.spec, model=plan.model)

@@ -1,4 +1,7 @@
-"""The end of any command: the folder's tables, its report, and the exit code that it deserves."""
+"""The end of any command: the folder's tables, its report, and the exit code that it deserves.
+
+Each view is imported late, so that no command waits for another's.
+"""
 
 import os
 from collections.abc import Sequence
@@ -10,13 +13,9 @@ from runner.core.store import RESULT_FILE
 from runner.core.sweep import TABLE_FILE
 from runner.planning.plan import Plan
 from runner.reporting.console import command, console, printable
-from runner.reporting.estimate_table import show_estimate
 from runner.reporting.folder import Folder, open_folder
-from runner.reporting.node_table import show_nodes
 from runner.reporting.report.write import as_an_extra, write_report
 from runner.reporting.results_table import write_results_table
-from runner.reporting.run_table import show_run
-from runner.reporting.sweep_table import show_sweep
 
 
 def summarize(where: Path | Folder, flags: Sequence[str] = ()) -> int:
@@ -25,6 +24,9 @@ def summarize(where: Path | Folder, flags: Sequence[str] = ()) -> int:
     if folder.kind == "plan":
         return _of_plan(folder, flags)
     if result := folder.results.get(folder.path):
+        from runner.reporting.estimate_table import show_estimate
+        from runner.reporting.run_table import show_run
+
         (show_estimate if result.status == "estimated" else show_run)(result)
         console.print(f"Result: {folder.path / RESULT_FILE}")
         return int(result.status not in SUCCESSES)
@@ -33,7 +35,7 @@ def summarize(where: Path | Folder, flags: Sequence[str] = ()) -> int:
 
 
 def _of_plan(folder: Folder, flags: Sequence[str]) -> int:
-    from runner.reporting.plan_table import show_plan  # late: no run should wait for these
+    from runner.reporting.plan_table import show_plan
     from runner.reporting.rlhf_table import show_rlhf_plan
 
     if isinstance(folder.plan, Plan):
@@ -47,7 +49,7 @@ def _of_plan(folder: Folder, flags: Sequence[str]) -> int:
 
 def _of_tuning(folder: Folder) -> int:
     """0 where there is a winner, though some run may have failed."""
-    from runner.reporting.tune_table import show_outcome  # late: it needs numpy
+    from runner.reporting.tune_table import show_outcome
 
     show_outcome(folder.sweep, folder.tuning)
     outcome = folder.tuning.outcome
@@ -58,10 +60,13 @@ def _of_sweep(folder: Folder) -> int:
     results, expected = list(folder.results.values()), folder.point_count
     profiled = all(engine_of(result.spec).hidden for result in results)
     if results and profiled:
-        from runner.reporting.profile_table import show_profiling  # late: it needs numpy
+        from runner.reporting.profile_table import show_profiling
 
         show_profiling(results)
     elif results:
+        from runner.reporting.node_table import show_nodes
+        from runner.reporting.sweep_table import show_sweep
+
         show_sweep(results)
         show_nodes(results)
     if results and os.access(folder.path, os.W_OK):

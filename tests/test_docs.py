@@ -9,22 +9,27 @@ from pathlib import Path
 import pytest
 from commands import ROOT
 
+from runner.core.store import write_result
+from runner.core.sweep import load_results
+from runner.engines.collect import with_times
+
 QUICK = "device=cpu iters=3 warmup=1"
-# Later words win, so these shrink a guide's commands to what two cores can measure. None leaves a command as it is.
+# Later overrides win, so these shrink each of a guide's commands to what two cores can measure. Beside each is the
+# number of `ok` results that its folder then holds.
 SMALL = {
     "long-context": [
-        "arch=qwen2vl seq_len=256 visual_tokens=64 gpus=2 global_batch=2 top=2",
-        f"arch=qwen2vl seq_len=256 visual_tokens=64 {QUICK}",
-        None,
+        ("arch=qwen2vl seq_len=256 visual_tokens=64 gpus=2 global_batch=2 top=2", 0),
+        (f"arch=qwen2vl seq_len=256 visual_tokens=64 {QUICK}", 0),
+        ("", 2),
     ],
     "serving": [
-        "arch=llama input_len=32 output_len=8 gpus=1",
-        f"arch=llama input_len=32 output_len=8 {QUICK}",
-        "arch=llama input_len=32 output_len=8 tp=1 rate=8,16 requests=8 device=cpu",
+        ("arch=llama input_len=32 output_len=8 gpus=1", 0),
+        (f"arch=llama input_len=32 output_len=8 {QUICK}", 3),
+        ("arch=llama input_len=32 output_len=8 tp=1 rate=8,16 requests=8 device=cpu", 2),
     ],
-    "new-cluster": [f"arch=gpt tp=1 gpus=1 global_batch=1 repeats=1 {QUICK}", None],
-    "grpo": [None, None, None],
-    "upgrade-gate": [f"arch=llama sp=1 repeats=1 {QUICK}"] * 2 + ["--threshold 1000%"],
+    "new-cluster": [(f"arch=gpt tp=1 gpus=1 global_batch=1 repeats=1 {QUICK}", 2), ("", 2)],
+    "grpo": [("", 0)] * 3,
+    "upgrade-gate": [(f"arch=llama sp=1 repeats=1 {QUICK}", 1)] * 2 + [("", 1)],
 }
 
 
@@ -37,9 +42,9 @@ def commands(guide):
     ]
 
 
-def run(command, words):
-    out = next((word.removeprefix("out=") for word in words if word.startswith("out=")), None)
-    ran = command(*(word for word in words if not word.startswith("out=")), out=out)
+def run(command, argv):
+    out = next((word.removeprefix("out=") for word in argv if word.startswith("out=")), None)
+    ran = command(*(word for word in argv if not word.startswith("out=")), out=out)
     assert ran.code == 0, ran.text
     return ran
 
@@ -48,24 +53,35 @@ def test_every_guide_is_run():
     assert {path.stem for path in ROOT.glob("docs/guides/*.md")} == set(SMALL)
 
 
+def retime(folder, step_s):
+    """Two cores drift by more than a gate allows, so its real results are given steady times."""
+    for place, result in load_results(folder)[0].items():
+        write_result(place, with_times(result, {"step_time_s": [step_s] * 12}))
+
+
 @pytest.mark.parametrize("guide", SMALL)
 def test_a_guide_at_small_size(on_slurm, guide):
     for name in ("old", "new"):
         (on_slurm.folder / name).symlink_to(Path(sys.executable).parents[1])
-    for words, small in zip(commands(guide), SMALL[guide], strict=True):
-        ran = run(on_slurm, [*words, *(small or "").split()])
-        assert set(ran.statuses) <= {"ok"}
+    for argv, (small, measured) in zip(commands(guide), SMALL[guide], strict=True):
+        if argv[0] == "compare":
+            base, new = (on_slurm.folder / name for name in argv[1:3])
+            retime(base, 1.0)
+            retime(new, 1.2)
+            assert on_slurm(*argv).code == 1
+            retime(new, 1.02)
+        assert run(on_slurm, [*argv, *small.split()]).statuses == ["ok"] * measured
     assert list(on_slurm.folder.glob("*/report.html"))
 
 
-@pytest.mark.parametrize("guide", [guide for guide in SMALL if any(SMALL[guide])])
+@pytest.mark.parametrize("guide", [guide for guide in SMALL if any(small for small, _ in SMALL[guide])])
 def test_a_guide_at_full_size_would_run_every_point(meshrunner, guide):
-    for words in commands(guide):
-        if words[0] == "plan":
-            run(meshrunner, words)
-        elif words[0] not in ("resume", "status", "compare"):
-            rehearsal = ["dry_run=true", "hardware=h100-80gb", "launcher=slurm", "each_node=false"]
-            assert re.search(r"\b(\d+) of \1 points would run", run(meshrunner, [*words, *rehearsal]).text)
+    for argv in commands(guide):
+        if argv[0] == "plan":
+            run(meshrunner, argv)
+        elif argv[0] not in ("resume", "status", "compare"):
+            dry_run = ["dry_run=true", "hardware=h100-80gb", "launcher=slurm", "each_node=false"]
+            assert re.search(r"\b(\d+) of \1 points would run", run(meshrunner, [*argv, *dry_run]).text)
 
 
 def test_the_reference_is_what_the_code_gives():

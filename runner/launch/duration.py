@@ -6,6 +6,7 @@ from typing import Any
 
 from runner.core.parameters import describe
 from runner.core.spec import RunSpec
+from runner.core.workloads import WORKLOADS
 from runner.engines.worker_timing import FEWEST_WHEN_SLOW
 
 SHORTEST_TIME_LIMIT_S = 900
@@ -26,6 +27,10 @@ def expected_s(spec: RunSpec, step_s: float) -> float:
 
 def time_limit_s(spec: RunSpec, predicted: Mapping[str, Any]) -> float:
     """Generous, and on a ladder of doublings so that like points share a Slurm array."""
-    step_s = predicted.get("step_time_s_high") or predicted.get("latency_s_high") or UNKNOWN_STEP_S
-    doublings = math.ceil(math.log2(TIME_LIMIT_MARGIN * expected_s(spec, step_s) / SHORTEST_TIME_LIMIT_S))
+    name = WORKLOADS[spec.workload].time_metric
+    step_s = predicted.get(f"{name}_high", UNKNOWN_STEP_S)
+    # A server that cannot keep up works off its backlog once. The last request waits twice as long as the median one.
+    queue_s = predicted.get("breakdown_s", {}).get("queue", 0.0)
+    run_s = expected_s(spec, step_s * (1 - queue_s / predicted.get(name, step_s))) + 2 * queue_s
+    doublings = math.ceil(math.log2(TIME_LIMIT_MARGIN * run_s / SHORTEST_TIME_LIMIT_S))
     return float(SHORTEST_TIME_LIMIT_S * 2 ** max(doublings, 0))

@@ -259,11 +259,6 @@ class Model(_Shape):
     def moe_layers(self) -> int:
         return self.layers - self.dense_layers if self.experts else 0
 
-    @property
-    def kv_cache_width(self) -> int:
-        """Numbers that one layer caches for one token."""
-        return max(int(block.cache_bytes(tokens=1, tp=1, value_bytes=1)) for block, _ in self.blocks)
-
     @classmethod
     def _derive(cls, values: dict[str, Any]) -> dict[str, Any]:
         hidden, heads = values.get("hidden", 0), values.get("heads", 0)

@@ -29,7 +29,7 @@ class Software(Record):
     """The switches under `engine.`. Null is the framework's choice. An engine takes one by an option of its name."""
 
     framework: str | None = None
-    """A name from data/frameworks.toml. By default the engine's own, or else megatron-core, or vllm for generation."""
+    """The framework to predict for. By default the engine's own, or else megatron-core, or vllm for generation."""
     year: Annotated[int, Field(strict=True, ge=1990, le=2200)] | None = None
     """Of the framework's release; today's unless given."""
     transformer_engine: Annotated[bool | None, Knob("software", "passes")] = None
@@ -56,13 +56,13 @@ class Software(Record):
     loss_tile: Annotated[LengthOrZero | None, Knob("software", "passes")] = None
     """Tokens whose logits exist at once; 0 for all of a micro-batch's."""
     kv_precision: Annotated[Precision | None, Knob("software", "decoding", columns=("kv_cache_dtype",))] = None
-    """That of the activations unless given."""
+    """Of the KV cache; that of the activations unless given."""
     eager: Annotated[bool | None, Knob("software", "decoding", columns=("enforce_eager",))] = None
     """Whether decoding runs with no captured graphs."""
     memory_share: Annotated[Share | None, Knob("software", "decoding", columns=("gpu_memory_utilization",))] = None
     """The share of a GPU that a server takes for its weights, activations and KV cache."""
     balanced_routing: Annotated[bool | None, Knob("software")] = None
-    """Tokens go about evenly to the experts. False is refused for a model that has any."""
+    """Whether tokens go about evenly to the experts. Only then is there a prediction."""
 
 
 FUSIONS = tuple(Fusions.model_fields)

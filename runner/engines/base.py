@@ -107,7 +107,7 @@ class Engine:
     blocks: ClassVar[frozenset[str] | None] = FIRST_BLOCKS
     """The kinds of block that it can build. None is for an engine that leaves the model to something else."""
     framework: ClassVar[str | None] = None
-    """What the estimator costs it as: a name from estimate/data/frameworks.toml."""
+    """What the estimator costs it as: a name from its own framework.toml, or from estimate/data/frameworks.toml."""
     rules: ClassVar[tuple[Rule, ...]] = ()
     """Its own rules of a valid layout, besides the common ones."""
     packages: ClassVar[tuple[str, ...]] = ()

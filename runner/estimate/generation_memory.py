@@ -58,10 +58,18 @@ class GenerationMemory:
         }
 
     def largest_batch(self) -> Values:
-        """The most requests whose `parts` fit in the server's share of the device."""
+        """The most requests whose `parts` fit the device and, but for the context, the server's share of it.
+
+        vLLM measures what it takes of its share from a moment when the context and the communicators exist already.
+        """
         device, framework = self._setting.device, self._setting.framework
-        share_bytes = framework.memory_share * device.capacity_bytes / where(device.cpu, self._layouts.gpus, 1.0)
-        free_bytes = share_bytes - self.weights_bytes - self._buffers_bytes - self._context_bytes
+        capacity_bytes = device.capacity_bytes / where(device.cpu, self._layouts.gpus, 1.0)
+        outside_bytes = (1 - framework.memory_share) * capacity_bytes
+        # On a CPU the context is the process's own memory, which the share has to cover.
+        taken_bytes = where(
+            device.cpu, outside_bytes + self._context_bytes, maximum(outside_bytes, self._context_bytes)
+        )
+        free_bytes = capacity_bytes - taken_bytes - self.weights_bytes - self._buffers_bytes
         request_bytes = self.cache_bytes + self._setting.shape.vocab * LOGIT_BYTES
         token_bytes = self._prompt_token_bytes * (1 + self._fragmentation)
         all_prompts_at_once = free_bytes / (request_bytes + self._layouts.input_len * token_bytes)

@@ -50,7 +50,7 @@ def sigma(setting: Setting, costs: Costs, time_s: Values, profiled_share: Values
         COMMON_SIGMA**2
         + costs.sigma**2
         + of_device
-        + EXPERTS_SIGMA**2 * (setting.shape.moe_layers > 0)
+        + EXPERTS_SIGMA**2 * (setting.shape.experts > 0)
         + (UNKNOWN_SERVER_SIGMA if decodes else UNKNOWN_FRAMEWORK_SIGMA) ** 2 * (1 - setting.framework.known)
         + GUESS_SIGMA**2 * setting.guesses
     )

@@ -66,10 +66,6 @@ class Shape:
     """Routed ones in a layer, which the layout shares out; 0 where there are none."""
     expert_width: Values
 
-    def count(self, kind: str) -> Values:
-        """How many blocks of a kind it has."""
-        return sum(layer.count for layer in self.kinds for cost in layer.blocks if cost.block.kind == kind)
-
     @cached_property
     def served_blocks(self) -> list[tuple[BlockCost[Any], Values]]:
         """Those that take time in generation, each with its count. Embeddings take none, and there are no images."""
@@ -78,10 +74,6 @@ class Shape:
             for cost in layer.blocks if layer.place != "first" else ():
                 counts[cost] = counts.get(cost, 0.0) + layer.count
         return list(counts.items())
-
-    @cached_property
-    def moe_layers(self) -> Values:
-        return self.count(MoeBlock.kind)
 
     @classmethod
     def stacked(cls, shapes: Sequence[Self], index: Values) -> Self:

@@ -12,6 +12,11 @@ BARE = {"layers": 2, "hidden": 4096, "heads": 32, "vocab": 1000}
 TOWER = {"layers": 4, "hidden": 64, "heads": 4}
 
 
+def cached_values(model):
+    """Of one layer, for one token."""
+    return max(block.cache_bytes(tokens=1, tp=1, value_bytes=1) for block, _ in model.blocks)
+
+
 def test_what_is_left_out_is_derived_as_in_llama_2():
     model = Model.parse(BARE | {"kv_heads": None})
     assert (model.kv_heads, model.head_dim, model.v_head_dim, model.ffn_hidden) == (32, 128, 128, 11008)
@@ -23,8 +28,8 @@ def test_a_plain_mlp_is_four_times_as_wide():
 
 def test_latent_attention_caches_only_its_latent():
     latent = Model.parse(BARE | {"head_dim": 192, "rope_head_dim": 64, "kv_lora_rank": 512})
-    assert (latent.v_head_dim, latent.kv_cache_width) == (128, 576)
-    assert Model.parse(BARE | {"kv_heads": 8}).kv_cache_width == 2048
+    assert (latent.v_head_dim, cached_values(latent)) == (128, 576)
+    assert cached_values(Model.parse(BARE | {"kv_heads": 8})) == 2048
 
 
 def test_a_dumped_model_parses_back_equal():

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from runner.cli.compose import one_request
+from runner.cli.finish import finish
 from runner.cli.verbs.parser import parser_for
 from runner.core.errors import BadInput
 from runner.core.overrides import key_of
@@ -13,8 +14,6 @@ from runner.core.store import write_result
 from runner.core.sweep import refuse_used
 from runner.engines.megatron.imported import ENGINE, FOR_PREDICTION, import_log
 from runner.reporting.console import console, printable
-from runner.reporting.summarize import summarize
-from runner.tracking.process import publish_if_tracked
 
 
 def main(argv: list[str]) -> int:
@@ -35,10 +34,9 @@ def main(argv: list[str]) -> int:
     result.environment.update({"own_configs": configs} if (configs := own_configs()) else {})
     write_result(folder, result.model_copy(update={"overrides": list(request.overrides)}))
     console.print(printable(f"Imported from {arguments.log}: these are the log's figures, and nothing ran here."))
-    code = summarize(folder)
+    code = finish(folder, tracking=options.tracking)
     if advice := _what_to_add(result):
         console.print(printable(advice))
-    publish_if_tracked(folder, options.tracking)
     return code
 
 

@@ -10,6 +10,5 @@ class AutoSPOptions(EngineOptions):
     strategy: Literal["ulysses", "stock"] = "ulysses"
     """`stock` is DeepSpeed's own wrapper, forward only, on the skeleton of its benchmark."""
     loss_tile: LengthOrZero = 1024
-    """Tokens whose logits exist at once; zero for all of a rank's."""
     lr: Positive = 1e-4
     """AdamW's learning rate."""

@@ -34,7 +34,8 @@ class Estimator(Engine):
                 "engine.framework=unknown stands for any other."
             )
         is_load = WORKLOADS[given.get("workload", self.workloads[0])].has("load")
-        return {"concurrency": USUAL_CONCURRENCY} if is_load and "rate" not in given else {}
+        load = {"concurrency": USUAL_CONCURRENCY} if is_load and "rate" not in given else {}
+        return {**super().defaults(given, typed), **load}
 
     def all_rules(self, spec: RunSpec) -> tuple[Rule, ...]:
         """A graph of calls has no layout of its own. Each call's is checked as it is costed."""

@@ -45,6 +45,7 @@ class Megatron(Engine):
     )
     rules = RULES
     framework = "megatron"
+    preference = 1  # it implements the most knobs
     supports_fake_collectives = True
     packages = ("torch", "megatron-core")
     optional_packages = ("transformer-engine",)

@@ -6,13 +6,14 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
+from runner.core.block import cached_tokens
 from runner.core.errors import BadInput, either
 from runner.core.layout import Rule
 from runner.core.quantisation import QUANTISED
 from runner.core.result import Measurement, Result
 from runner.core.software import Precision
 from runner.core.spec import WORKLOAD_KEYS, RunSpec
-from runner.core.workloads import USUAL_CONCURRENCY
+from runner.core.workloads import LOAD_S, USUAL_CONCURRENCY
 from runner.engines.base import Command, Engine, Resources, as_typed, interpreter
 from runner.engines.vllm import arguments, checkpoint, export, installed, measurement, unmodelled
 from runner.engines.vllm.capacity import Demand, over_limits
@@ -22,8 +23,8 @@ from runner.engines.vllm.rules import RULES, limit_rules, width_rules
 CPU_HEAD_WIDTHS = (32, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)
 USUAL_SPREAD = 0.5
 FEWEST_REQUESTS = 50
-LOAD_S = {"cpu": 10, "cuda": 60}
-"""How long requests go on arriving at a rate, unless their count is given."""
+CPU_LOAD_S = 10
+"""In place of LOAD_S, on a CPU."""
 TURNS = 10
 """Requests for each of the concurrent clients, unless their count is given."""
 MOST_TOKENS = 10**9
@@ -151,7 +152,7 @@ def _check_on_cpu(spec: RunSpec, options: VllmOptions) -> None:
 
 def _usual_load(given: Mapping[str, Any]) -> dict[str, Any]:
     if "rate" in given:
-        seconds = given.get("budget_s") or LOAD_S[given.get("device", "cuda")]
+        seconds = given.get("budget_s") or (CPU_LOAD_S if given.get("device") == "cpu" else LOAD_S)
         load = {"requests": math.ceil(given["rate"] * seconds)}
     else:
         concurrency = given.get("concurrency", USUAL_CONCURRENCY)
@@ -162,10 +163,9 @@ def _usual_load(given: Mapping[str, Any]) -> dict[str, Any]:
 def _cache_bytes(spec: RunSpec, options: VllmOptions) -> dict[str, Any]:
     """On the fullest rank: the most that one token takes, and the least that the whole case does."""
     arch, demand = spec.arch, _demand(spec)
-    width = arch.kv_cache_width // (1 if arch.kv_lora_rank else min(spec.tp, arch.kv_heads))
+    width = int(max(block.cache_bytes(1, spec.tp, 1) for block, _ in arch.blocks))
     value_bytes = 4 if arguments.activation_dtype(spec, options) == "float32" else 2
-    beyond_window = max(demand.cached_tokens - (arch.window or 0), 0)
-    layer_tokens = demand.sequences * (arch.layers * demand.cached_tokens - arch.window_layers * beyond_window)
+    layer_tokens = demand.sequences * arch.layers * cached_tokens(arch.architecture.masks, demand.cached_tokens)
     return {
         "token_bytes": math.ceil(arch.layers / spec.pp) * width * value_bytes,
         "least_cache_bytes": layer_tokens

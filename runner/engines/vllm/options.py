@@ -13,13 +13,12 @@ class VllmOptions(EngineOptions):
     weights: Literal["dummy", "real"] = "dummy"
     """`real` loads the checkpoint of `arch.source`."""
     eager: bool | None = None
-    """No compilation and no CUDA graphs. Unless given, false on a GPU and true on a CPU."""
+    """True also turns compilation off. Unless given, false on a GPU and true on a CPU."""
     kv_precision: Precision | None = None
-    """Of the KV cache; that of the activations unless given."""
     balanced_routing: bool | None = None
-    """Dummy weights send tokens evenly to a mixture's experts. Unless given, true; real weights keep their router."""
+    """Unless given, true for dummy weights; real weights keep their router."""
     memory_share: Share | None = None
-    """The share of a GPU that vLLM takes, as its gpu_memory_utilization; 0.92 unless given."""
+    """It is vLLM's gpu_memory_utilization, and 0.92 unless given."""
     chunked_prefill: bool = True
     """Whether prompts may be split over steps. If not, a fixed batch is prefilled in one step."""
     n: Count = 1

@@ -42,9 +42,9 @@ class Round:
 class Tuner:
     """It keeps nothing between rounds, so a later shell goes on exactly where an earlier one stopped."""
 
-    def __init__(self, folder: Path, tuning: Tuning, site: Cluster) -> None:
-        self.folder, self.tuning, self.site = folder.absolute(), tuning, site
-        self.space = TuningSpace.of(tuning, site)
+    def __init__(self, folder: Path, tuning: Tuning, cluster: Cluster) -> None:
+        self.folder, self.tuning, self.cluster = folder.absolute(), tuning, cluster
+        self.space = TuningSpace.of(tuning, cluster)
         self._first_offer = self.space.candidates(Setting.of(self.space.spec, self.space.base))
 
     def first_round(self, *, dry_run: bool = False) -> Round:
@@ -68,7 +68,7 @@ class Tuner:
         space, options = self.space, self.tuning.options
         results = [sweep.result(n) or point.ended("crashed") for n, point in enumerate(sweep.points)] if sweep else []
         trials = [trial_of(result, space.layout_of(result.spec, list(self._first_offer))) for result in results]
-        usual = CLUSTER_RUNS_A_ROUND if self.site.launcher.detached else 1
+        usual = CLUSTER_RUNS_A_ROUND if self.cluster.launcher.detached else 1
         count = min(options.runs_a_round or usual, options.max_runs - len(trials))
         suggestion = advise(
             space.spec, space.base, trials, space.candidates, options, max(count, 1), allowed=self._allows
@@ -91,7 +91,7 @@ class Tuner:
         """An engine may refuse a layout that its rules let through, and that should cost no run."""
         request = self.space.request(layout, None)
         try:
-            resolve(self.site.values(request, request.values["device"]), request.explicit_keys)
+            resolve(self.cluster.values(request, request.values["device"]), request.explicit_keys)
         except Malformed:
             raise
         except BadInput as error:
@@ -118,7 +118,7 @@ class Tuner:
             calibration.write(path)
         requests = [self.space.request(layout, path) for layout in layouts]
         # The search weighs each layout's chance to fit, which is finer than pruning.
-        return freeze(requests, self.site, prune=False, dry_run=dry_run, may_leave_gpus=False)
+        return freeze(requests, self.cluster, prune=False, dry_run=dry_run, may_leave_gpus=False)
 
     def _outcome(
         self,

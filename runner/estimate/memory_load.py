@@ -25,4 +25,6 @@ def memory_load(setting: Setting, layouts: Layouts, cost: Estimate) -> Values:
     requests, room = np.ceil(at_once / layouts.dp), cost.largest_batch / layouts.dp
     waiting = np.where(room > 0, np.maximum(requests / np.maximum(room, 1) - 1, 0), 0)
     needs_gib = cost.device_gib + waiting * (parts["kv_cache"] + parts["logits"])
-    return needs_gib / (setting.framework.memory_share * has_gib)
+    # On a GPU the context lies outside the server's share, and has only to fit the device.
+    in_share_gib = needs_gib - (1 - setting.device.cpu) * parts["context"]
+    return np.maximum(in_share_gib / (setting.framework.memory_share * has_gib), needs_gib / has_gib)

@@ -30,7 +30,9 @@ GRAPH = "rlhf"
 IGNORE = "ignore"
 """The column in which a row lists, with commas, those of its other columns that do not matter."""
 COMPARED = tuple(
-    name for name, metric in METRICS.items() if metric.fitted or (metric.predicted and metric.shown != "file")
+    name
+    for name, metric in METRICS.items()
+    if metric.fitted or (metric.predicted and (metric.shown != "file" or metric.needs == "load"))
 )
 """The measurements that a table's predictions are held against."""
 

@@ -7,7 +7,10 @@ from planted_runs import cluster_with, timed, training, under
 from runner.calibration.calibrate import calibrate
 from runner.estimate.constants import shipped
 from runner.estimate.fit import Observation
+from runner.estimate.layouts import Layouts
+from runner.estimate.memory_load import memory_load
 from runner.estimate.runs import Run
+from runner.estimate.setting import Setting
 
 LAYOUTS = [
     {"tp": 2},
@@ -108,9 +111,22 @@ def test_an_out_of_memory_run_is_a_bound():
     assert failed_in(needed_gib * 5).device_gib < needed_gib * 1.05
 
 
-def test_a_batch_whose_cache_did_not_fit_is_a_bound():
+def generation(batch, memory_share):
+    engine = {"memory_share": memory_share}
+    return spec_of("llama3-8b", workload="generate", batch=batch, input_len=2048, output_len=128, engine=engine)
+
+
+@pytest.mark.parametrize("memory_share", [0.5, 0.92, 1.0])
+def test_the_memory_load_passes_one_where_a_batch_stops_fitting(memory_share):
+    largest = int(under(shipped(), generation(1, memory_share)).largest_batch)
+    specs = [generation(batch, memory_share) for batch in (largest, largest + 1)]
+    fitting, too_large = (memory_load(Setting.of(s), Layouts.of(s), under(shipped(), s)) for s in specs)
+    assert fitting <= 1 < too_large
+
+
+def test_a_batch_whose_cache_did_not_fit_the_device_is_a_bound():
     def serving(batch):
-        return spec_of("llama3-8b", workload="generate", batch=batch, input_len=2048, output_len=128)
+        return generation(batch, memory_share=1.0)
 
     largest = int(under(shipped(), serving(1)).largest_batch)
     found = fitted([Observation(Run(serving(largest), status="oom"))])

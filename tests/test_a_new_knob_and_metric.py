@@ -51,8 +51,10 @@ def folder(tmp_path_factory):
     copy.insert(cost, COST, before="    return Costs(")
     copy.insert("runner/core/metrics.py", METRIC, before='        Metric("loss", ')
     copy.insert(cost, '"tile_gib": 12 / layouts.tiles', before="},\n        device_s=")
-    rows = [f"llama3-8b,h100-80gb,8,1,16,2048,{tiles}\n" for tiles in (1, 2)]
-    (copy.folder / "rows.csv").write_text("arch,gpu,gpus,zero,global_batch,seq_len,num_tiles\n" + "".join(rows))
+    rows = [f"h100-80gb,8,1024,8,32000,16,2048,{tiles}\n" for tiles in (1, 2)]
+    (copy.folder / "rows.csv").write_text(
+        "gpu,layers,hidden,heads,vocab,global_batch,seq_len,num_tiles\n" + "".join(rows)
+    )
     copy.run(USE)
     return copy.folder
 

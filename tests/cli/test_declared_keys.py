@@ -1,12 +1,9 @@
 """Help, `--cfg`, completion and the reference follow from the declarations."""
 
-import os
 import re
-import shutil
-import subprocess
-import sys
 
 from commands import ROOT
+from edited_copy import EditedCopy
 
 from runner.cli.command_options import CommandOptions
 from runner.cli.declarations import declarations
@@ -32,15 +29,10 @@ MADE_UP = {
 
 
 def test_a_made_up_knob_needs_only_its_declaration(tmp_path):
-    for folder in ("runner", "conf", "scripts"):
-        shutil.copytree(ROOT / folder, tmp_path / folder)
+    copy = EditedCopy(tmp_path)
     for name, (before, field) in MADE_UP.items():
-        path = tmp_path / "runner" / "core" / name
-        path.write_text(path.read_text().replace(before, f'    {field}\n    """Made up."""\n{before}', 1))
-    env = os.environ | {"PYTHONPATH": str(tmp_path)}
-    ran = subprocess.run([sys.executable, "-c", ASKED], cwd=tmp_path, env=env, capture_output=True, text=True)
-    assert ran.returncode == 0, ran.stderr
-    shown, _, rest = ran.stdout.partition("Exit code:")
+        copy.insert(f"runner/core/{name}", f'    {field}\n    """Made up."""\n', before=before)
+    shown, _, rest = copy.run(ASKED).partition("Exit code:")
     assert {"twist", "engine.polish"} <= set(shown.split())
     for line in (
         "twist: 3",

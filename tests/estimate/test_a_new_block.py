@@ -2,15 +2,9 @@
 
 import csv
 import json
-import os
-import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
-
-import runner
+from edited_copy import EditedCopy
 
 KEY = '''    shift_layers: WidthOrZero = 0
     """Leading layers that mix each token with the one before it, in place of attention."""
@@ -52,13 +46,13 @@ class ShiftCost(BlockCost):
         return Tensors(kept_bytes=work.shard.tokens * 64 * self.block.hidden * work.device.value_bytes)
 """
 USE = """
-import json, sys
+import json
 from runner import api
 from runner.cli.main import dispatch
 from runner.core.flops import step_flops
 from runner.core.spec import RunSpec
 
-out, model = sys.argv[1], ["arch=llama2-7b", "hardware=h100-80gb"]
+out, model = ".", ["arch=llama2-7b", "hardware=h100-80gb"]
 answers = {}
 for shifts in (0, 8):
     keys = [*model, f"arch.shift_layers={shifts}"]
@@ -81,17 +75,12 @@ MORE_WEIGHTS = SHIFTS * (16 - 4) * HIDDEN**2
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    copy, source = tmp_path_factory.mktemp("copy"), Path(runner.__file__).parents[1]
-    for name in ("runner", "conf", "plugins"):
-        shutil.copytree(source / name, copy / name)
-    (copy / "runner/core/blocks/shift.py").write_text(DECLARATION)
-    (copy / "runner/estimate/blocks/shift.py").write_text(COST)
-    model, last_key = copy / "runner/core/model.py", "    vision: Vision | None = None\n"
-    model.write_text(model.read_text().replace(last_key, KEY + last_key))
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join((str(copy), str(copy / "plugins")))}
-    used = subprocess.run([sys.executable, "-c", USE, copy], cwd=copy, env=environment, capture_output=True, text=True)
-    assert used.returncode == 0, used.stderr
-    return copy
+    copy = EditedCopy(tmp_path_factory.mktemp("copy"))
+    (copy.folder / "runner/core/blocks/shift.py").write_text(DECLARATION)
+    (copy.folder / "runner/estimate/blocks/shift.py").write_text(COST)
+    copy.insert("runner/core/model.py", KEY, before="    vision: Vision | None = None\n")
+    copy.run(USE)
+    return copy.folder
 
 
 @pytest.fixture(scope="module")

@@ -1,10 +1,7 @@
 """The keys that place each kind of call of an RLHF iteration."""
 
-from runner.core.call_graph import Call, Graph
-from runner.core.spec import LAYOUT_KNOBS, CallPlacement
+from runner.core.spec import LAYOUT_KNOBS
 from runner.core.workloads import WORKLOADS
-
-__all__ = ["CALL_WORKLOADS", "PLACEMENT_KEYS", "Call", "CallPlacement", "Graph"]
 
 CALL_WORKLOADS = {"generate": "generate", "score": "forward", "train": "train"}
 """What each kind of call is, as a run of its own."""

@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from runner.core.call_graph import Graph
 from runner.core.errors import BadInput, Malformed, either, suggest
 from runner.core.hf import read_model
 from runner.core.model import Model
 from runner.core.paths import group_options
 from runner.core.presets import merged, read_preset, read_preset_file
-from runner.core.rlhf import PLACEMENT_KEYS, CallPlacement, Graph
+from runner.core.rlhf import PLACEMENT_KEYS
+from runner.core.spec import CallPlacement
 from runner.core.spelling import one_of
 
 USUAL_PROMPTS, USUAL_SMALL_PROMPTS = 512, 16

@@ -53,8 +53,12 @@ _UNDECLARED_AND_HARMLESS = re.compile(
 )  # fmt: skip
 
 _REPEATED_FIELDS = {
-    "n_head": "heads", "n_layer": "layers", "vocab_size": "vocab", "experts_per_token": "top_k",
-    "sliding_window_size": "window", "vision_config.spatial_patch_size": "vision.patch_size",
+    "n_head": "heads",
+    "n_layer": "layers",
+    "vocab_size": "vocab",
+    "experts_per_token": "top_k",
+    "sliding_window_size": "window",
+    "vision_config.spatial_patch_size": "vision.patch_size",
 }
 """Undeclared keys that are harmless while they agree with the field that was read from another key."""
 _USUAL_VALUES = {"moe_layer_freq": 1, "vision_config.in_chans": 3}

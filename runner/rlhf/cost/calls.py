@@ -5,11 +5,12 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from runner.core.call_graph import Call
 from runner.core.errors import BadInput
 from runner.core.knobs import with_keys
 from runner.core.layout import COMMON_RULES, Rule
 from runner.core.record import PluginConfig
-from runner.core.rlhf import Call
+from runner.core.rlhf import CALL_WORKLOADS
 from runner.core.spec import RunSpec
 from runner.estimate.constants import Calibration
 from runner.estimate.cost import evaluate, with_timings
@@ -19,7 +20,6 @@ from runner.estimate.setting import Setting, capacity_gib, given_switches, optio
 from runner.estimate.values import Values, ceil, maximum, where
 from runner.rlhf.cost.lengths import Lengths, lengths
 
-_WORKLOADS = {"generate": "generate", "score": "forward", "train": "train"}
 _OF_THE_TRAINER = ("framework", "flash_attention")
 """Generation is the usual server's, whatever these say."""
 _PLACED = ("optimizer_offload", "memory_share")
@@ -66,7 +66,7 @@ class Work:
             sizes |= {"input_len": None, "output_len": None}
         model = (spec.roles or {}).get(call.role, spec.arch)
         alone = spec.model_copy(
-            update={"workload": _WORKLOADS[call.does], "arch": model, "engine": _software(spec, call), **sizes}
+            update={"workload": CALL_WORKLOADS[call.does], "arch": model, "engine": _software(spec, call), **sizes}
         )
         setting = with_timings(Setting.of(alone, calibration))
         if call.role in spec.algorithm.scalar_heads:
@@ -80,9 +80,8 @@ class Work:
     def rules(self) -> tuple[Rule, ...]:
         return (*COMMON_RULES, *framework_rules(self.spec))
 
-    def cost(self, layouts: Layouts, memory_share: Values = 1.0, optimizer_offload: Values = False) -> Cost:
-        framework = replace(self.setting.framework, memory_share=memory_share, optimizer_offload=optimizer_offload)
-        setting = replace(self.setting, framework=framework)
+    def cost(self, layouts: Layouts, memory_share: Values = 1.0) -> Cost:
+        setting = replace(self.setting, framework=replace(self.setting.framework, memory_share=memory_share))
         return self._generate(setting, layouts) if self.call.does == "generate" else self._passes(setting, layouts)
 
     def _passes(self, setting: Setting, layouts: Layouts) -> Cost:
@@ -115,8 +114,8 @@ class Work:
 def _software(spec: RunSpec, call: Call) -> PluginConfig:
     """The options of one call. Raises BadInput for a switch that no call of the graph would hear."""
     assert spec.algorithm
-    engine, workloads = options_of(spec), {_WORKLOADS[other.does] for other in spec.algorithm.calls}
-    workload = _WORKLOADS[call.does]
+    engine, workloads = options_of(spec), {CALL_WORKLOADS[other.does] for other in spec.algorithm.calls}
+    workload = CALL_WORKLOADS[call.does]
     for knob, _ in given_switches(engine):
         if not any(map(knob.serves, workloads)):
             raise BadInput(f"{knob.key} means nothing to any call of algorithm={spec.algorithm.name}. Leave it out.")

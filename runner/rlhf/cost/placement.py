@@ -86,7 +86,9 @@ def call_spec(work: Work, gpus: int, layout: dict[str, Any], rules: Sequence[Rul
 def _costed(work: Work, mesh: Mesh, layout: dict[str, Any]) -> Placed:
     if "sequence_parallel" in layout:
         layout["sequence_parallel"] &= layout["tp"] > 1
-    layouts = Layouts.of(call_spec(work, mesh.gpus, layout, work.rules))
-    cost = work.cost(layouts, layout.get("memory_share", 1.0), layout.get("optimizer_offload", False))
+    layouts = Layouts.of(
+        call_spec(work, mesh.gpus, layout, work.rules), optimizer_offload=layout.get("optimizer_offload", False)
+    )
+    cost = work.cost(layouts, layout.get("memory_share", 1.0))
     shards = Shards(layout["tp"], layout["pp"], int(expert_ranks(work, layouts)), layout.get("zero") == 3)
     return Placed(mesh, layout, shards, Cost(*map(float, cost)))

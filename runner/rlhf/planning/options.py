@@ -20,8 +20,10 @@ from runner.rlhf.cost.iteration import Placed, expert_ranks
 from runner.rlhf.cost.moves import Mesh, Shards
 
 MEMORY_SHARES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
-USUAL = {"vpp": 1, "sp": 1, "zero": 1}
+USUAL = {"vpp": 1, "sp": 1, "sequence_parallel": True}
 """Held unless given, as RLHF trainers built on Megatron hold them."""
+USUAL_ZERO = (1, 3)
+"""Megatron's stage, or FSDP's where the framework does not have that one."""
 _SPLIT = ("tp", "pp", "ep", "cp")
 
 
@@ -63,11 +65,12 @@ def variants(work: Work, fixed: Mapping[str, Any], sizes: Sequence[int]) -> tupl
 
 
 def _passes(work: Work, held: Mapping[str, Any], sizes: Sequence[int]) -> Iterator[Layouts]:
-    fixed = USUAL | {"sequence_parallel": True} | dict(held)
-    if work.call.does == "score" and fixed["zero"] != 3:
-        fixed["zero"] = 0
-    for layouts in _staged(work, Candidates(work.spec, fixed, lambda _: work.rules), sizes, "recompute" in held):
-        yield layouts.replace(sequence_parallel=layouts.sequence_parallel & (layouts.tp > 1))
+    for zero in (held["zero"],) if "zero" in held else USUAL_ZERO:
+        fixed = USUAL | dict(held) | {"zero": 0 if work.call.does == "score" and zero != 3 else zero}
+        candidates = Candidates(work.spec, fixed, lambda _: work.rules)
+        for layouts in _staged(work, candidates, sizes, "recompute" in held):
+            yield layouts.replace(sequence_parallel=layouts.sequence_parallel & (layouts.tp > 1))
+            return
 
 
 def _servers(work: Work, held: Mapping[str, Any], sizes: Sequence[int]) -> Iterator[Layouts]:

@@ -13,11 +13,12 @@ from statistics import mean
 import numpy as np
 from left_out import left_out, parser_with_data
 
-from runner.calibration.posterior import Observation
 from runner.core.spec import LAYOUT_KEYS
 from runner.estimate.constants import Calibration
+from runner.estimate.fit import Observation
+from runner.estimate.runs import Run
 from runner.tables.csv_files import Row
-from runner.tables.runs import Run, run_of
+from runner.tables.runs import run_of
 from runner.tuning.acquisition import Trial, advise
 from runner.tuning.options import TuneOptions
 

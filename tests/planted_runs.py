@@ -2,12 +2,12 @@
 
 from estimate_specs import spec_of
 
-from runner.calibration.posterior import Observation
 from runner.estimate.constants import Calibration, shipped
 from runner.estimate.cost import estimate
+from runner.estimate.fit import Observation
 from runner.estimate.layouts import Layouts
+from runner.estimate.runs import Run
 from runner.estimate.setting import Setting
-from runner.tables.runs import Run
 
 
 def cluster_with(**factors):

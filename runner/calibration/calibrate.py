@@ -32,7 +32,7 @@ class Check(NamedTuple):
 
 
 class Outlier(NamedTuple):
-    evidence: Observation
+    observation: Observation
     name: str
     ratio: float
     """Predicted over measured. For `oom`, the share of its memory that the run is still predicted to need."""
@@ -42,19 +42,19 @@ class Moved(NamedTuple):
     name: str
     before: float
     after: float
-    doubt: float
+    sigma: float
     """The posterior's standard deviation of its logarithm."""
 
 
 @dataclass(frozen=True)
 class Calibrated:
-    evidence: Sequence[Observation]
+    observations: Sequence[Observation]
     fit: Fit
     posterior: Posterior
 
     @cached_property
     def calibration(self) -> Calibration:
-        fitted = stamped(self.posterior.calibration, self.evidence)
+        fitted = stamped(self.posterior.calibration, self.observations)
         return fitted.model_copy(update={"interval_scale": fitted.interval_scale | self._interval_scales()})
 
     @cached_property
@@ -84,13 +84,13 @@ class Calibrated:
         far = abs(errors) > np.maximum(OUTLIER_SIGMAS * self.posterior.residual_sigmas, math.log(LEAST_OUTLIER))
         ratios = np.exp(errors) * np.where(names == OOM, OOM_LOAD, 1)
         order = [index for index in np.argsort(-abs(errors)) if far[index]]
-        return [Outlier(self.evidence[self.fit.runs[i]], str(names[i]), float(ratios[i])) for i in order]
+        return [Outlier(self.observations[self.fit.runs[i]], str(names[i]), float(ratios[i])) for i in order]
 
     @property
     def moved(self) -> list[Moved]:
         """The constants that moved by a third of their prior's spread or more, the furthest first."""
         posterior, names = self.posterior, list(definitions())
-        sizes, sigmas = abs(posterior.moves / posterior.prior.spreads), np.sqrt(np.diag(posterior.covariance))
+        sizes, sigmas = abs(posterior.log_offsets / posterior.prior.spreads), np.sqrt(np.diag(posterior.covariance))
         before, after = posterior.prior.base.constants, self.calibration.constants
         order = [index for index in np.argsort(-sizes) if sizes[index] > 1 / 3]
         return [Moved(names[i], before[names[i]], after[names[i]], float(sigmas[i])) for i in order]
@@ -98,7 +98,7 @@ class Calibrated:
     def _interval_scales(self) -> dict[str, float]:
         """So that 90% of unseen runs lie inside. They narrow only part way, since other work will be less alike."""
         fit, scales = self.fit, {}
-        workloads = np.array([observation.run.spec.workload for observation in self.evidence])[fit.runs]
+        workloads = np.array([observation.run.spec.workload for observation in self.observations])[fit.runs]
         for workload in dict.fromkeys(kind.calibrated_as for kind in WORKLOADS.values()):
             alike = [name for name, kind in WORKLOADS.items() if kind.calibrated_as == workload]
             rows = np.isin(workloads, alike) & (fit.names == WORKLOADS[workload].time_metric)
@@ -110,7 +110,7 @@ class Calibrated:
 
     @cached_property
     def _unseen_errors(self) -> Floats:
-        count = FOLDS if len(self.evidence) <= MANY_RUNS else FOLDS // 3
+        count = FOLDS if len(self.observations) <= MANY_RUNS else FOLDS // 3
         folds, errors = self.fit.layouts % count, np.empty(len(self.fit.layouts))
         for fold in np.unique(folds):
             errors[folds == fold] = self.fit.posterior(folds != fold).errors[folds == fold]

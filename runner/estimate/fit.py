@@ -23,8 +23,6 @@ from runner.estimate.residuals import OOM, Residuals
 from runner.estimate.runs import Run
 from runner.estimate.values import Values
 
-__all__ = ["Fit", "Floats", "Observation", "Posterior", "fit", "part_sigmas"]
-
 TAILS = 3.0
 TIME_SIGMA, MEMORY_SIGMA = 0.025, 0.02
 """Standard deviations of the part of a run's error, in logarithms, that no choice of constants explains."""
@@ -52,8 +50,7 @@ class Observation:
 @dataclass(frozen=True)
 class Posterior:
     prior: Prior
-    moves: Floats
-    """Each constant's log offset at the mode."""
+    log_offsets: Floats
     variances: Floats
     """Of the prior of each constant, once the runs have told which lie in its tails."""
     covariance: Floats
@@ -64,7 +61,7 @@ class Posterior:
 
     @property
     def calibration(self) -> Calibration:
-        return self.prior.calibration(self.moves)
+        return self.prior.calibration(self.log_offsets)
 
 
 class Fit:
@@ -117,7 +114,7 @@ class Fit:
         if 2 * weights[far & self._timed].sum() > weights[self._timed].sum():
             slowdown = -float(np.median(self.errors_before[self._timed & (weights > 0)]))
             modes.append(self._climb(weights, trusting=False, slowdown=slowdown))
-        return min(modes, key=lambda mode: self._surprise(mode.moves, mode.errors, weights))
+        return min(modes, key=lambda mode: self._surprise(mode.log_offsets, mode.errors, weights))
 
     def _climb(self, weights: Floats, *, trusting: bool, slowdown: float = 0.0) -> Posterior:
         """From the prior's constants but for `slowdown`. Unless `trusting`, runs that miss there begin as outliers."""

@@ -33,14 +33,14 @@ class Prior:
     tails: float = TAILS
 
     @classmethod
-    def around(cls, base: Calibration, *, cpu: bool, runs: int = 1, slowdown_doubt: float = 0.0) -> Self:
-        """`slowdown_doubt` is for runs whose level is taken as it comes, however far from the prediction."""
+    def around(cls, base: Calibration, *, cpu: bool, runs: int = 1, slowdown_sigma: float = 0.0) -> Self:
+        """`slowdown_sigma` is for runs whose level is taken as it comes, however far from the prediction."""
         known = definitions()
         spreads = np.array([constant.spread for constant in known.values()]) * (CPU_SLACK if cpu else 1)
         reach = np.full(len(known), CPU_REACH if cpu else REACH)
         position = list(known).index("slowdown")
         reach[position] = min(REACH * runs, MOST_SLOWDOWN)
-        if sigma := max(slowdown_doubt, cpu * CPU_SLOWDOWN_SIGMA):
+        if sigma := max(slowdown_sigma, cpu * CPU_SLOWDOWN_SIGMA):
             spreads[position], reach[position] = sigma, np.inf
         return cls._within(base, spreads, reach)
 

@@ -99,11 +99,14 @@ class Shape:
                 filled(each),
                 zip_longest(*(layer.spans if layer else () for layer in each), fillvalue=(0, 0)),
             )
+            # Kinds of layer share blocks, so a model that lacks this kind keeps the dropout of its own layers.
+            where = alike[0].place, alike[0].end
+            dropouts = [next((k.dropout for k in s.kinds if (k.place, k.end) == where), 0.0) for s in shapes]
             stacked = replace(
                 alike[0],
                 blocks=tuple(costs[cost.key] for cost in alike[0].blocks),
                 count=column([layer.count if layer else 0.0 for layer in each]),
-                dropout=column([layer.dropout for layer in alike]),
+                dropout=column(dropouts),
                 spans=tuple((column([span[0] for span in run]), column([span[1] for span in run])) for run in spans),
             )
             kinds.append(stacked)

@@ -22,7 +22,7 @@ def skipped_lines(skipped: Mapping[str, Sequence[str]]) -> list[str]:
 
 
 def show_calibration(fitted: Calibrated, skipped: Mapping[str, Sequence[str]]) -> None:
-    count, hardware = len(fitted.evidence), ", ".join(fitted.calibration.hardware)
+    count, hardware = len(fitted.observations), ", ".join(fitted.calibration.hardware)
     console.print(printable(f"Fitted to {count} run{'s' * (count != 1)} on {hardware}"), style="bold")
     if skipped:
         console.print("\n".join(["Left out:", *skipped_lines(skipped)]))
@@ -31,7 +31,7 @@ def show_calibration(fitted: Calibrated, skipped: Mapping[str, Sequence[str]]) -
     if outliers := fitted.outliers:
         console.print("\nOutliers, which the fit all but ignores. Check their rows, or run them again:", style="yellow")
         for outlier in outliers[:MOST_LINES]:
-            console.print(printable(f"  {outlier.evidence.name}: {_how_far(outlier)}"))
+            console.print(printable(f"  {outlier.observation.name}: {_how_far(outlier)}"))
         if len(outliers) > MOST_LINES:
             console.print(f"  There are {len(outliers) - MOST_LINES} more.")
 
@@ -95,6 +95,6 @@ def _has_strayed(constant: Moved) -> bool:
 def _how_far(outlier: Outlier) -> str:
     if outlier.name == "oom":
         return f"out of memory, though it is predicted to need only {outlier.ratio:.0%} of it"
-    measured = outlier.evidence.run.measured[outlier.name]
+    measured = outlier.observation.run.measured[outlier.name]
     both = (quantity(outlier.name, value) for value in (measured, measured * outlier.ratio))
     return "{} is {} measured and {} predicted".format(outlier.name, *both)

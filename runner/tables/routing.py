@@ -11,8 +11,8 @@ from runner.core.result import Result
 from runner.core.software import own_engine
 from runner.tables.unpredicted import is_first_format
 
-BALANCE_FLAG = "--moe-router-force-load-balancing"
-"""Megatron's."""
+_BALANCE_FLAG = "--moe-router-force-load-balancing"
+"""As those results hold it among `engine.extra_args`."""
 COLLAPSED = (
     "its routing was not balanced, and with random weights a router sends nearly all tokens to a few experts; "
     "run it again with engine.balanced_routing=true"
@@ -29,7 +29,7 @@ def router_had_collapsed(result: Result) -> bool:
         return bool(result.method["routing"] != "balanced")
     if "balanced_routing" in engine:  # it ran out of memory before it could tell
         return engine["balanced_routing"] is False
-    return BALANCE_FLAG not in engine.get("extra_args", ())
+    return _BALANCE_FLAG not in engine.get("extra_args", ())
 
 
 def routing_is_untold(row: Mapping[str, str]) -> bool:
@@ -40,7 +40,7 @@ def routing_is_untold(row: Mapping[str, str]) -> bool:
         and row.get("framework", "").startswith(("megatron", "vllm"))
         and not row.get("routing")
         and "engine.weights=real" not in overrides
-        and BALANCE_FLAG not in overrides
+        and _BALANCE_FLAG not in overrides
     )
 
 

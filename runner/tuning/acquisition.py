@@ -9,14 +9,13 @@ import numpy as np
 from scipy.special import ndtr
 
 from runner.calibration.calibrate import stamped
-from runner.calibration.posterior import Fit, Observation, Posterior, part_doubts
-from runner.calibration.prior import Prior, nudged
 from runner.core.spec import KNOBS, LIMIT_KEYS, RunSpec
 from runner.estimate.constants import Calibration
 from runner.estimate.cost import evaluate
-from runner.estimate.fit import Floats
+from runner.estimate.fit import Fit, Observation, Posterior, part_sigmas
 from runner.estimate.layouts import Layouts
 from runner.estimate.memory_load import memory_load
+from runner.estimate.prior import Floats, Prior, nudged
 from runner.estimate.setting import Setting
 from runner.planning.search import gpu_s_per_token
 from runner.tuning.gaussian_process import GaussianProcess, KernelScales, density
@@ -85,7 +84,7 @@ def advise(
     `allowed` is for a check that is too slow to make of them all.
     """
     assert spec.hardware
-    prior = Prior.around(base, cpu=spec.hardware.vendor == "cpu", slowdown_doubt=LEVEL_SIGMA)
+    prior = Prior.around(base, cpu=spec.hardware.vendor == "cpu", slowdown_sigma=LEVEL_SIGMA)
     evidence = [trial.evidence for trial in trials if trial.evidence]
     posterior = Fit(evidence, prior).posterior()
     calibration = stamped(posterior.calibration, evidence) if evidence else base
@@ -196,13 +195,13 @@ def _after(tried: Sequence[Mapping[str, Any]], offered: Columns) -> dict[str, An
 def _processes(spec: RunSpec, setting: Setting, posterior: Posterior, columns: Columns) -> dict[str, GaussianProcess]:
     """Before any trial is learnt, with the cost model taken as linear in its constants around their mode."""
     layouts = Layouts.of(spec, **{KNOBS[key].name: column for key, column in columns.items() if key != "gpus"})
-    rows = nudged(posterior.moves, SLOPE_STEP)
+    rows = nudged(posterior.log_offsets, SLOPE_STEP)
     varied = replace(setting, constants=posterior.prior.constants(rows))
     around, at_mode, size = evaluate(varied, layouts), evaluate(setting, layouts), len(layouts)
     figures = {"cost": gpu_s_per_token(varied, layouts, around), "load": memory_load(varied, layouts, around)}
     figures |= {name: getattr(around, name) for name, key in LIMIT_KEYS.items() if getattr(spec, key)}
     wider = CPU_SCALE if setting.device.cpu else 1.0
-    parts = [wider * PART_SCALE * np.broadcast_to(sigma, size) for sigma in part_doubts(at_mode)]
+    parts = [wider * PART_SCALE * np.broadcast_to(sigma, size) for sigma in part_sigmas(at_mode)]
 
     chosen = {key: column for key, column in columns.items() if key not in ("gpus", "dp")}  # those follow
     processes = {}
@@ -214,7 +213,7 @@ def _processes(spec: RunSpec, setting: Setting, posterior: Posterior, columns: C
             features = slopes @ np.linalg.cholesky(posterior.covariance)
             features, scales = np.column_stack([features, np.full(size, wider * MEMORY_LEVEL_SIGMA)]), MEMORY_SCALES
         else:  # back to the prior's mean, or each time would count twice
-            mean = mean - slopes @ posterior.moves
+            mean = mean - slopes @ posterior.log_offsets
             features, scales = np.column_stack([features, *parts]), TIME_SCALES
         processes[name] = GaussianProcess(
             mean, features, chosen, KernelScales(wider * scales.each_key, wider * scales.each_layout)

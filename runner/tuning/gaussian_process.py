@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr
 
-from runner.estimate.fit import Floats
+from runner.estimate.prior import Floats
 
 TRUST_RUNS = 6
 """The stated variances count as so many runs that bore them out."""

@@ -53,13 +53,13 @@ def test_one_run_helps(factor):
 def test_one_wild_run_wrecks_nothing_and_is_named(factor):
     found = calibrate([timed(training(tp=2), factor=factor, name="wild")], shipped())
     assert change(found.calibration) == pytest.approx(1, abs=0.05)
-    assert [(one.evidence.name, one.name) for one in found.outliers] == [("wild", "step_time_s")]
+    assert [(one.observation.name, one.name) for one in found.outliers] == [("wild", "step_time_s")]
 
 
 def test_an_outlier_among_sound_runs_is_named_and_ignored():
     sound = [timed(training(**layout), factor=1.1) for layout in LAYOUTS]
     found = calibrate([*sound, timed(training(tp=4), factor=2, name="slow node")], shipped())
-    assert [one.evidence.name for one in found.outliers] == ["slow node"]
+    assert [one.observation.name for one in found.outliers] == ["slow node"]
     assert change(found.calibration) == pytest.approx(1.1, rel=0.03)
 
 

@@ -188,3 +188,12 @@ def test_a_scripts_own_metrics_are_no_settings_in_its_table(tmp_path):
     plain, adapted = csv.DictReader(path.read_text().splitlines())
     assert float(plain["predicted_step_time_s"]) == pytest.approx(result.predicted["step_time_s"])
     assert adapted["predicted_step_time_s"] == adapted["predicted_tokens_per_s"] == ""
+
+
+def test_a_row_gets_the_same_answer_beside_any_other_model():
+    for layers in range(8, 40):  # models are stacked in the order of their addresses
+        gpt = TRAINING | {"layers": str(layers), "gated_mlp": "false", "framework": "megatron-deepspeed"}
+        mixture = TRAINING | {"layers": str(layers), "experts": "8", "top_k": "2"}
+        rows = [gpt, mixture][:: (-1) ** layers]
+        together = [cells["predicted_step_time_s"] for cells in predict_rows(rows)]
+        assert together == pytest.approx([answer(row)["predicted_step_time_s"] for row in rows])

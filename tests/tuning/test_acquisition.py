@@ -5,9 +5,9 @@ import pytest
 from estimate_specs import spec_of
 from planted_runs import cluster_with, timed, training, under
 
-from runner.calibration.posterior import Observation
 from runner.estimate.constants import shipped
-from runner.tables.runs import Run
+from runner.estimate.fit import Observation
+from runner.estimate.runs import Run
 from runner.tuning.acquisition import Trial, advise
 from runner.tuning.options import TuneOptions
 

@@ -11,9 +11,10 @@ from runner.core.errors import BadInput
 from runner.core.overrides import by_key
 from runner.core.secrets import without_secrets
 from runner.estimate.constants import load_calibration
+from runner.reporting.accuracy_table import show_accuracy
 from runner.tables.accuracy import accuracy
 from runner.tables.columns import ASSUMED, PREDICTIONS, REASON
-from runner.tables.csv_files import Row, Table, write_table
+from runner.tables.csv_files import Table, write_table
 from runner.tables.predict import predict_rows
 from runner.tables.runs import read_runs
 from runner.tables.settings import refuse_absent, without_ignored
@@ -57,7 +58,7 @@ def main(argv: list[str]) -> int:
     assumed = (by_key(cells[ASSUMED].split()) for cells in predictions if cells[ASSUMED])
     for line in (*_reasons(table, predictions), *ignored_lines(table.rows, arguments.ignore), *assumed_lines(assumed)):
         print("".join(letter if letter.isprintable() else "?" for letter in line))
-    _print_errors(rows, predictions)
+    show_accuracy(accuracy(rows, predictions))
     return 0
 
 
@@ -82,11 +83,3 @@ def _reasons(table: Table, predictions: Sequence[Mapping[str, Any]]) -> list[str
         for reason, (first, *others) in list(lines.items())[:MOST_REASONS]
     ]
     return shown + [f"  The other reasons are in the column {REASON}."] * (len(lines) > MOST_REASONS)
-
-
-def _print_errors(rows: Sequence[Row], predictions: Sequence[Mapping[str, Any]]) -> None:
-    if scores := accuracy(rows, predictions):
-        print(f"\n{'measured':16}{'runs':>6}{'median error':>14}{'90th percentile':>17}{'bias':>8}{'in interval':>13}")
-    for name, score in scores.items():
-        errors = f"{score.median_error:14.1%}{score.p90_error:17.1%}{score.median_bias:+8.1%}"
-        print(f"{name:16}{score.runs:6}{errors}{'' if score.inside is None else f'{score.inside:13.0%}'}")

@@ -7,8 +7,7 @@ from runner.engines.megatron.code_base import broken_by_fpdt
 from runner.engines.megatron.extra_args import check_extra_args
 from runner.engines.megatron.kernels import check_kernels, computes_in
 from runner.engines.megatron.libraries import possible
-from runner.engines.megatron.options import MegatronOptions
-from runner.tables.routing import BALANCE_FLAG
+from runner.engines.megatron.options import BALANCE_FLAG, MegatronOptions
 
 
 def check(spec: RunSpec) -> None:

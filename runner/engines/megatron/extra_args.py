@@ -7,8 +7,7 @@ from runner.core.overrides import format_value
 from runner.core.spec import RunSpec
 from runner.engines.megatron.arguments import Flag, declared, parse_flags, switches_on
 from runner.engines.megatron.kernels import kernels_of
-from runner.engines.megatron.options import MegatronOptions
-from runner.tables.routing import BALANCE_FLAG
+from runner.engines.megatron.options import BALANCE_FLAG, MegatronOptions
 
 _BIAS_FLAG = "--moe-router-force-biased"
 

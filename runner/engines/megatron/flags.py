@@ -8,11 +8,10 @@ import re
 from runner.core.spec import RunSpec
 from runner.engines.megatron.code_base import adds_a_token
 from runner.engines.megatron.kernels import Kernels, kernels_of, window_bites
-from runner.engines.megatron.options import TP_OVERLAP_FLAG, MegatronOptions
+from runner.engines.megatron.options import BALANCE_FLAG, TP_OVERLAP_FLAG, MegatronOptions
 from runner.engines.megatron.rules import pipeline_places
 from runner.engines.megatron.worker_job import DEEPSPEED_CONFIG
 from runner.engines.worker_protocol import PEER_PATIENCE_S
-from runner.tables.routing import BALANCE_FLAG
 
 Flags = dict[str, str | int | float | bool | None]
 ADAM_BETAS = (0.9, 0.95)

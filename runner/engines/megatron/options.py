@@ -12,6 +12,7 @@ from runner.engines.argv import AbsolutePath, Words, absolute
 from runner.engines.base import EngineOptions
 from runner.engines.megatron.code_base import Kind, can_balance, kind_of
 
+BALANCE_FLAG = "--moe-router-force-load-balancing"
 TP_OVERLAP_FLAG = "--tp-comm-overlap"
 NotNegative = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]
 

@@ -13,10 +13,11 @@ from runner.core.result import Measurement
 from runner.core.spec import KNOBS, RunSpec
 from runner.engines.base import Command, Engine, EngineOptions, Resources, interpreter, load_engine
 from runner.engines.collect import collect_steps, ran_on_its_hardware, reported
-from runner.engines.profile.one_rank import RANK_TIME, whole_spec
+from runner.engines.profile.one_rank import whole_spec
 from runner.engines.worker_protocol import RunFailed, read_events
 from runner.estimate.measured import location, store
 from runner.estimate.measured.layers import NARROW_HIDDEN
+from runner.estimate.residuals import RANK_TIME
 
 CPU_QUANTILE = 0.25
 """Of a short call's few samples. Their median would often be one in which another process had the core."""

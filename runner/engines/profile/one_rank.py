@@ -4,7 +4,6 @@ from runner.core.software import stands_for
 from runner.core.spec import RunSpec
 
 ENGINE = "profile"
-RANK_TIME = "rank_compute_s"
 
 
 def whole_spec(spec: RunSpec) -> RunSpec:

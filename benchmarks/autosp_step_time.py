@@ -21,10 +21,10 @@ from runner.core.statistics import median_interval
 from runner.engines.autosp.ulysses import job
 from runner.engines.autosp.worker_config import MAX_GRAD_NORM
 from runner.engines.autosp.worker_data import palette, visual_mask
-from runner.engines.autosp.worker_job import Job
+from runner.engines.autosp.worker_job import AutoSpJob
 from runner.engines.autosp.worker_loss import NO_LABEL
 from runner.engines.autosp.worker_ranks import take_place
-from runner.engines.autosp.worker_step import BETAS, Step
+from runner.engines.autosp.worker_step import BETAS, TrainingStep
 from runner.engines.autosp.worker_vision import patch_grids
 from runner.engines.collect import collect_steps
 from runner.engines.worker_device import TorchClock
@@ -36,7 +36,7 @@ ROUNDS = 150
 CPU = torch.device("cpu")
 
 
-def plain_step(work: Job, ours: Step) -> Callable[[], None]:
+def plain_step(work: AutoSpJob, ours: TrainingStep) -> Callable[[], None]:
     """Unmodified transformers and torch, with no DeepSpeed, on our weights and an input of the same shape."""
     config = transformers.AutoConfig.for_model(**work.config)
     model = transformers.AutoModelForImageTextToText.from_config(config).train()
@@ -66,7 +66,7 @@ def measure(folder: Path) -> dict[str, list[float]]:
     (folder / "ranks").mkdir()
     (folder / JOB_FILE).write_text(json.dumps({"spec": spec.model_dump(mode="json"), "job": {}}))
     dist.init_process_group("gloo", f"file://{folder}/store", rank=0, world_size=1)
-    step = Step(job(spec), take_place(CPU, 1))
+    step = TrainingStep(job(spec), take_place(CPU, 1))
     timer = StepTimer(Worker(folder), TorchClock(CPU))
 
     def recorded_step() -> None:

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from transformers.vision_utils import get_vision_position_ids
 
 from runner.engines.autosp.ulysses import job
-from runner.engines.autosp.worker_job import Job
+from runner.engines.autosp.worker_job import AutoSpJob
 from runner.engines.autosp.worker_ranks import Place, take_place
 from runner.engines.autosp.worker_vision import QwenTower, patch_grids
 from runner.engines.autosp.worker_weights import describe_model, draw, fill_weights
@@ -39,13 +39,13 @@ class Qwen2VLVisionAttention(nn.Module):
         return self.attention(hidden[0], **arguments)[None]
 
 
-def build(work: Job) -> PreTrainedModel:
+def build(work: AutoSpJob) -> PreTrainedModel:
     model = describe_model(work.config)
     fill_weights(model, lambda name, shape: nn.Parameter(draw(name, shape, work.seed, CPU)))
     return model
 
 
-def stock_tower(work: Job, place: Place) -> Callable[[Tensor], Tensor]:
+def stock_tower(work: AutoSpJob, place: Place) -> Callable[[Tensor], Tensor]:
     visual = build(work).model.visual
     for block in visual.blocks:
         block.attn = Qwen2VLVisionAttention(block.attn)
@@ -71,7 +71,7 @@ def cpu_seconds(tower: Callable[[Tensor], Tensor], pixels: Tensor) -> float:
     return float(seconds)
 
 
-def run_rank(rank: int, work: Job, folder: str) -> None:
+def run_rank(rank: int, work: AutoSpJob, folder: str) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=SP)
     place = take_place(CPU, SP)

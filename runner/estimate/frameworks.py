@@ -17,8 +17,8 @@ class Framework:
     known: bool = True
 
     flash_attention: bool = True
-    attention_kernel: str = "native"
-    """`first` (FlashAttention 1 and its Triton port), `portable` (FlashAttention 2), or `native` to the chip."""
+    attention_kernel: str = "fa3_or_cudnn"
+    """`fa1` (FlashAttention 1 and its Triton port), `fa2`, or `fa3_or_cudnn`, which are written for the chip."""
     expands_kv: bool = False
     """Whether keys and values are copied for each query head before fused attention, and kept so."""
     fused_softmax: bool = True
@@ -26,7 +26,7 @@ class Framework:
     fused_norm: bool = True
     """Whether an RMS norm is one kernel. A layer norm always is."""
     fused_activation: bool = True
-    fused_rotation: bool = True
+    fused_rope: bool = True
     fused_residual: bool = True
     """Whether a bias, dropout and the residual sum are one kernel, as in Megatron's fused_bias_dropout.py."""
     grouped_experts: bool = True

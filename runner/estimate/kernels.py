@@ -46,11 +46,13 @@ class Kernels:
         portable = AMPERE_MATMUL_FRACTION * device.portable_fraction
         # Kernels that cannot reach the chip's peak do not reach its power limit either.
         portable = minimum(share * portable, clock * device.matmul_fraction) * constants.portable_attention_efficiency
-        portable = portable * where(framework.attention_kernel == "first", constants.first_flash_efficiency, 1.0)
+        portable = portable * where(framework.attention_kernel == "fa1", constants.first_flash_efficiency, 1.0)
         native = where(
             device.portable_fraction < 1, clock * device.matmul_fraction * constants.attention_efficiency, portable
         )
-        self._flash_flops_s = device.peak_flops_s * where(framework.attention_kernel == "native", native, portable)
+        self._flash_flops_s = device.peak_flops_s * where(
+            framework.attention_kernel == "fa3_or_cudnn", native, portable
+        )
         self._memory_bytes_s = share * device.memory_bytes_s
         self._gemm_bytes_s = self._memory_bytes_s * constants.memory_efficiency
         self._pointwise_bytes_s = self._memory_bytes_s * constants.pointwise_efficiency

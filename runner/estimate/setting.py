@@ -28,7 +28,7 @@ _FACT_NAMES = {
     "fusions_masked_softmax": "fused_softmax",
     "fusions_bias_activation": "fused_activation",
     "fusions_bias_dropout": "fused_residual",
-    "fusions_rotary": "fused_rotation",
+    "fusions_rotary": "fused_rope",
     "fusions_gradient_accumulation": "fused_accumulation",
     "fusions_grouped_experts": "grouped_experts",
     "fusions_expert_permutation": "fused_permutation",

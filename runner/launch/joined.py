@@ -14,7 +14,7 @@ from runner.engines.base import load_engine
 from runner.engines.worker_protocol import SHARED_DISK_LAG_S
 from runner.launch.base import Task
 from runner.launch.local import Local
-from runner.launch.ranks import Placement
+from runner.launch.ranks import RankPlacement
 from runner.launch.supervisor import on_signals, supervise
 from runner.launch.watch import TICK_S, Stopped
 
@@ -26,20 +26,20 @@ _STARTERS = {
 }
 
 
-def given_place() -> Placement | None:
+def given_place() -> RankPlacement | None:
     """This process's place, if it is one of several that were started together."""
     for mark, names in _STARTERS.items():
         if mark in os.environ and all(name in os.environ for name in names):
             rank, ranks, local_rank, ranks_here = (int(os.environ[name]) for name in names)
-            peers = Placement.peers if ranks_here == ranks else ()
-            return Placement(rank, ranks, peers, "joined", local_rank, ranks_here) if ranks > 1 else None
+            peers = RankPlacement.peers if ranks_here == ranks else ()
+            return RankPlacement(rank, ranks, peers, "joined", local_rank, ranks_here) if ranks > 1 else None
     return None
 
 
 class Joined(Local):
     """The first rank's launcher."""
 
-    def __init__(self, place: Placement) -> None:
+    def __init__(self, place: RankPlacement) -> None:
         super().__init__()
         self._place = place
 
@@ -62,7 +62,7 @@ class Joined(Local):
             sweep.settle(0, "cancelled", str(stop))
 
 
-def join(folder: Path, place: Placement) -> int:
+def join(folder: Path, place: RankPlacement) -> int:
     """What the other ranks do. They exit 0 and leave the verdict to the first, which a failure would cut short."""
     stop_reason, deadline = on_signals(), time.monotonic() + 2 * SHARED_DISK_LAG_S
     if (folder / RESULT_FILE).exists():  # the first rank refuses such a folder

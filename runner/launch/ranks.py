@@ -26,7 +26,7 @@ _QUIET = {"PYTHONUNBUFFERED": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETR
 
 
 @dataclass(frozen=True)
-class Placement:
+class RankPlacement:
     """This node's place in a run."""
 
     node: int = 0
@@ -65,13 +65,15 @@ def write_jobs(folders: Sequence[Path]) -> None:
         write_atomically(folder / JOB_FILE, json.dumps(job | started))
 
 
-def rank_count(spec: RunSpec, placement: Placement) -> int:
+def rank_count(spec: RunSpec, placement: RankPlacement) -> int:
     resources = load_engine(spec.engine.name).resources(spec)
     return resources.gpus if resources.torchrun else placement.nodes
 
 
 @contextlib.contextmanager
-def started(spec: RunSpec, folder: Path, placement: Placement, meeting: Meeting) -> Iterator[subprocess.Popen[bytes]]:
+def started(
+    spec: RunSpec, folder: Path, placement: RankPlacement, meeting: Meeting
+) -> Iterator[subprocess.Popen[bytes]]:
     """The process above this node's ranks. When the block ends, none of them is left."""
     mark = os.environ.get(MARK_VARIABLE, "") + new_mark()
     with tempfile.TemporaryDirectory(prefix="meshrunner-") as library, (folder / LAUNCH_LOG).open("ab") as log:
@@ -99,7 +101,7 @@ def started(spec: RunSpec, folder: Path, placement: Placement, meeting: Meeting)
             process.wait()
 
 
-def _starter(spec: RunSpec, placement: Placement, meeting: Meeting) -> list[str]:
+def _starter(spec: RunSpec, placement: RankPlacement, meeting: Meeting) -> list[str]:
     python, resources = interpreter(spec), load_engine(spec.engine.name).resources(spec)
     rank = ["-m", "runner.launch.rank"]
     if not resources.torchrun or placement.local_rank is not None:
@@ -114,7 +116,7 @@ def _starter(spec: RunSpec, placement: Placement, meeting: Meeting) -> list[str]
     return [python, *torchrun, *where, *rank]
 
 
-def _environment(spec: RunSpec, folder: Path, placement: Placement, meeting: Meeting) -> dict[str, str]:
+def _environment(spec: RunSpec, folder: Path, placement: RankPlacement, meeting: Meeting) -> dict[str, str]:
     resources = load_engine(spec.engine.name).resources(spec)
     devices_here = resources.gpus // placement.nodes * placement.ranks_here
     cores = min(len(usable_cores()), int(os.environ.get("SLURM_CPUS_PER_TASK", 2**20)))

@@ -18,7 +18,7 @@ from runner.launch.gpu_pool import Lease
 from runner.launch.hostfile import read_hostfile
 from runner.launch.local import Local, supervisor_command
 from runner.launch.processes import new_mark
-from runner.launch.ranks import Placement
+from runner.launch.ranks import RankPlacement
 
 MOST_AT_ONCE = 64
 
@@ -85,10 +85,10 @@ class Ssh(Local):
 
     def _supervisors(self, spec: RunSpec, folders: Sequence[Path]) -> list[list[str]]:
         options, nodes, attempt = SshOptions.of(spec.launcher), self.allocation(spec).nodes, new_mark()
-        peers = [host.rpartition("@")[2] for host in options.hosts[1:nodes]] or Placement.peers
+        peers = [host.rpartition("@")[2] for host in options.hosts[1:nodes]] or RankPlacement.peers
         commands = []
         for node, host in enumerate(options.hosts[:nodes]):
-            placement = json.dumps(asdict(Placement(node, nodes, peers if node == 0 else (), attempt)))
+            placement = json.dumps(asdict(RankPlacement(node, nodes, peers if node == 0 else (), attempt)))
             commands.append(
                 [*options.command, host, shlex.join([*supervisor_command(folders), f"--placement={placement}"])]
             )

@@ -28,7 +28,7 @@ from runner.engines.worker_protocol import SHARED_DISK_LAG_S, RunFailed, read_ev
 from runner.launch.machine import busy_gpus
 from runner.launch.network import own_address
 from runner.launch.outcome import result_of
-from runner.launch.ranks import Meeting, Placement, rank_count, started, write_jobs
+from runner.launch.ranks import Meeting, RankPlacement, rank_count, started, write_jobs
 from runner.launch.suspension import RunningClock, after_suspensions
 from runner.launch.watch import TICK_S, Stopped, Watch
 
@@ -36,7 +36,7 @@ RENDEZVOUS_FILE = "rendezvous.json"
 StopReason = Callable[[], str | None]
 
 
-def supervise(folders: Sequence[Path], placement: Placement, stop_reason: StopReason) -> bool:
+def supervise(folders: Sequence[Path], placement: RankPlacement, stop_reason: StopReason) -> bool:
     """Runs the points that have no result yet, and says whether all are `ok`. Stopped leaves the rest so."""
     if placement.node > 0:
         return _follow(folders[0], placement, stop_reason)
@@ -55,7 +55,7 @@ def supervise(folders: Sequence[Path], placement: Placement, stop_reason: StopRe
     return all(read_result(folder).status == "ok" for folder in folders)
 
 
-def _lead(folders: Sequence[Path], placement: Placement, stop_reason: StopReason) -> bool:
+def _lead(folders: Sequence[Path], placement: RankPlacement, stop_reason: StopReason) -> bool:
     """One start of the engine. False if it failed before its first case, which says nothing about any one point."""
     lead, shared = folders[0], len(folders) > 1
     spec = read_point(lead).run_spec()
@@ -88,7 +88,7 @@ def _lead(folders: Sequence[Path], placement: Placement, stop_reason: StopReason
     return True
 
 
-def _follow(folder: Path, placement: Placement, stop_reason: StopReason) -> bool:
+def _follow(folder: Path, placement: RankPlacement, stop_reason: StopReason) -> bool:
     """The other nodes run their ranks, and stay until node 0 has written the result: a failed task ends a whole job."""
     spec = read_point(folder).run_spec()
     clock, deadline_s = RunningClock(), spec.time_limit_s + SHARED_DISK_LAG_S
@@ -121,7 +121,7 @@ def had_accident(folder: Path) -> bool:
     return False
 
 
-def _meeting(folder: Path, placement: Placement) -> Meeting | None:
+def _meeting(folder: Path, placement: RankPlacement) -> Meeting | None:
     with contextlib.suppress(FileNotFoundError):
         announced = json.loads((folder / RENDEZVOUS_FILE).read_bytes())
         if announced.pop("attempt") == placement.attempt:
@@ -151,7 +151,7 @@ def main() -> int:
         "--lifeline", action="store_true", help="stop when standard input ends, or says `STATUS REASON`"
     )
     given, signalled = parser.parse_args(), on_signals()
-    placement, status = Placement(**given.placement), "cancelled"
+    placement, status = RankPlacement(**given.placement), "cancelled"
 
     def stop_reason() -> str | None:
         nonlocal status

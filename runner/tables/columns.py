@@ -38,7 +38,7 @@ COMPARED = tuple(
 
 
 @dataclass(frozen=True)
-class Column:
+class CsvColumn:
     name: str
     path: tuple[str, ...]
     """The keys that lead to its value in a dumped spec."""
@@ -46,24 +46,24 @@ class Column:
     knob: Knob | None = None
 
 
-def _fields(record: type[BaseModel], path: tuple[str, ...], prefix: str, labels: set[str]) -> Iterator[Column]:
+def _fields(record: type[BaseModel], path: tuple[str, ...], prefix: str, labels: set[str]) -> Iterator[CsvColumn]:
     """A column for each field. Those of an inner record carry its name, as `vision_layers` does."""
     for key in (key for key in record.model_fields if key not in labels):
         kind, inner = kind_of_records(record).under(key), (*path, key)
         if kind.records:
             yield from _fields(kind.records[0], inner, f"{prefix}{key}_", set())
         else:
-            yield Column(prefix + key, inner, kind, KNOBS.get(".".join(inner)))
+            yield CsvColumn(prefix + key, inner, kind, KNOBS.get(".".join(inner)))
 
 
-def _hardware_columns() -> Iterator[Column]:
+def _hardware_columns() -> Iterator[CsvColumn]:
     kind = kind_of_records(Hardware)
-    yield Column("gpu", ("hardware", "name"), kind.under("name"))
+    yield CsvColumn("gpu", ("hardware", "name"), kind.under("name"))
     for key in (key for key in Hardware.model_fields if key not in (*HARDWARE_LABELS, "peak_tflops")):
-        yield Column(key if key in _NETWORK else f"gpu_{key}", ("hardware", key), kind.under(key))
+        yield CsvColumn(key if key in _NETWORK else f"gpu_{key}", ("hardware", key), kind.under(key))
     for precision in get_args(get_args(Hardware.model_fields["peak_tflops"].annotation)[0]):
         path = ("peak_tflops", precision)
-        yield Column(f"gpu_{precision}_tflops", ("hardware", *path), kind.at(path))
+        yield CsvColumn(f"gpu_{precision}_tflops", ("hardware", *path), kind.at(path))
 
 
 _NETWORK = ("gpus_per_node", "internode_gbps_per_node")

@@ -25,14 +25,14 @@ _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Table:
+class CsvTable:
     columns: list[str]
     rows: list[Row]
     lines: list[int]
     """Where in the file each row ends."""
 
 
-def read_table(path: Path, known: Container[str], numeric: Container[str], fractions: Container[str] = ()) -> Table:
+def read_table(path: Path, known: Container[str], numeric: Container[str], fractions: Container[str] = ()) -> CsvTable:
     """The header is the first line with a few `known` columns, however they are capitalised or spaced.
 
     Those columns get their proper names, and `numeric` cells Python's spelling. All else is kept as it is.
@@ -59,7 +59,7 @@ def read_table(path: Path, known: Container[str], numeric: Container[str], fract
     # A spreadsheet may save empty columns beside the table.
     unnamed = [name for name, typed in zip(columns, header[0], strict=True) if not typed.strip()]
     empty = {name for name in unnamed if not any(row[name].strip() for row in rows)}
-    table = Table([name for name in columns if name not in empty], rows, numbers)
+    table = CsvTable([name for name in columns if name not in empty], rows, numbers)
     _respell(path, table, [name for name in columns if name in numeric], fractions, separator)
     return table
 
@@ -122,7 +122,7 @@ def _name_columns(path: Path, typed: list[str], known: Container[str]) -> list[s
     return list(columns)
 
 
-def _respell(path: Path, table: Table, columns: list[str], fractions: Container[str], separator: str) -> None:
+def _respell(path: Path, table: CsvTable, columns: list[str], fractions: Container[str], separator: str) -> None:
     """Takes out thousands separators, and turns decimal commas into points. A unit stays after its number."""
     distinct = {name: {row[name] for row in table.rows} for name in columns}
     parts = {cell: _number_and_unit(cell) for cells in distinct.values() for cell in cells}

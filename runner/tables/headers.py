@@ -8,12 +8,12 @@ from typing import Literal, NamedTuple
 from runner.core.kinds import kind_of
 from runner.core.metrics import METRICS
 from runner.core.spec import RunSpec
-from runner.tables.columns import ASSUMED, COLUMNS, COMPARED, GRAPH, IGNORE, REASON, Column
+from runner.tables.columns import ASSUMED, COLUMNS, COMPARED, GRAPH, IGNORE, REASON, CsvColumn
 from runner.tables.csv_files import proper_name
 from runner.tables.unpredicted import UNPREDICTED
 
 IMPLYING = {
-    name: Column(name, (name,), kind_of(kind))
+    name: CsvColumn(name, (name,), kind_of(kind))
     for name, kind in (("nodes", int), ("gradient_accumulation_steps", int), ("gradient_checkpointing", bool))
 }
 """Inputs that are no key of a run, and from which `gpus`, `global_batch` and `recompute` follow."""

@@ -20,7 +20,7 @@ from runner.estimate.runs import MEMORY_KEYS, Run
 from runner.tables import headers
 from runner.tables.assumptions import complete_run
 from runner.tables.columns import COLUMNS, GRAPH
-from runner.tables.csv_files import Row, Table, read_table
+from runner.tables.csv_files import CsvTable, Row, read_table
 from runner.tables.measurements import measurements
 from runner.tables.settings import read_settings, refuse_switched_off
 from runner.tables.unpredicted import refuse_undescribed
@@ -35,7 +35,7 @@ _GROUPS = {name: column.path[0] if len(column.path) > 1 else "" for name, column
 _GRAPH_SIZES = ("global_batch", "input_len", "output_len")
 
 
-def read_runs(path: Path) -> Table:
+def read_runs(path: Path) -> CsvTable:
     return read_table(path, headers.KNOWN, headers.NUMBERS, headers.FRACTIONS)
 
 

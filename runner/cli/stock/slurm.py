@@ -20,7 +20,7 @@ from runner.core.spec import RunSpec
 from runner.core.sweep import Sweep
 from runner.launch.base import Allocation, Task
 from runner.launch.slurm import job
-from runner.launch.slurm.arrays import Batch
+from runner.launch.slurm.arrays import Submission
 from runner.launch.slurm.executor import submitting
 from runner.launch.slurm.launcher import Slurm
 from runner.launch.slurm.options import SlurmOptions
@@ -112,7 +112,7 @@ class StockSlurm(Slurm):
     def dry_run(self, sweep: Sweep, tasks: Sequence[Task]) -> None:
         """That launcher writes a script only as it submits."""
 
-    def _submit(self, sweep: Sweep, batch: Batch, after: str | None, lock: int) -> str:
+    def _submit(self, sweep: Sweep, batch: Submission, after: str | None, lock: int) -> str:
         array, params = batch.array, self._carrier.params
         log = array.logs(sweep, "%a" if len(array.tasks) > 1 else "0")  # submitit makes no array of one job
         placed = {"output": log, "error": log, "nodes": str(batch.size.nodes), "nodelist": batch.options.nodelist or ""}

@@ -14,7 +14,7 @@ from runner.estimate.constants import load_calibration
 from runner.reporting.accuracy_table import show_accuracy
 from runner.tables.accuracy import accuracy
 from runner.tables.columns import ASSUMED, PREDICTIONS, REASON
-from runner.tables.csv_files import Table, write_table
+from runner.tables.csv_files import CsvTable, write_table
 from runner.tables.predict import predict_rows
 from runner.tables.runs import read_runs
 from runner.tables.settings import refuse_absent, without_ignored
@@ -73,7 +73,7 @@ def add_ignore_option(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _reasons(table: Table, predictions: Sequence[Mapping[str, Any]]) -> list[str]:
+def _reasons(table: CsvTable, predictions: Sequence[Mapping[str, Any]]) -> list[str]:
     lines = defaultdict(list)
     for line, cells in zip(table.lines, predictions, strict=True):
         if cells[REASON]:

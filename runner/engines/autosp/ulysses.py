@@ -7,7 +7,7 @@ from runner.core.hf import to_config
 from runner.core.images import image_grid, image_tokens
 from runner.core.spec import RunSpec
 from runner.engines.autosp.options import AutoSPOptions
-from runner.engines.autosp.worker_job import Job
+from runner.engines.autosp.worker_job import AutoSpJob
 
 TEXT_FAMILIES = ("gpt2", "llama", "mistral", "phi3", "qwen2", "qwen3")
 FAMILIES = ("internvl", "qwen2_vl", "qwen2_5_vl", *TEXT_FAMILIES)
@@ -52,10 +52,10 @@ def _check_internvl(name: str, config: dict[str, Any]) -> None:
         raise BadInput(f"engine=autosp cannot shard arch={name}, an InternVL with {faults[0]}. Try engine=estimator.")
 
 
-def job(spec: RunSpec) -> Job:
+def job(spec: RunSpec) -> AutoSpJob:
     options = AutoSPOptions.of(spec)
     seq_len, micro_batch = spec.seq_len or spec.arch.typical.seq_len, spec.micro_batch or 1
-    return Job(
+    return AutoSpJob(
         config=to_config(spec.arch, context=seq_len),
         seq_len=seq_len,
         image_grids=[image_grid(tokens) for tokens in image_tokens(spec.arch, spec.visual_tokens, spec.images)],

@@ -3,7 +3,7 @@
 import gc
 from datetime import timedelta
 
-from runner.engines.autosp.worker_job import Job, StockJob
+from runner.engines.autosp.worker_job import AutoSpJob, StockJob
 from runner.engines.worker_protocol import Worker, run_worker
 from runner.engines.worker_timing import time_steps
 
@@ -14,7 +14,7 @@ def main(worker: Worker) -> None:
     worker.phase("loading torch, transformers and DeepSpeed")
     gc.disable()
     from runner.engines.autosp.worker_ranks import take_place
-    from runner.engines.autosp.worker_step import Step
+    from runner.engines.autosp.worker_step import TrainingStep
     from runner.engines.autosp.worker_stock import StockStep
     from runner.engines.worker_device import TorchClock, join_ranks, report_peak_memory
 
@@ -29,7 +29,7 @@ def main(worker: Worker) -> None:
         time_steps(worker, TorchClock(device), stock_step)
         report_peak_memory(worker, device, stock_step)
         return
-    step = Step(Job(**worker.job), place)
+    step = TrainingStep(AutoSpJob(**worker.job), place)
     worker.report(method={"attention": "sdpa", "deepspeed": step.config})
     time_steps(worker, TorchClock(device), step, step.values)
     report_peak_memory(worker, device, step)

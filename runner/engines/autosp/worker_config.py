@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from runner.engines.autosp.worker_job import Job
+from runner.engines.autosp.worker_job import AutoSpJob
 
 MAX_GRAD_NORM = 1.0
 BUCKET_ELEMENTS = 500_000_000
 """DeepSpeed's default. It allocates a whole bucket however small the model is, so a smaller model gets its own size."""
 
 
-def deepspeed_config(job: Job, parameters: int, hidden: int, device: str) -> dict[str, Any]:
+def deepspeed_config(job: AutoSpJob, parameters: int, hidden: int, device: str) -> dict[str, Any]:
     return {
         "train_micro_batch_size_per_gpu": job.micro_batch,
         "gradient_accumulation_steps": job.accumulation,

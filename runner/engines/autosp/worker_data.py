@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from runner.engines.autosp.worker_job import Job
+from runner.engines.autosp.worker_job import AutoSpJob
 from runner.engines.autosp.worker_loss import NO_LABEL
 from runner.engines.autosp.worker_weights import generator
 
@@ -25,7 +25,7 @@ class MicroBatch:
     """The images' patches, in the order that transformers takes them, as rows of the palette."""
 
 
-def visual_mask(job: Job) -> Tensor:
+def visual_mask(job: AutoSpJob) -> Tensor:
     """True at a sequence's visual tokens. The images come first."""
     mask = torch.zeros(job.seq_len, dtype=torch.bool)
     start = 0
@@ -35,11 +35,11 @@ def visual_mask(job: Job) -> Tensor:
     return mask
 
 
-def palette(job: Job, patch_values: int) -> Tensor:
+def palette(job: AutoSpJob, patch_values: int) -> Tensor:
     return torch.randn(PALETTE_PATCHES, patch_values, generator=generator(job.seed, "palette"))
 
 
-def draw_sample(job: Job, config: PreTrainedConfig, number: int, patches: int) -> MicroBatch:
+def draw_sample(job: AutoSpJob, config: PreTrainedConfig, number: int, patches: int) -> MicroBatch:
     random = generator(job.seed, f"sequence {number}")
     tokens = torch.randint(config.get_text_config().vocab_size, (job.seq_len,), generator=random)
     labels = torch.cat([tokens.masked_fill(visual_mask(job), NO_LABEL)[1:], torch.tensor([NO_LABEL])])

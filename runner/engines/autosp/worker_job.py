@@ -5,7 +5,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Job:
+class AutoSpJob:
     """A step of a real model."""
 
     config: dict[str, Any]

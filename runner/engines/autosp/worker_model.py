@@ -9,7 +9,7 @@ from transformers import GradientCheckpointingLayer
 
 from runner.engines.autosp.worker_attention import Ulysses, attend_through
 from runner.engines.autosp.worker_data import MicroBatch, draw_sample, palette, visual_mask
-from runner.engines.autosp.worker_job import Job
+from runner.engines.autosp.worker_job import AutoSpJob
 from runner.engines.autosp.worker_loss import NO_LABEL, LossHead
 from runner.engines.autosp.worker_ranks import Place
 from runner.engines.autosp.worker_route import Route
@@ -26,7 +26,7 @@ class ShardedModel(nn.Module):
     DeepSpeed all sp x dp ranks are data-parallel alike, and no ZeRO stage needs to know of sp.
     """
 
-    def __init__(self, job: Job, place: Place) -> None:
+    def __init__(self, job: AutoSpJob, place: Place) -> None:
         super().__init__()
         self.whole = describe_model(job.config)
         self._job, self._place = job, place
@@ -87,7 +87,7 @@ class ShardedModel(nn.Module):
 class _Rotation(nn.Module):
     """Stands in for a decoder's rotary embedding, with the cosines and sines of this rank's positions."""
 
-    def __init__(self, rotary: nn.Module, positions: Tensor, job: Job, place: Place) -> None:
+    def __init__(self, rotary: nn.Module, positions: Tensor, job: AutoSpJob, place: Place) -> None:
         super().__init__()
         # Dynamic and long RoPE choose their frequencies by the highest position, which only one rank holds.
         local_positions = torch.cat([place.shard(positions), positions.amax(-1, keepdim=True)], -1)

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from runner.engines.autosp.worker_config import deepspeed_config
-from runner.engines.autosp.worker_job import Job
+from runner.engines.autosp.worker_job import AutoSpJob
 from runner.engines.autosp.worker_model import ShardedModel
 from runner.engines.autosp.worker_ranks import Place
 from runner.engines.autosp.worker_weights import DTYPES, draw, fill_weights
@@ -14,10 +14,10 @@ from runner.engines.autosp.worker_weights import DTYPES, draw, fill_weights
 BETAS = (0.9, 0.95)
 
 
-class Step:
+class TrainingStep:
     """Call it to run one step. Every step takes the same global batch."""
 
-    def __init__(self, job: Job, place: Place) -> None:
+    def __init__(self, job: AutoSpJob, place: Place) -> None:
         self._job = job
         self.model = ShardedModel(job, place)
         parameters = sum(parameter.numel() for parameter in self.model.parameters())

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
-from runner.engines.autosp.worker_job import Job
+from runner.engines.autosp.worker_job import AutoSpJob
 from runner.engines.autosp.worker_model import ShardedModel
 from runner.engines.autosp.worker_ranks import Place, take_place
 from runner.engines.autosp.worker_weights import DTYPES, fill_weights
@@ -37,7 +37,7 @@ class Trace:
 
 
 @contextlib.contextmanager
-def fake_ranks(job: Job, device: torch.device, rank: int = 0) -> Iterator[Place]:
+def fake_ranks(job: AutoSpJob, device: torch.device, rank: int = 0) -> Iterator[Place]:
     """Makes this process one rank of the job's layout. Its collectives move nothing, and return at once."""
     dist.init_process_group("fake", rank=rank, world_size=job.sp * job.dp, store=FakeStore())
     try:
@@ -46,7 +46,7 @@ def fake_ranks(job: Job, device: torch.device, rank: int = 0) -> Iterator[Place]
         dist.destroy_process_group()
 
 
-def trace(job: Job, rank: int = 0) -> Trace:
+def trace(job: AutoSpJob, rank: int = 0) -> Trace:
     """Rank 0 has the most heads. ZeRO and the optimizer are left out."""
     with fake_ranks(job, torch.device("cpu"), rank) as place:
         model = ShardedModel(job, place)

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from transformers.vision_utils import get_vision_position_ids, get_vision_window_index
 
 from runner.engines.autosp.worker_attention import Ulysses, attend_through
-from runner.engines.autosp.worker_job import Job
+from runner.engines.autosp.worker_job import AutoSpJob
 from runner.engines.autosp.worker_ranks import Place
 from runner.engines.autosp.worker_route import Route
 from runner.engines.autosp.worker_segments import Segments
@@ -31,19 +31,19 @@ class ShardedTower(Protocol):
         """From [batch, rows, patch_values] to [batch, token_share, the decoder's width]."""
 
 
-def patch_grids(job: Job, merge: int) -> Tensor:
+def patch_grids(job: AutoSpJob, merge: int) -> Tensor:
     """Qwen's `grid_thw`: each image's frames, and its rows and columns of patches."""
     return torch.tensor([[1, rows * merge, columns * merge] for rows, columns in job.image_grids])
 
 
-def _within(job: Job, place: Place, heads: int, rows: int, lengths: Sequence[int]) -> Ulysses:
+def _within(job: AutoSpJob, place: Place, heads: int, rows: int, lengths: Sequence[int]) -> Ulysses:
     return Ulysses(place, heads, heads, rows, Segments(lengths, job.micro_batch, causal=False, device=place.device))
 
 
 class QwenTower:
     """Qwen2-VL and Qwen2.5-VL. Patches are dealt in the groups that merge into a token."""
 
-    def __init__(self, model: PreTrainedModel, job: Job, place: Place) -> None:
+    def __init__(self, model: PreTrainedModel, job: AutoSpJob, place: Place) -> None:
         self._visual = visual = model.model.visual
         config = visual.config
         group = config.spatial_merge_size**2
@@ -80,7 +80,7 @@ class QwenTower:
 class InternTower:
     """InternVL. A tile is a class token and its patches, so patches are regrouped into tokens after the last layer."""
 
-    def __init__(self, model: PreTrainedModel, job: Job, place: Place) -> None:
+    def __init__(self, model: PreTrainedModel, job: AutoSpJob, place: Place) -> None:
         self._tower, self._projector = model.model.vision_tower, model.model.multi_modal_projector
         embeddings, config = self._tower.embeddings, self._tower.config
         tiles, tile_patches = len(job.image_grids), embeddings.patch_embeddings.num_patches
@@ -119,7 +119,7 @@ def _embed_rows(embeddings: nn.Module, positions: Tensor, pixels: Tensor, **_: o
     return hidden + embeddings.position_embeddings.index_select(1, positions)
 
 
-TOWERS: dict[str, Callable[[PreTrainedModel, Job, Place], ShardedTower]] = {
+TOWERS: dict[str, Callable[[PreTrainedModel, AutoSpJob, Place], ShardedTower]] = {
     "qwen2_vl": QwenTower,
     "qwen2_5_vl": QwenTower,
     "internvl": InternTower,

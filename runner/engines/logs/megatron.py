@@ -43,7 +43,7 @@ _DEEPSPEED_SKIPS = re.compile(r"step=(\d{1,18}), skipped=(\d{1,18})")
 _OLD_TFLOPS = re.compile(r"effective tera flops per gpu: (\d+\.?\d*)")
 
 
-class Iteration(NamedTuple):
+class LoggedIteration(NamedTuple):
     """One line of progress. With a log interval above 1, its figures are means over the steps since the last."""
 
     number: int
@@ -72,7 +72,7 @@ class MegatronLog:
     """One start of the training script."""
 
     listing: Listing = field(default_factory=Listing)
-    iterations: list[Iteration] = field(default_factory=list)
+    iterations: list[LoggedIteration] = field(default_factory=list)
     unread: list[Unread] = field(default_factory=list)
     memory: dict[int, dict[str, float]] = field(default_factory=dict)
     """By rank. Megatron prints it for the first data-parallel replica."""
@@ -159,7 +159,7 @@ class _Reader:
         self._seen, self._skipped, self._deepspeed_skips = {}, set(), (0, 0)
         self._endings = megatron_endings.Endings()
 
-    def _add(self, iteration: Iteration) -> None:
+    def _add(self, iteration: LoggedIteration) -> None:
         last = self.log.iterations[-1].number if self.log.iterations else -1
         if iteration.number == last or self._seen.get(iteration.number) == iteration.seconds:
             return  # another rank, or a second logger, printed it too
@@ -214,7 +214,7 @@ def _numbers(fields: list[str]) -> dict[str, float]:
     return numbers
 
 
-def _iteration(number: int, fields: dict[str, float]) -> Iteration | None:
+def _iteration(number: int, fields: dict[str, float]) -> LoggedIteration | None:
     seconds = next((fields[name] * unit_s for name, unit_s in _TIME_UNITS_S.items() if name in fields), 0)
     if not 0 < seconds < math.inf:
         return None
@@ -225,7 +225,7 @@ def _iteration(number: int, fields: dict[str, float]) -> Iteration | None:
         other_losses = any("loss" in name and name != "loss scale" and "balancing" not in name for name in fields)
         loss = None if other_losses else math.nan
     tokens_a_sample = fields.get("consumed tokens", 0) / (fields.get("consumed samples") or math.inf)
-    return Iteration(
+    return LoggedIteration(
         _count(fields.get("global step", 0)) or number,  # NeMo's iteration starts again with each epoch
         seconds,
         loss,

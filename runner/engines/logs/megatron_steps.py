@@ -7,7 +7,7 @@ from dataclasses import replace
 from runner.core.result import Measurement
 from runner.core.secrets import scrub
 from runner.engines.collect import with_rank_totals
-from runner.engines.logs.megatron import Iteration, MegatronLog
+from runner.engines.logs.megatron import LoggedIteration, MegatronLog
 from runner.engines.logs.steps import Step, measure_steps, through_timed
 from runner.engines.worker_protocol import RunFailed
 
@@ -52,8 +52,8 @@ def measure_log(log: MegatronLog, warmup: int) -> Measurement:
     return with_rank_totals(measured.model_copy(update={"ranks": ranks}), ())
 
 
-def _steps(iterations: Sequence[Iteration]) -> list[Step]:
-    def values(iteration: Iteration) -> dict[str, float]:
+def _steps(iterations: Sequence[LoggedIteration]) -> list[Step]:
+    def values(iteration: LoggedIteration) -> dict[str, float]:
         figures = {
             "loss": iteration.loss,
             "grad_norm": iteration.grad_norm,

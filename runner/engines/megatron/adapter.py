@@ -25,7 +25,7 @@ from runner.engines.megatron.kernels import check_kernels, choose_kernels, expec
 from runner.engines.megatron.libraries import installed
 from runner.engines.megatron.options import MegatronOptions
 from runner.engines.megatron.rules import RULES
-from runner.engines.megatron.worker_job import DEEPSPEED_CONFIG, Data, Job
+from runner.engines.megatron.worker_job import DEEPSPEED_CONFIG, Data, MegatronJob
 from runner.engines.worker_timing import MOST_SKIPPED_IN_A_ROW
 
 MOST_TIMED_STEPS = 640
@@ -123,7 +123,7 @@ class Megatron(Engine):
         skipped = 2 * MOST_SKIPPED_IN_A_ROW * (spec.precision == "fp16")
         steps = max(spec.warmup + (spec.iters or MOST_TIMED_STEPS) + skipped, options.lr_warmup_iters) + 1
         own_init = options.deepspeed or any(part in flag for flag in options.extra_flags for part in _CHANGES_WEIGHTS)
-        job = Job(
+        job = MegatronJob(
             kind=options.kind,
             code_base=options.code_base,
             packages=self.needs(spec),

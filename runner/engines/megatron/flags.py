@@ -7,7 +7,7 @@ import re
 
 from runner.core.spec import RunSpec
 from runner.engines.megatron.code_base import adds_a_token
-from runner.engines.megatron.kernels import Kernels, kernels_of, window_bites
+from runner.engines.megatron.kernels import KernelChoice, kernels_of, window_bites
 from runner.engines.megatron.options import BALANCE_FLAG, TP_OVERLAP_FLAG, MegatronOptions
 from runner.engines.megatron.rules import pipeline_places
 from runner.engines.megatron.worker_job import DEEPSPEED_CONFIG
@@ -174,7 +174,7 @@ def _optimizer(spec: RunSpec, options: MegatronOptions) -> Flags:
     }
 
 
-def _shared_kernels(kernels: Kernels) -> Flags:
+def _shared_kernels(kernels: KernelChoice) -> Flags:
     return {
         "--no-masked-softmax-fusion": "masked_softmax" not in kernels.fusions,
         "--no-bias-gelu-fusion": "bias_activation" not in kernels.fusions,
@@ -183,7 +183,7 @@ def _shared_kernels(kernels: Kernels) -> Flags:
     }
 
 
-def _core_kernels(spec: RunSpec, options: MegatronOptions, kernels: Kernels) -> Flags:
+def _core_kernels(spec: RunSpec, options: MegatronOptions, kernels: KernelChoice) -> Flags:
     engine, fp8, experts = kernels.transformer_engine, spec.precision == "fp8", spec.arch.experts > 0
     overlap = kernels.overlap and spec.dp * spec.cp > 1
     return {
@@ -208,7 +208,7 @@ def _core_kernels(spec: RunSpec, options: MegatronOptions, kernels: Kernels) -> 
     }
 
 
-def _deepspeed_kernels(kernels: Kernels) -> Flags:
+def _deepspeed_kernels(kernels: KernelChoice) -> Flags:
     return {"--use-flash-attn-v2": kernels.flash_attention, "--no-query-key-layer-scaling": True}
 
 

@@ -21,7 +21,7 @@ _SWITCHES = ("transformer_engine", "flash_attention", "overlap")
 
 
 @dataclass(frozen=True)
-class Kernels:
+class KernelChoice:
     transformer_engine: bool
     flash_attention: bool
     overlap: bool
@@ -33,19 +33,19 @@ class Kernels:
         return switches + [name for name in FUSIONS if name not in self.fusions]
 
 
-def kernels_of(spec: RunSpec) -> Kernels:
+def kernels_of(spec: RunSpec) -> KernelChoice:
     """Those that are pinned in the spec, or else the expected ones."""
     if (off := MegatronOptions.of(spec).kernels_off) is None:
         return expected_kernels(spec)
     switches = {name: name not in off for name in _SWITCHES}
-    return Kernels(**switches, fusions=frozenset(FUSIONS).difference(off))
+    return KernelChoice(**switches, fusions=frozenset(FUSIONS).difference(off))
 
 
-def with_kernels(spec: RunSpec, kernels: Kernels) -> RunSpec:
+def with_kernels(spec: RunSpec, kernels: KernelChoice) -> RunSpec:
     return spec.model_copy(update={"engine": spec.engine.model_copy(update={KERNELS_OFF: kernels.off})})
 
 
-def expected_kernels(spec: RunSpec) -> Kernels:
+def expected_kernels(spec: RunSpec) -> KernelChoice:
     """What the job is likely to choose. One that needs a library will have it, or will not run."""
     try:
         check_kernels(spec, libraries := likely(spec))
@@ -54,7 +54,7 @@ def expected_kernels(spec: RunSpec) -> Kernels:
     return choose_kernels(spec, libraries)
 
 
-def choose_kernels(spec: RunSpec, libraries: frozenset[str]) -> Kernels:
+def choose_kernels(spec: RunSpec, libraries: frozenset[str]) -> KernelChoice:
     """All that can run with these libraries, and that the options do not switch off."""
     options, on_gpu = MegatronOptions.of(spec), spec.device != "cpu"
     engine = TRANSFORMER_ENGINE in libraries and not options.deepspeed and options.transformer_engine is not False
@@ -62,7 +62,7 @@ def choose_kernels(spec: RunSpec, libraries: frozenset[str]) -> Kernels:
     obstacles = _obstacles(spec, options, libraries, engine, flash)
     fusions = {name for name, asked in options.fusions if on_gpu and asked is not False and not obstacles[name]}
     overlap = on_gpu and _can_overlap(spec, options) if options.overlap is None else options.overlap
-    return Kernels(engine, flash, overlap, frozenset(fusions))
+    return KernelChoice(engine, flash, overlap, frozenset(fusions))
 
 
 def check_kernels(spec: RunSpec, libraries: frozenset[str]) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 from runner.core.errors import BadInput
 from runner.engines.megatron.code_base import SCRIPT
-from runner.engines.megatron.worker_job import DEEPSPEED_CONFIG, Job
+from runner.engines.megatron.worker_job import DEEPSPEED_CONFIG, MegatronJob
 from runner.engines.worker_protocol import RunFailed, Worker, run_worker
 
 SCRATCH = "data"
@@ -21,7 +21,7 @@ SCRATCH = "data"
 
 
 def main(worker: Worker) -> None:
-    job = Job.parse(worker.job)
+    job = MegatronJob.parse(worker.job)
     worker.report(method=dict(job.method))
     scratch = worker.folder / SCRATCH
     try:
@@ -32,7 +32,7 @@ def main(worker: Worker) -> None:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _pretrain(worker: Worker, job: Job, scratch: Path) -> None:
+def _pretrain(worker: Worker, job: MegatronJob, scratch: Path) -> None:
     # Imported here, so that a broken installation is recorded like any other failure.
     from runner.engines.megatron.data import prepare
 
@@ -66,7 +66,7 @@ def _pretrain(worker: Worker, job: Job, scratch: Path) -> None:
             raise
 
 
-def _load(job: Job, *, on_cpu: bool) -> tuple[ModuleType, ModuleType]:
+def _load(job: MegatronJob, *, on_cpu: bool) -> tuple[ModuleType, ModuleType]:
     """The modules that hold the code base's training loop and its argument parser."""
     if job.code_base:
         sys.path.insert(0, job.code_base)
@@ -91,7 +91,7 @@ class _Parser(Exception):
     """Carries the parser out of Megatron's `parse_args`, before that parses anything."""
 
 
-def _accepted(job: Job, arguments: ModuleType) -> list[str]:
+def _accepted(job: MegatronJob, arguments: ModuleType) -> list[str]:
     """Our flags, with the optional ones that this code base knows. Refuses a flag that it does not know."""
 
     def hand_over(parser: Any) -> None:

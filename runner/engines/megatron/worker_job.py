@@ -20,7 +20,7 @@ class Data:
 
 
 @dataclass(frozen=True)
-class Job:
+class MegatronJob:
     kind: str
     code_base: str | None
     packages: Sequence[str]
@@ -37,5 +37,5 @@ class Job:
     """What the result records of the adapter's choices, however the run ends."""
 
     @classmethod
-    def parse(cls, stored: Mapping[str, Any]) -> "Job":
+    def parse(cls, stored: Mapping[str, Any]) -> "MegatronJob":
         return cls(**{**stored, "data": Data(**stored["data"])})

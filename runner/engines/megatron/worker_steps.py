@@ -7,7 +7,7 @@ from typing import Any, SupportsFloat
 import torch
 import torch.distributed as dist
 
-from runner.engines.megatron.worker_job import Job
+from runner.engines.megatron.worker_job import MegatronJob
 from runner.engines.worker_device import TorchClock, report_peak_memory
 from runner.engines.worker_protocol import RunFailed, Worker
 from runner.engines.worker_timing import StepTimer
@@ -20,7 +20,7 @@ _FUSION_SWITCHES = (
 _ENGINE_ATTENTIONS = ("flash_attention", "fused_attention", "unfused_attention")
 
 
-def time_train_step(worker: Worker, job: Job, training: ModuleType, device: torch.device) -> None:
+def time_train_step(worker: Worker, job: MegatronJob, training: ModuleType, device: torch.device) -> None:
     """Wraps `train_step`, whose first arguments are the same in every code base. The last step measures memory."""
     train_step, timer = training.train_step, StepTimer(worker, TorchClock(device))
 
@@ -50,7 +50,7 @@ def time_train_step(worker: Worker, job: Job, training: ModuleType, device: torc
     training.train_step = timed  # type: ignore[attr-defined]
 
 
-def _values(outcome: tuple[Any, ...], model: Any, job: Job) -> dict[str, SupportsFloat] | None:
+def _values(outcome: tuple[Any, ...], model: Any, job: MegatronJob) -> dict[str, SupportsFloat] | None:
     losses, skipped = outcome[:2]
     if skipped:
         return None
@@ -60,7 +60,7 @@ def _values(outcome: tuple[Any, ...], model: Any, job: Job) -> dict[str, Support
     return {name: value for name, value in figures.items() if value is not None}
 
 
-def _facts(job: Job, training: ModuleType, args: Any) -> dict[str, Any]:
+def _facts(job: MegatronJob, training: ModuleType, args: Any) -> dict[str, Any]:
     if job.deepspeed:
         tflops_at_one_second = training.throughput_calculator(None, args, 1.0, 1)[1]
         flops = tflops_at_one_second * 1e12 * args.world_size
@@ -73,7 +73,7 @@ def _facts(job: Job, training: ModuleType, args: Any) -> dict[str, Any]:
     }
 
 
-def _kernels(job: Job, args: Any, model: list[torch.nn.Module], optimizer: Any, config: Any) -> dict[str, Any]:
+def _kernels(job: MegatronJob, args: Any, model: list[torch.nn.Module], optimizer: Any, config: Any) -> dict[str, Any]:
     """What ran, read off the live model."""
 
     def classes(*endings: str) -> str:
@@ -96,7 +96,7 @@ def _kernels(job: Job, args: Any, model: list[torch.nn.Module], optimizer: Any, 
     }
 
 
-def _attention(job: Job) -> str:
+def _attention(job: MegatronJob) -> str:
     if not job.transformer_engine:
         fused = "flash-attn 2" if job.deepspeed else "torch scaled_dot_product_attention"
         return fused if job.flash_attention else "unfused"

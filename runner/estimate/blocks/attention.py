@@ -19,7 +19,7 @@ class AttentionCost(BlockCost[A]):
         heads, kv_heads = block.heads / shard.tp, block.local_kv_heads(shard.tp)
         qk_bytes = shard.tokens * (heads + kv_heads) * (block.head_dim * work.device.value_bytes)
         # Eager RoPE negates, joins, multiplies twice and adds.
-        rope_passes = block.rope * where(framework.fused_rotation, 2, 10)
+        rope_passes = block.rope * where(framework.fused_rope, 2, 10)
         rope_bytes = qk_bytes * rope_passes
         operators: list[Operator] = [
             # Queries, keys and values are split and laid out for the kernel, and their gradients joined again.

@@ -81,7 +81,7 @@ def own_arrays(sweep: Sweep) -> list[Array]:
 
 
 @dataclass(frozen=True)
-class Batch:
+class Submission:
     """An array that is still to be submitted. The arrays of a lane run one after another."""
 
     array: Array
@@ -91,7 +91,7 @@ class Batch:
     at_once: int
 
 
-def batches(sweep: Sweep, tasks: Sequence[Task], array_limit: int, job_name: str) -> list[Batch]:
+def batches(sweep: Sweep, tasks: Sequence[Task], array_limit: int, job_name: str) -> list[Submission]:
     """Slurm caps only what runs within one array, so the sweep's cap is shared out among lanes."""
     alike: dict[tuple[str, Allocation], list[list[int]]] = {}
     for task in tasks:
@@ -103,7 +103,7 @@ def batches(sweep: Sweep, tasks: Sequence[Task], array_limit: int, job_name: str
     every = {options: SlurmOptions.model_validate_json(options) for options, _ in alike}
     cap = min(options.max_running for options in every.values())
     lanes = min(len(alike), cap)
-    made: list[Batch] = []
+    made: list[Submission] = []
     first = len(_records(sweep))
     tag = hashlib.sha256(sweep.identity.encode() + os.fsencode(sweep.folder)).hexdigest()[:8]  # not a copy's too
     for index, ((options, size), group) in enumerate(alike.items()):
@@ -112,5 +112,5 @@ def batches(sweep: Sweep, tasks: Sequence[Task], array_limit: int, job_name: str
             name = f"{job_name}-{tag}-{first + len(made)}"
             array = Array(name=name, tasks=group[start : start + array_limit], folder=str(sweep.folder))
             lane = len(made) if len(tasks) <= cap else index % lanes
-            made.append(Batch(array, every[options], size, lane, min(share, len(array.tasks))))
+            made.append(Submission(array, every[options], size, lane, min(share, len(array.tasks))))
     return made

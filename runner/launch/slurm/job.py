@@ -7,7 +7,7 @@ from pathlib import Path
 import submitit
 
 from runner.core.sweep import shelve_attempt
-from runner.launch.ranks import Placement
+from runner.launch.ranks import RankPlacement
 from runner.launch.slurm.arrays import read_array
 from runner.launch.slurm.endings import BEGINNING
 from runner.launch.supervisor import had_accident, on_signals, supervise
@@ -24,7 +24,9 @@ def main(argv: list[str]) -> int:
         print(f"{BEGINNING} {restarts + 1} of job {job.job_id}, on {', '.join(job.hostnames)}", flush=True)
         for folder in filter(had_accident, folders if restarts else ()):  # such as the loss of a node
             shelve_attempt(folder)
-    placement = Placement(job.node, job.num_nodes, job.hostnames[1:] or Placement.peers, f"{job.job_id}.{restarts}")
+    placement = RankPlacement(
+        job.node, job.num_nodes, job.hostnames[1:] or RankPlacement.peers, f"{job.job_id}.{restarts}"
+    )
     try:
         return int(not supervise(folders, placement, stop_reason))
     except Stopped as stop:

@@ -15,7 +15,7 @@ from runner.core.store import write_atomically
 from runner.core.sweep import Sweep
 from runner.launch.base import Activity, Allocation, Launcher, LauncherOptions, Node, Task
 from runner.launch.slurm import commands
-from runner.launch.slurm.arrays import Array, Batch, batches, own_arrays
+from runner.launch.slurm.arrays import Array, Submission, batches, own_arrays
 from runner.launch.slurm.backlog import Feeder, read_backlog
 from runner.launch.slurm.cluster import QUEUE_IS_FULL, SlurmCluster, refused
 from runner.launch.slurm.commands import Job, SlurmError
@@ -128,7 +128,7 @@ class Slurm(Launcher):
                 batch.array.model_copy(update={"job_id": last_in_lane[batch.lane]}).write(sweep)
         return [], None
 
-    def _submit(self, sweep: Sweep, batch: Batch, after: str | None, lock: int) -> str:
+    def _submit(self, sweep: Sweep, batch: Submission, after: str | None, lock: int) -> str:
         from runner.launch.slurm.executor import submit  # late: `status` needs no submitit
 
         return submit(*_write_script(sweep, batch, after), lock)
@@ -188,7 +188,7 @@ def _with_environment(options: PluginConfig) -> SlurmOptions:
     return given.model_copy(update={key: getattr(given, key) or value for key, value in inherited.items()})
 
 
-def _write_script(sweep: Sweep, batch: Batch, after: str | None) -> tuple[dict[str, Any], list[str]]:
+def _write_script(sweep: Sweep, batch: Submission, after: str | None) -> tuple[dict[str, Any], list[str]]:
     """Keeps the script for people to read, and gives the parameters and command that make it."""
     from runner.launch.slurm.executor import batch_script  # late: `status` needs no submitit
 

@@ -41,7 +41,7 @@ class Cost(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Work:
+class CallWork:
     """What a call has to do."""
 
     call: Call

@@ -8,7 +8,7 @@ from runner.estimate.constants import Calibration
 from runner.estimate.layouts import Layouts
 from runner.estimate.step import shard_step
 from runner.estimate.values import GIB, Values, maximum
-from runner.rlhf.cost.calls import Cost, Work
+from runner.rlhf.cost.calls import CallWork, Cost
 from runner.rlhf.cost.moves import Mesh, Shards, move_s
 
 USABLE_SHARE = 0.9
@@ -51,7 +51,7 @@ class Iteration:
     def __init__(self, spec: RunSpec, calibration: Calibration | None = None) -> None:
         assert spec.algorithm
         self.spec, calls = spec, spec.algorithm.calls
-        self.works = [Work.of(spec, call, calibration) for call in calls]
+        self.works = [CallWork.of(spec, call, calibration) for call in calls]
         self.homes = [spec.algorithm.home(call.role) for call in calls]
         """For each call, the one in whose layout its model is kept."""
         positions = {call.name: position for position, call in enumerate(calls)}
@@ -122,7 +122,7 @@ def resident_gib(mesh: Mesh, homes: Sequence[Placed]) -> float:
     return max((sum(gib for other, gib in held if other.first_gpu <= gpu < other.end) for gpu in edges), default=0.0)
 
 
-def expert_ranks(work: Work, layouts: Layouts) -> Values:
+def expert_ranks(work: CallWork, layouts: Layouts) -> Values:
     """Over how many ranks the experts of a layer are cut."""
     if not work.setting.shape.experts:
         return 1

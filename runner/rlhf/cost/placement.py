@@ -9,7 +9,7 @@ from runner.core.layout import COMMON_RULES, Rule, enforce
 from runner.core.rlhf import PLACEMENT_KEYS
 from runner.core.spec import DEGREES, LAYOUT_KEYS, PLAIN_LAYOUT, RunSpec
 from runner.estimate.layouts import Layouts
-from runner.rlhf.cost.calls import Cost, Work
+from runner.rlhf.cost.calls import CallWork, Cost
 from runner.rlhf.cost.iteration import USABLE_SHARE, Iteration, Placed, expert_ranks, resident_gib
 from runner.rlhf.cost.moves import Mesh, Shards
 
@@ -68,7 +68,7 @@ def refuse_misplaced(spec: RunSpec, call: str, mesh: Mesh) -> None:
         raise BadInput(f"{where}. A mesh lies inside one node or is whole nodes: use multiples of {node}.")
 
 
-def call_spec(work: Work, gpus: int, layout: dict[str, Any], rules: Sequence[Rule] = COMMON_RULES) -> RunSpec:
+def call_spec(work: CallWork, gpus: int, layout: dict[str, Any], rules: Sequence[Rule] = COMMON_RULES) -> RunSpec:
     """The call as a run of its own. Raises BadInput for a layout that is not valid."""
     values = PLAIN_LAYOUT | {key: value for key, value in layout.items() if key in LAYOUT_KEYS}
     replica = math.prod(values[key] for key in _REPLICA)
@@ -83,7 +83,7 @@ def call_spec(work: Work, gpus: int, layout: dict[str, Any], rules: Sequence[Rul
     return spec
 
 
-def _costed(work: Work, mesh: Mesh, layout: dict[str, Any]) -> Placed:
+def _costed(work: CallWork, mesh: Mesh, layout: dict[str, Any]) -> Placed:
     if "sequence_parallel" in layout:
         layout["sequence_parallel"] &= layout["tp"] > 1
     layouts = Layouts.of(

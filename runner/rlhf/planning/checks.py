@@ -16,10 +16,10 @@ from runner.estimate.setting import Setting
 from runner.planning.measuring import measuring_run, shared_overrides
 from runner.planning.space import SearchSpace, work_of
 from runner.resolve.request import Request
-from runner.rlhf.cost.calls import Work
+from runner.rlhf.cost.calls import CallWork
 from runner.rlhf.cost.iteration import Placed
 from runner.rlhf.cost.placement import call_spec
-from runner.rlhf.planning.plan import Check
+from runner.rlhf.planning.plan import MeasuringCommand
 
 _SWITCHES = [knob for knob in LAYOUT_KNOBS if knob.role == "software"]
 _OF_THE_ITERATION = (
@@ -32,7 +32,7 @@ _OF_THE_ITERATION = (
 )
 
 
-def check(space: SearchSpace, work: Work, placed: Placed) -> Check:
+def check(space: SearchSpace, work: CallWork, placed: Placed) -> MeasuringCommand:
     call, does = call_spec(work, placed.mesh.gpus, dict(placed.layout)), work.call.does
     layout: dict[str, Any]
     if does == "train":
@@ -58,14 +58,14 @@ def check(space: SearchSpace, work: Work, placed: Placed) -> Check:
         asked = _alone(space, work, sizes)
         run = measuring_run(asked, layout)
     except BadInput as error:
-        return Check(call=work.call.name, remark=f"No engine here can measure it. {error}")
+        return MeasuringCommand(call=work.call.name, remark=f"No engine here can measure it. {error}")
     overrides = [*shared_overrides(asked, run.spec.gpus), *format_overrides(run.values)]
     expected_s = run.predicted[WORKLOADS[run.spec.workload].time_metric]
     remark = " ".join([remark, *run.remarks])
-    return Check(call=work.call.name, overrides=overrides, expected_s=expected_s, remark=remark)
+    return MeasuringCommand(call=work.call.name, overrides=overrides, expected_s=expected_s, remark=remark)
 
 
-def _alone(space: SearchSpace, work: Work, sizes: Mapping[str, Any]) -> SearchSpace:
+def _alone(space: SearchSpace, work: CallWork, sizes: Mapping[str, Any]) -> SearchSpace:
     """As if the user had asked for a plan of this call alone."""
     request = space.request
     model = _model_overrides(request, work.call.role)

@@ -15,7 +15,7 @@ from runner.engines.base import engines_by_preference
 from runner.estimate.layouts import Layouts
 from runner.planning.candidates import Candidates, joined
 from runner.planning.search import MOST_REFINED
-from runner.rlhf.cost.calls import Cost, Work
+from runner.rlhf.cost.calls import CallWork, Cost
 from runner.rlhf.cost.iteration import Placed, expert_ranks
 from runner.rlhf.cost.moves import Mesh, Shards
 
@@ -27,7 +27,9 @@ USUAL_ZERO = (1, 3)
 _SPLIT = ("tp", "pp", "ep", "cp")
 
 
-def options(work: Work, fixed: Mapping[str, Any], sizes: Sequence[int], usable_gib: float) -> dict[int, list[Placed]]:
+def options(
+    work: CallWork, fixed: Mapping[str, Any], sizes: Sequence[int], usable_gib: float
+) -> dict[int, list[Placed]]:
     """For each size, the quickest first, on a mesh that starts at GPU 0. Each fits a GPU that holds nothing else."""
     by_size: dict[int, list[Placed]] = {size: [] for size in sizes}
     if (varied := variants(work, fixed, sizes)) is None:
@@ -50,7 +52,7 @@ def split_of(placed: Placed) -> tuple[int, ...]:
     return layout["tp"], layout["pp"], layout["ep"], layout.get("cp", 1)
 
 
-def variants(work: Work, fixed: Mapping[str, Any], sizes: Sequence[int]) -> tuple[Layouts, dict[str, Any]] | None:
+def variants(work: CallWork, fixed: Mapping[str, Any], sizes: Sequence[int]) -> tuple[Layouts, dict[str, Any]] | None:
     """The valid layouts, if any. A server's come once with each `memory_share`, which is given beside them."""
     does = work.call.does
     keys = {knob.name: knob.key for knob in LAYOUT_KNOBS if knob.name in (*PLACEMENT_KEYS[does], "dp")}
@@ -64,7 +66,7 @@ def variants(work: Work, fixed: Mapping[str, Any], sizes: Sequence[int]) -> tupl
     return joined([layouts] * len(shares)), {"memory_share": np.repeat(shares, len(layouts))}
 
 
-def _passes(work: Work, held: Mapping[str, Any], sizes: Sequence[int]) -> Iterator[Layouts]:
+def _passes(work: CallWork, held: Mapping[str, Any], sizes: Sequence[int]) -> Iterator[Layouts]:
     for zero in (held["zero"],) if "zero" in held else USUAL_ZERO:
         fixed = USUAL | dict(held) | {"zero": 0 if work.call.does == "score" and zero != 3 else zero}
         candidates = Candidates(work.spec, fixed, lambda _: work.rules)
@@ -73,7 +75,7 @@ def _passes(work: Work, held: Mapping[str, Any], sizes: Sequence[int]) -> Iterat
             return
 
 
-def _servers(work: Work, held: Mapping[str, Any], sizes: Sequence[int]) -> Iterator[Layouts]:
+def _servers(work: CallWork, held: Mapping[str, Any], sizes: Sequence[int]) -> Iterator[Layouts]:
     """A replica that the usual server can run, as often as the mesh holds it."""
     usual = WORKLOADS[work.spec.workload].framework
     server = next(engine for engine in engines_by_preference().values() if engine.framework == usual)
@@ -84,7 +86,7 @@ def _servers(work: Work, held: Mapping[str, Any], sizes: Sequence[int]) -> Itera
             yield layouts.replace(dp=gpus // layouts.gpus)
 
 
-def _staged(work: Work, candidates: Candidates, sizes: Sequence[int], selective: bool = False) -> Iterator[Layouts]:
+def _staged(work: CallWork, candidates: Candidates, sizes: Sequence[int], selective: bool = False) -> Iterator[Layouts]:
     """Savers are always tried, since the models share their GPUs. Selective recompute must be asked for."""
     blocks = [block.replace(**candidates.idle_savers()) for block in candidates.meshes(sizes)]
     if not (blocks := [*blocks, *candidates.saving(sizes)]):
@@ -99,7 +101,7 @@ def _staged(work: Work, candidates: Candidates, sizes: Sequence[int], selective:
     yield layouts
 
 
-def _cost(work: Work, layouts: Layouts, shares: Mapping[str, Any]) -> Cost:
+def _cost(work: CallWork, layouts: Layouts, shares: Mapping[str, Any]) -> Cost:
     return Cost(*np.broadcast_arrays(*work.cost(layouts, **shares)))
 
 

@@ -25,7 +25,7 @@ class Placement(Record):
     cost: float | None = None
 
 
-class Check(Record):
+class MeasuringCommand(Record):
     """A run that measures one call of the best placement."""
 
     call: str
@@ -44,7 +44,7 @@ class RlhfPlan(BasePlan):
     """No placement on the offered meshes is predicted to be quicker."""
     gain_over_one_layout: float | None = None
     """That placement's time over the best one's, less 1. None if no single layout fits."""
-    measuring: list[Check] = Field(default_factory=list)
+    measuring: list[MeasuringCommand] = Field(default_factory=list)
     verl: list[str] = Field(default_factory=list)
     """What follows `python -m`, for the placement named `verl`."""
     verl_remark: str | None = None

@@ -6,7 +6,7 @@ from typing import Any
 
 from runner.core.errors import BadInput
 from runner.core.spec import LAYOUT_KNOBS
-from runner.rlhf.cost.calls import Work
+from runner.rlhf.cost.calls import CallWork
 from runner.rlhf.cost.iteration import Iteration, Placed
 from runner.rlhf.cost.moves import Mesh
 from runner.rlhf.planning.layouts import TimedPlacement
@@ -54,7 +54,7 @@ def best_for_verl(space: PlacementSpace) -> TimedPlacement:
     return best
 
 
-def _can_run(work: Work, call: Placed, *, fsdp: bool) -> bool:
+def _can_run(work: CallWork, call: Placed, *, fsdp: bool) -> bool:
     layout, hardware = call.layout, work.spec.hardware
     assert hardware
     if not all(knob.is_off(layout.get(knob.name)) for knob in _NOT_EXPORTED):
@@ -123,7 +123,7 @@ def verl_overrides(iteration: Iteration, placed: Sequence[Placed]) -> list[str]:
     return [*start, *(f"{key}={value}" for key, value in values.items())]
 
 
-def _reward_server(work: Work, call: Placed, longest: int) -> dict[str, Any]:
+def _reward_server(work: CallWork, call: Placed, longest: int) -> dict[str, Any]:
     server = {
         "name": "vllm",
         "tensor_model_parallel_size": call.layout["tp"],
@@ -137,7 +137,7 @@ def _pool(name: str, mesh: Mesh, node_gpus: int) -> dict[str, int]:
     return {f"{name}.nnodes": math.ceil(mesh.gpus / node_gpus), f"{name}.n_gpus_per_node": min(mesh.gpus, node_gpus)}
 
 
-def _megatron(work: Work, call: Placed) -> dict[str, Any]:
+def _megatron(work: CallWork, call: Placed) -> dict[str, Any]:
     layout, model, worker = call.layout, work.spec.arch, _WORKERS[work.call.role]
     settings: dict[str, Any] = {
         "tensor_model_parallel_size": layout["tp"],
@@ -183,7 +183,7 @@ def _added(node: str, values: Mapping[str, Any]) -> dict[str, Any]:
     return {f"++{node}.{key}": value for key, value in values.items()}
 
 
-def _fsdp(work: Work, call: Placed) -> dict[str, Any]:
+def _fsdp(work: CallWork, call: Placed) -> dict[str, Any]:
     role, trains = work.call.role, work.call.does == "train"
     fsdp = "critic.fsdp" if role == "critic" else f"{_WORKERS[role]}.fsdp_config"
     values = {f"{fsdp}.ulysses_sequence_parallel_size": call.layout["sp"], f"{fsdp}.param_offload": call.offload}

@@ -16,7 +16,7 @@ from deepspeed.utils import safe_get_full_optimizer_state
 
 from runner.engines.autosp import worker_step
 from runner.engines.autosp.worker_data import draw_sample, palette, visual_mask
-from runner.engines.autosp.worker_job import Job
+from runner.engines.autosp.worker_job import AutoSpJob
 from runner.engines.autosp.worker_ranks import take_place
 from runner.engines.autosp.worker_weights import describe_model, draw
 
@@ -88,7 +88,7 @@ def gradients_that_adam_saw(step, job, norm):
 
 
 def compare(job, checker):
-    step = worker_step.Step(job, take_place(CPU, job.sp))
+    step = worker_step.TrainingStep(job, take_place(CPU, job.sp))
     held = sum(getattr(parameter, "ds_tensor", parameter).numel() for parameter in step.model.parameters())
     values, gradients, skipped = [], {}, 0
     while len(values) < (STEPS if job.train else 1):
@@ -139,7 +139,7 @@ def run_rank(rank, world, jobs, folder):
 
 if __name__ == "__main__":
     path = Path(sys.argv[1])
-    jobs = {name: Job(**job) for name, job in json.loads(path.read_text()).items()}
+    jobs = {name: AutoSpJob(**job) for name, job in json.loads(path.read_text()).items()}
     for job in {job.config["model_type"]: job for job in jobs.values()}.values():
         describe_model(job.config)  # imports the family
     for world in sorted({job.sp * job.dp for job in jobs.values()}):

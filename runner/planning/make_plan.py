@@ -18,7 +18,7 @@ from runner.core.workloads import WORKLOADS
 from runner.estimate.predict import figures
 from runner.planning.measuring import measuring_run, runnable, shared_overrides
 from runner.planning.plan import POINTS_FILE, Candidate, Plan, write_plan_file
-from runner.planning.search import Ranked, Search, least_headroom, refuse_invalid, search
+from runner.planning.search import Ranked, Search, is_roomy, refuse_invalid, search
 from runner.planning.shortlist import distinct, near_variants, pareto_front
 from runner.planning.sizing import sized, suggestions, without_savers
 from runner.planning.space import SearchSpace, estimator_name
@@ -106,7 +106,7 @@ class _Picker:
             layout=layout,
             predicted=predicted,
             headroom_share=float(row.headroom[0]),
-            tight=bool(row.headroom[0] < least_headroom(row.setting)),
+            tight=not is_roomy(row.setting, row.layouts, row.estimate)[0],
             gpu_hours=gpu_hours,
             cost=price and price * gpu_hours,
             **self._measuring(layout, predicted),

@@ -16,6 +16,7 @@ from runner.core.spec import LAYOUT_KNOBS, LIMIT_KEYS, foreign_keys, in_flight_k
 from runner.core.workloads import WORKLOADS
 from runner.estimate.cost import Estimate, estimate
 from runner.estimate.layouts import Layouts
+from runner.estimate.memory_load import memory_load
 from runner.estimate.predict import predicted, tokens_per_s
 from runner.estimate.setting import Setting, capacity_gib
 from runner.estimate.values import Values
@@ -32,7 +33,7 @@ MOST_NEAR_MISSES = 500
 MOST_POOLED = 100_000
 """The safe layouts from which those are chosen."""
 SERVING_HEADROOM = 0.02
-"""Beyond what a server leaves free by itself."""
+"""Of the server's own share of a GPU."""
 MOST_REPLICA_NODES = 4
 SPLIT = ("tp", "pp", "ep")
 """How the weights are split. Layouts that agree in this are variants of one another."""
@@ -164,13 +165,12 @@ class _Tally:
             if space.rate:  # the fewest GPUs, and on those the lowest latency
                 copies = np.where(kept, copies_for(space.rate, cost.requests_per_s), 1)
                 scores = layouts.gpus * copies + cost.time_s / (1 + cost.time_s)
-            spare = headroom(setting, layouts, cost)
-            roomy = spare >= least_headroom(setting)
+            roomy = is_roomy(setting, layouts, cost)
             self.dropped[TIGHT] += int(np.count_nonzero(kept & ~roomy))
             self.safe.offer(layouts, scores, kept & roomy)
             self.tight.offer(layouts, scores, kept & ~roomy)
             self.slow.offer(layouts, scores, cost.fits & ~kept)
-            self.too_large.offer(layouts, -spare, ~cost.fits)
+            self.too_large.offer(layouts, -headroom(setting, layouts, cost), ~cost.fits)
 
     def worth_refining(self, kind_of: Sequence[str]) -> Layouts:
         filled = [group for group in self.groups if len(group)]
@@ -224,10 +224,10 @@ def headroom(setting: Setting, layouts: Layouts, cost: Estimate) -> Values:
     return 1 - (cost.allocated_gib + cost.memory_gib["context"]) / capacity_gib(setting, layouts.gpus)
 
 
-def least_headroom(setting: Setting) -> float:
+def is_roomy(setting: Setting, layouts: Layouts, cost: Estimate) -> Values:
     if WORKLOADS[setting.workload].has("latency"):
-        return 1 - setting.framework.memory_share + SERVING_HEADROOM
-    return TRAINING_HEADROOM
+        return memory_load(setting, layouts, cost) <= 1 - SERVING_HEADROOM
+    return headroom(setting, layouts, cost) >= TRAINING_HEADROOM
 
 
 def node_gpus(space: SearchSpace) -> int:

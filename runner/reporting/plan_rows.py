@@ -12,6 +12,7 @@ from runner.core.overrides import format_value
 from runner.core.result import Result
 from runner.core.spec import KNOBS
 from runner.core.sweep import TABLE_FILE
+from runner.core.workloads import WORKLOADS
 from runner.planning.plan import BasePlan, Candidate, Plan
 from runner.reporting.heading import layout_name
 from runner.rlhf.planning.plan import RlhfPlan
@@ -28,6 +29,18 @@ def candidate_entry(plan: Plan, candidate: Candidate) -> Entry:
     entry = _layout_entry(_asked(plan, candidate.remark), candidate.layout, candidate.predicted | figures)
     entry.overrides = candidate.overrides
     return entry
+
+
+def tightness(plan: Plan) -> list[str]:
+    """What there is to say of the layouts that leave little memory to spare."""
+    best, risky = plan.best[0], plan.risky
+    sentences = ["Every layout that fits is tight, and may run out of memory."] * best.tight
+    if risky:
+        gain, flaw = best.gpu_hours / risky.gpu_hours - 1, f"with only {risky.headroom_share:.0%} of memory free"
+        if WORKLOADS[plan.spec["workload"]].has("latency"):
+            flaw = "it nearly fills the server's share of memory"
+        sentences.append(f"{layout_name(risky.layout)} would be {gain:.0%} faster, but {flaw}.")
+    return sentences
 
 
 def placement_entries(plan: RlhfPlan) -> list[Entry]:

@@ -11,8 +11,8 @@ from runner.core.workloads import WORKLOADS
 from runner.planning.plan import PLAN_FILE, POINTS_FILE, Candidate, Plan
 from runner.reporting.columns import COSTS, MEMORY, further_metrics, metric_column
 from runner.reporting.console import command, console, count, figure, printable
-from runner.reporting.heading import IN_FLIGHT_KEYS, layout_name, model_words, profile_words, work_words
-from runner.reporting.plan_rows import candidate_entry
+from runner.reporting.heading import IN_FLIGHT_KEYS, model_words, profile_words, work_words
+from runner.reporting.plan_rows import candidate_entry, tightness
 from runner.reporting.table import Column, Table
 
 MOST_FRONT_ROWS = 12
@@ -95,12 +95,8 @@ def _show_verdict(plan: Plan) -> None:
         style="dim",
     )
     console.print(profile_words(best.predicted, "its", plan.spec.get("profile")), style="dim")
-    if best.tight:
-        console.print("Every layout that fits is tight, and may run out of memory.", style="yellow")
-    if plan.risky:
-        gain = best.gpu_hours / plan.risky.gpu_hours - 1
-        free = plan.risky.headroom_share
-        console.print(f"{gain:.0%} faster, but with only {free:.0%} of memory free: {layout_name(plan.risky.layout)}")
+    for sentence in tightness(plan):
+        console.print(sentence, style="yellow" if best.tight else None)
 
 
 def _show_dropped(plan: Plan) -> None:

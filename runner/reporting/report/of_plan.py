@@ -7,8 +7,8 @@ from runner.comparing.entries import PREDICTED, Entry
 from runner.core.overrides import format_overrides
 from runner.planning.plan import POINTS_FILE, Plan
 from runner.reporting.console import command, printable
-from runner.reporting.heading import layout_name, profile_words
-from runner.reporting.plan_rows import candidate_entry, listed_entries
+from runner.reporting.heading import profile_words
+from runner.reporting.plan_rows import candidate_entry, listed_entries, tightness
 from runner.reporting.plan_table import plan_heading
 from runner.reporting.report.answer import cost_facts, facts, of_predictions, trade_offs
 from runner.reporting.report.charts import marks
@@ -57,11 +57,7 @@ def _answer(folder: Path, plan: Plan, shortlist: Sequence[Entry], ranked: Sequen
     best = plan.best[0]
     certainty, sentences = of_predictions(shortlist, whole=False) if len(shortlist) > 1 else ("Not measured", [])
     sentences += trade_offs([shortlist[0], *ranked])
-    if best.tight:
-        sentences.append("Every layout that fits is tight, and may run out of memory.")
-    if plan.risky:
-        gain, free = best.gpu_hours / plan.risky.gpu_hours - 1, plan.risky.headroom_share
-        sentences.append(f"{layout_name(plan.risky.layout)} would be {gain:.0%} faster, with only {free:.0%} free.")
+    sentences += tightness(plan)
     sentences += [*filter(None, [reason_of(shortlist[0])]), *plan.ways_out, *plan.assumptions]
     sentences.append(profile_words(best.predicted, "its"))
     figures = [*facts(shortlist[0]), Fact("memory free", f"{best.headroom_share:.0%}", "of the fullest GPU")]

@@ -88,7 +88,8 @@ def of_result(result: Result, name: str = "") -> Observation:
     if _ran_unfused_adam(result):
         raise BadInput("Meshrunner 0.1 ran it with no Transformer Engine and an unfused Adam; run it again")
     if "imported_from" in result.environment:
-        if missing := [f"{key}=" for key in _NEEDED_OF_A_LOG if key not in result.spec]:
+        # With a setting that the estimator does not know, no key would help, and the reason below names it.
+        if not result.unmodelled and (missing := [f"{key}=" for key in _NEEDED_OF_A_LOG if key not in result.spec]):
             raise BadInput(f"its log does not say all; import it again with {' '.join(missing)}")
     elif not result.spec.get("hardware"):
         raise BadInput("its hardware is unknown; run it with hardware=PRESET")

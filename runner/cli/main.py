@@ -41,7 +41,7 @@ def dispatch(argv: Sequence[str]) -> int:
 
 def main() -> int:
     # Imports and sweeps make many objects and little garbage; collecting as often as usual costs a tenth of the time.
-    gc.set_threshold(200_000)
+    gc.set_threshold(1_000_000)
     atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a login node's locale may well be ASCII
         sys.stdout.reconfigure(errors="replace")

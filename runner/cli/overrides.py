@@ -100,10 +100,13 @@ def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
+_parser = functools.cache(OverridesParser.create)
+
+
 @functools.lru_cache(maxsize=65536)
 def parse(override: str) -> Override:
     try:
-        return OverridesParser.create().parse_override(override)
+        return _parser().parse_override(override)
     except HydraException as error:
         cause = str(error).splitlines()[0]
         raise Malformed(

@@ -10,9 +10,15 @@ from runner.core.errors import Malformed, suggest
 
 
 @functools.cache
+def _all_entry_points() -> Any:
+    """Once for all groups, since it reads a file of every installed package."""
+    return entry_points()
+
+
+@functools.cache
 def registered(kind: str) -> dict[str, EntryPoint]:
     """`kind` is engine or launcher."""
-    return {point.name: point for point in entry_points(group=f"meshrunner.{kind}s")}
+    return {point.name: point for point in _all_entry_points().select(group=f"meshrunner.{kind}s")}
 
 
 def load_plugin(kind: str, name: str) -> Any:

@@ -191,8 +191,7 @@ class Engine:
 
     def describe(self, spec: RunSpec) -> dict[str, Any]:
         """The `model` block of the result: what the engine really builds."""
-        unbuilt = as_typed(left_out(spec))
-        return describe(spec.arch) | ({"left_out": unbuilt} if unbuilt else {})
+        return model_facts(spec)
 
     def resources(self, spec: RunSpec) -> Resources:
         return Resources(spec.gpus)
@@ -207,6 +206,12 @@ class Engine:
     def collect(self, spec: RunSpec, folder: Path) -> Measurement:
         """Reads what the workers left in the folder. Raises RunFailed where that shows no valid measurement."""
         return collect_steps(spec, folder)
+
+
+def model_facts(spec: RunSpec) -> dict[str, Any]:
+    """The size of its model, and what of the checkpoint's config that leaves out."""
+    unbuilt = as_typed(left_out(spec))
+    return describe(spec.arch) | ({"left_out": unbuilt} if unbuilt else {})
 
 
 def load_engine(name: str) -> Engine:

@@ -10,11 +10,11 @@ import yaml
 from runner.core.errors import BadInput
 from runner.core.knobs import top_level, with_keys
 from runner.core.overrides import format_overrides
-from runner.core.parameters import describe
 from runner.core.spec import KNOBS, LOAD_KEYS
 from runner.core.store import write_atomically
 from runner.core.sweep import TABLE_FILE
 from runner.core.workloads import WORKLOADS
+from runner.engines.base import model_facts
 from runner.estimate.predict import figures
 from runner.planning.measuring import measuring_run, runnable, shared_overrides
 from runner.planning.plan import POINTS_FILE, Candidate, Plan, write_plan_file
@@ -55,7 +55,7 @@ def make_plan(asked: SearchSpace) -> tuple[Plan, Search]:
     plan = Plan(
         overrides=list(space.request.overrides),
         spec=space.spec.model_copy(update=top_level(best[0].layout if best else space.held)).model_dump(mode="json"),
-        model=describe(space.spec.arch),
+        model=model_facts(space.spec),
         fixed=dict(asked.fixed),
         load=load if WORKLOADS[space.spec.workload].has("load") else None,
         assumptions=_assumptions(asked, found),

@@ -53,7 +53,9 @@ def device_words(spec: Mapping[str, Any], environment: Mapping[str, Any], *, pre
 
 
 def model_words(spec: Mapping[str, Any], model: Mapping[str, Any]) -> str:
-    return str(spec["arch"]["name"]) + (f" ({count(model['parameters'])})" if "parameters" in model else "")
+    facts = [count(model["parameters"])] if "parameters" in model else []
+    facts += [f"without {setting}" for setting in model.get("left_out", ())]
+    return str(spec["arch"]["name"]) + (f" ({', '.join(facts)})" if facts else "")
 
 
 def heading(

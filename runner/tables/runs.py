@@ -41,10 +41,10 @@ def read_runs(path: Path) -> CsvTable:
 
 def run_of(row: Row) -> Run:
     """Raises BadInput for a row that does not describe a valid run, or that has a setting which would be dropped."""
+    refuse_undescribed(row)
     given = read_settings(row)
     graph = WORKLOADS[given["workload"]].has("graph")
     run = _graph_run(given, row.get(GRAPH, "")) if graph else _single_run(given)
-    refuse_undescribed(row)
     refuse_switched_off(row, run.spec)
     kind, status = (row.get(name, "").strip().lower() for name in ("memory_kind", "status"))
     if kind and kind not in MEMORY_KEYS:

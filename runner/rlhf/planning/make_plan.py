@@ -6,10 +6,10 @@ from typing import Any
 
 from runner.core.errors import BadInput
 from runner.core.overrides import format_overrides, key_of
-from runner.core.parameters import describe
 from runner.core.rlhf import PLACEMENT_KEYS
 from runner.core.spec import LAYOUT_KEYS, LAYOUT_KNOBS, PLAIN_LAYOUT
 from runner.core.sweep import TABLE_FILE
+from runner.engines.base import model_facts
 from runner.planning.plan import write_plan_file
 from runner.planning.search import node_gpus
 from runner.planning.sizing import growing_counts
@@ -57,7 +57,7 @@ def make_plan(asked: SearchSpace) -> RlhfPlan:
     plan = RlhfPlan(
         overrides=list(asked.request.overrides),
         spec=spec.model_dump(mode="json"),
-        model=describe(spec.arch),
+        model=model_facts(spec),
         assumptions=_assumptions(asked, iteration),
         total_tokens=asked.options.total_tokens or 1e9,
         price_per_gpu_hour=asked.options.price_per_gpu_hour,

@@ -114,3 +114,10 @@ def test_an_unknown_key_lets_a_run_go_ahead_with_no_prediction(key, value):
 
 def test_notes_and_keys_that_are_off_or_agree_do_not_matter():
     assert unmodelled_settings(run({"unsloth_version": "1", "sparse": None, "n_layer": 32, "top_p": 0.9})) == []
+
+
+@pytest.mark.parametrize("verb", [["plan", "gpus=8"], ["engine=estimator"]])
+def test_a_heading_says_what_of_the_checkpoint_is_not_built(in_process, tmp_path, verb):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "num_nextn_predict_layers": 1}))
+    code, text = in_process(*verb, "arch=hf", "arch.source=config.json", "hardware=h200")
+    assert (code, "(6.74B, without num_nextn_predict_layers=1)" in text) == (0, True), text

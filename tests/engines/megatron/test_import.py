@@ -163,7 +163,7 @@ def test_a_job_that_our_keys_cannot_say_keeps_only_its_own_figures(imported, cap
     row = {name: str(cell) for name, cell in result_row(result).items() if cell is not None}
     assert named[0] in row["unpredicted"]
     for learn_from, source in ((of_result, result), (run_of, row)):
-        with pytest.raises(BadInput, match=None if untrue == "arch" else named[0]):
+        with pytest.raises(BadInput, match=named[0]):
             learn_from(source)
 
 

@@ -6,8 +6,10 @@ INSTALL := $(PYTHON) scripts/install.py
 VLLM_RECIPE := scripts/install_vllm_cpu.sh runner/engines/builds.py
 # These, and all that they import, may run in a container's Python 3.10.
 WORKERS := $(wildcard runner/engines/worker*.py runner/engines/*/worker*.py) runner/launch/rank.py
+# A file stays in one process, so that its fixtures are made once. Each process has a Slurm cluster of its own.
+SIDE_BY_SIDE := --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: profile-accuracy alarms run test setup engines lint slurm faults benchmarks refit report-speed installs docs snapshot
+.PHONY: quick profile-accuracy alarms run test setup engines lint slurm faults benchmarks refit report-speed installs docs snapshot
 .PHONY: each-engine transformer-engine always
 .NOTPARALLEL: # two pips cannot share an environment
 
@@ -18,7 +20,10 @@ run: .venv/.ready ## measure the small Qwen2-VL at sp=2
 test: engines lint ## everything that CI checks
 	@grep -qx cpu .venv-vllm/.build || $(MAKE) --no-print-directory .venv-vllm-cpu/.ready
 	tests/install_system_packages.sh
-	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest $(SIDE_BY_SIDE) --durations=20
+
+quick: lint ## the linters, and the tests that start no engine; it needs no root and no network
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest $(SIDE_BY_SIDE) --quick --quiet
 
 setup: .venv/.ready ## .venv, with the AutoSP extra and the development tools
 

@@ -9,7 +9,9 @@ from hypothesis import settings
 
 from runner.cli.compose import one_request
 from runner.cli.main import main
+from runner.launch.ranks import LAUNCH_LOG
 from runner.planning.space import search_space
+from runner.reporting.console import console
 
 os.environ |= {
     "DO_NOT_TRACK": "1",
@@ -19,18 +21,48 @@ os.environ |= {
 }
 # A store that does not exist, in place of the user's own. A test that profiles names another.
 os.environ["MESHRUNNER_PROFILES"] = os.path.join(tempfile.gettempdir(), f"no-profiles-{os.urandom(8).hex()}")  # noqa: PTH118
-for name in ("WANDB_PROJECT", "WANDB_API_KEY", "MESHRUNNER_CONF"):
+for name in ("WANDB_PROJECT", "WANDB_API_KEY", "MESHRUNNER_CONF", "COLUMNS"):
     os.environ.pop(name, None)
+console.width = 200  # as in a log file, whatever the terminal
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
 
+MARKS_OF_FIXTURES = {
+    "engine": {"trial", "slurm_cluster", "strict_cluster", "profiled", "tracked", "built"},
+    "system": {"slurm_cluster", "strict_cluster", "over_ssh", "hosts", "small_disk", "refusing", "browser"},
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="only the tests that have no mark")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A file that is marked as a whole may take seconds to import."""
+    if config.getoption("quick") and collection_path.match("test_*.py"):
+        return "\npytestmark = pytest.mark.engine\n" in collection_path.read_text() or None
+    return None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        for mark, fixtures in MARKS_OF_FIXTURES.items():
+            if fixtures & set(item.fixturenames):
+                item.add_marker(mark)
+    if config.getoption("quick"):
+        config.option.markexpr = "not (engine or system or network)"
+
+
 @pytest.fixture
-def meshrunner(tmp_path):
+def meshrunner(request, tmp_path):
     """Runs the real command in a folder of its own: `meshrunner("arch=llama", "iters=2").result`."""
     with Meshrunner(tmp_path) as command:
         yield command
+    if not request.node.get_closest_marker("engine"):
+        assert not list(tmp_path.rglob(LAUNCH_LOG)), "This test starts an engine, so it needs the mark `engine`."
 
 
 @pytest.fixture

@@ -26,13 +26,13 @@ COMMANDS = {
     **{engine: f"engine={engine} arch=llama device=cpu dry_run=true tiles=2" for engine in ("autosp", "megatron")},
 }
 USE = f"""
-import contextlib, io, json, os, sys
+import contextlib, io, json, sys
 from pathlib import Path
 from runner.cli.main import main
 from runner.core.store import read_result
 from runner.tracking import content
 
-os.environ["COLUMNS"], printed = "200", {{}}
+printed = {{}}
 for name, command in {COMMANDS!r}.items():
     sys.argv[1:], text = command.split(), io.StringIO()
     with contextlib.redirect_stdout(text), contextlib.redirect_stderr(text):

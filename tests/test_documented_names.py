@@ -87,6 +87,7 @@ def test_a_search_and_the_record_of_a_plan():
     assert ranked.estimate.time_s[0] == pytest.approx(frame.iloc[0]["predicted_step_time_s"])
 
 
+@pytest.mark.engine
 def test_a_traced_step():
     from runner.engines.autosp.ulysses import job
     from runner.engines.autosp.worker_trace import trace
@@ -95,6 +96,7 @@ def test_a_traced_step():
     assert 0 < short < long
 
 
+@pytest.mark.engine
 def test_the_example_engine_runs_under_the_supervisor(tmp_path):
     """It is found through the documented entry point group, and uses every name that it imports."""
     (tmp_path / "matmul-1.dist-info").mkdir()

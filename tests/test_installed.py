@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 from commands import ROOT
 
+pytestmark = pytest.mark.network
+
 # `make installs` names an interpreter of each supported version.
 PYTHONS = os.environ.get("INSTALL_PYTHONS", sys.executable).split()
 

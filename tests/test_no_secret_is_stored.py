@@ -45,6 +45,7 @@ def test_a_setting_with_a_secret_is_refused_before_anything_is_written(meshrunne
     assert set(holding(tmp_path)) == {own, tmp_path / "points.yaml"}
 
 
+@pytest.mark.engine
 def test_what_a_script_prints_of_its_secrets_reaches_no_file_page_or_wandb_run(meshrunner, tmp_path):
     from_a_file = "hf_" + made_up(34)
     (tmp_path / "token").write_text(from_a_file)

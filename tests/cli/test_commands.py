@@ -5,6 +5,7 @@ import pytest
 QUICK = ("-m", "engine=trial", "iters=3", "seed=1,2", "tp=1,3")
 
 
+@pytest.mark.engine
 def test_the_main_job(meshrunner):
     ran = meshrunner("arch=qwen2vl", "sp=2", "iters=6")
     result, metrics = ran.result, ran.result["metrics"]

@@ -5,6 +5,8 @@ import subprocess
 import pytest
 from commands import ROOT
 
+pytestmark = pytest.mark.engine
+
 PYTHON = ROOT / (".venv-vllm-cpu" if (ROOT / ".venv-vllm-cpu").exists() else ".venv-vllm") / "bin/python"
 RUN_A_KERNEL = """
 import sys, torch

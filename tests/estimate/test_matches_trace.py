@@ -12,6 +12,8 @@ from runner.estimate.layouts import Layouts
 from runner.estimate.operators import Attention, Linear
 from runner.estimate.setting import Setting
 
+pytestmark = pytest.mark.engine
+
 
 class FlopCounter(Kernels):
     """Takes a second for each FLOP, by the trace's convention."""

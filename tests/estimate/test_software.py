@@ -115,10 +115,10 @@ def test_a_graph_with_no_generation_refuses_a_servers_switch():
 def test_a_servers_share_of_the_gpu_bounds_its_batch():
     spec = spec_of("llama3-8b", engine={"memory_share": 0.3}, workload="generate", input_len=4000, output_len=1000)
     predicted = predict(spec.model_copy(update={"batch": 80}))
-    # 0.3 of 79.2 GiB, less 15 GiB of weights, holds 14 caches of 5,000 tokens at 128 KiB each. Activations, buffers
-    # and the context take up to 2.5 GiB of that.
-    assert 10 <= predicted["largest_batch"] <= 14 and not predicted["fits"]
-    assert predicted["device_memory_gib"] <= 0.3 * spec.hardware.memory_gib
+    # 0.3 of 79.2 GiB, less 15 GiB of weights, holds 14 caches of 5,000 tokens at 128 KiB each. Activations and
+    # buffers take up to 1.5 GiB of that, and the context lies outside it.
+    assert 12 <= predicted["largest_batch"] <= 14 and not predicted["fits"]
+    assert predicted["reserved_memory_gib"] <= 0.3 * spec.hardware.memory_gib
 
 
 def test_a_new_switch_reaches_the_fact_of_its_name_also_as_an_array(monkeypatch):

@@ -10,6 +10,8 @@ from runner.core.spec import RunSpec
 from runner.engines.worker_protocol import log_path
 from runner.launch.failures import root_cause
 
+pytestmark = pytest.mark.engine
+
 RANKS = ("engine=trial", "engine.torchrun=true", "dp=2", "iters=5", "engine.fault_rank=1")
 
 

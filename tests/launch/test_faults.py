@@ -15,6 +15,8 @@ import psutil
 import pytest
 from commands import TRIAL_PLUGIN, Meshrunner, events, processes_of, wait_for
 
+pytestmark = pytest.mark.engine
+
 SEEDS = int(os.environ.get("FAULT_SEEDS", 3))
 POINTS = 4
 

@@ -6,6 +6,7 @@ import pytest
 from made_up_gpus import B200, H100, V100, build_driver_library, show_gpus
 
 from runner.launch import cards, fitness, machine
+from runner.reporting.console import console
 from runner.resolve.spec import resolve
 
 CUDA_13, CUDA_12, ROCM, CPU = "cuda = '13.0'", "cuda = '12.6'", "hip = '7.2.53211'", "cuda = hip = None"
@@ -16,7 +17,7 @@ NEW, OLD = {"driver": "580.95.05", "cards": [H100]}, {"driver": "570.133.20", "c
 def python_with(tmp_path, monkeypatch):
     """Makes an interpreter in the place of the checkout's own, on a machine with the given GPUs."""
     monkeypatch.setenv("PATH", str(tmp_path / "programs"))
-    monkeypatch.setenv("COLUMNS", "1000")
+    monkeypatch.setattr(console, "width", 1000)
     monkeypatch.setattr(fitness, "CHECKOUT", tmp_path)
     monkeypatch.setattr(cards, "AMD_NODES", tmp_path / "kfd")
 

@@ -103,6 +103,7 @@ def overlap(results):
     return first[0] < second[-1] and second[0] < first[-1]
 
 
+@pytest.mark.engine
 def test_single_gpu_runs_go_side_by_side_on_gpus_of_their_own(with_gpus):
     results = with_gpus("seed=1,2", "engine.step_s=0.5")
     assert [one.ranks[0]["sees"]["CUDA_VISIBLE_DEVICES"] for one in results.values()] == ["GPU-aa1", "GPU-ab2"]
@@ -110,14 +111,17 @@ def test_single_gpu_runs_go_side_by_side_on_gpus_of_their_own(with_gpus):
     assert overlap(results)
 
 
+@pytest.mark.engine
 def test_a_run_that_communicates_has_the_machine_to_itself(with_gpus):
     assert not overlap(with_gpus("dp=1,2", "engine.step_s=0.1"))
 
 
+@pytest.mark.engine
 def test_one_point_that_lacks_gpus_moves_a_sweep_of_small_presets_to_the_cpu(with_gpus):
     assert [one.spec["device"] for one in with_gpus("dp=1,4").values()] == ["cpu", "cpu"]
 
 
+@pytest.mark.engine
 def test_a_sweep_with_a_large_model_stays_on_the_gpus(with_gpus):
     results = with_gpus("arch=llama,llama3.2-1b", "dp=1,4").values()
     assert [(one.status, one.spec.get("device")) for one in results] == [("ok", "cuda"), ("invalid", None)] * 2

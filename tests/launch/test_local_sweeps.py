@@ -2,7 +2,10 @@ import json
 import os
 import signal
 
+import pytest
 from commands import events, wait_for
+
+pytestmark = pytest.mark.engine
 
 QUICK = ("engine=trial", "iters=3", "warmup=1")
 

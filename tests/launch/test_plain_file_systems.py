@@ -40,6 +40,7 @@ def test_an_estimate_works(plain, number):
     assert (ran.code, ran.result["status"], "Warning" in ran.text) == (0, "estimated", False), ran.text
 
 
+@pytest.mark.engine
 def test_cancel_keeps_results_and_resumes_that_race_run_each_point_once(plain):
     gate, ledger = plain.folder / "gate", plain.folder / "ledger"
     words = ("seed=1,2,3", f"engine.gate=/,{gate},/", "paired=[seed,engine.gate]", f"engine.ledger={ledger}")
@@ -54,6 +55,7 @@ def test_cancel_keeps_results_and_resumes_that_race_run_each_point_once(plain):
     assert ledger.read_text().split() == ["1", "2", "3"]
 
 
+@pytest.mark.engine
 def test_a_killed_command_leaves_no_lock_behind(plain):
     gate = plain.folder / "gate"
     ran = plain.start("-m", *QUICK, "seed=1,2", f"engine.gate={gate}")

@@ -25,6 +25,7 @@ def spec(tmp_path):
     return resolve({"arch": ARCH, "engine": {"name": "autosp"}, "iters": 4, "warmup": 0})
 
 
+@pytest.mark.engine
 def test_a_process_in_a_session_of_its_own_ends_when_the_command_and_the_supervisor_are_killed(meshrunner, tmp_path):
     (tmp_path / "run.sh").write_text("(setsid sh -c 'sleep 60 & echo $! > pid; wait' &)\nsleep 60\n")
     ran = meshrunner.start(*SCRIPT, "engine.argv=[sh,run.sh]")
@@ -79,6 +80,7 @@ def test_an_event_that_was_cut_short_fails_the_run_and_the_next_is_kept(spec, tm
         collect_steps(spec, tmp_path)
 
 
+@pytest.mark.engine
 def test_a_rank_that_runs_out_of_memory_under_the_users_torchrun_is_oom(meshrunner, tmp_path):
     (tmp_path / "train.py").write_text("""
 import os, time

@@ -11,6 +11,8 @@ from commands import TRIAL_PLUGIN, Meshrunner, processes_of, wait_for
 from runner.core.errors import BadInput
 from runner.launch.hostfile import read_hostfile
 
+pytestmark = pytest.mark.engine
+
 RANKS = ("engine=trial", "engine.torchrun=true", "iters=3", "device=cpu")
 
 

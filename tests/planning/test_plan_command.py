@@ -61,6 +61,7 @@ def test_each_command_asks_for_its_layout_from_an_engine_that_takes_it(asked, li
         assert point.spec["workload"] == plan.spec["workload"]
 
 
+@pytest.mark.engine
 def test_the_printed_sweep_measures_the_best_few(meshrunner):
     words = ["engine=autosp", "arch=llama", "device=cpu", "gpus=1", "global_batch=2", "seq_len=32", "iters=1"]
     planned = meshrunner("plan", *words, "warmup=0", "top=2", out="a plan")

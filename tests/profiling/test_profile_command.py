@@ -61,6 +61,7 @@ def test_an_estimate_of_another_shape_then_rests_on_them(profiled):
     assert "of the time rests on measured operators" in ran.text
 
 
+@pytest.mark.engine
 def test_prefill_and_decode_are_timed_for_generation(meshrunner, tmp_path):
     words = ("workload=generate", "arch=moe", "arch.hidden=64", "arch.vocab=256", "gpus=1", "batch=2", "input_len=16")
     ran = meshrunner("profile", *words, "device=cpu", "profile=store", "engine=estimator", env=ONE_THREAD)
@@ -80,6 +81,7 @@ def test_collectives_are_timed_within_and_across_slurm_nodes(on_slurm, tmp_path)
     assert timed >= {(kind, 2, 2) for kind in kinds} | {("all_reduce", 4, 2)}
 
 
+@pytest.mark.engine
 def test_one_rank_of_a_wide_layout_runs_alone_and_is_no_step_time(meshrunner):
     layout = ("tp=4", "pp=2", "dp=8", "zero=1", "global_batch=16", "micro_batch=1")
     ran = meshrunner("profile", "one_rank=true", "engine=megatron", *SMALL, *layout, "iters=2", env=ONE_THREAD)

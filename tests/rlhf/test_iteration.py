@@ -58,7 +58,7 @@ def test_the_longest_answer_sets_the_pace_and_a_short_cache_makes_waves(costed):
 
     even, spread, long_tail = map(generation, ("output_spread=0", "", "max_output_len=8192"))
     assert even["run_s"] < spread["run_s"] < long_tail["run_s"]
-    short = generation("placement.actor_generate.memory_share=0.11")
+    short = generation("placement.actor_generate.memory_share=0.08")
     assert spread["waves"] == 1 < short["waves"] and short["run_s"] > spread["run_s"]
 
 

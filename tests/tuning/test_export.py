@@ -2,6 +2,7 @@ import json
 import shlex
 import subprocess
 
+import pytest
 from estimate_specs import spec_of
 
 from runner.core.result import Result
@@ -31,6 +32,7 @@ def test_megatron_gets_the_layout_as_flags(tmp_path):
         assert f"{words} " in flags
 
 
+@pytest.mark.engine
 def test_vllm_reads_its_arguments_and_would_serve_real_weights(tmp_path):
     engine = {"name": "vllm", "kv_precision": "fp8", "args": {"gpu_memory_utilization": 0.8}}
     (text,) = exported(spec_of("llama3-8b", engine=engine, tp=2, batch=48), tmp_path)

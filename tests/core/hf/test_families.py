@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.engine
+
 check = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "hf_families.py"))["check"]
 
 

@@ -9,6 +9,8 @@ from runner.core.errors import BadInput
 from runner.core.hf import read_model, to_config
 from runner.core.parameters import count, describe
 
+pytestmark = pytest.mark.engine
+
 PRESETS = Path(__file__).parents[3] / "conf" / "arch"
 NAMES = sorted(path.stem for path in PRESETS.glob("*.yaml") if path.stem != "hf")
 

@@ -1,7 +1,10 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from runner.engines.autosp.worker_attention import deal_heads
+
+pytestmark = pytest.mark.engine
 
 
 def test_28_heads_on_8_ranks_read_one_kv_head_each():

@@ -4,6 +4,8 @@ from torch import nn
 
 from runner.engines.autosp.worker_loss import NO_LABEL, LossHead
 
+pytestmark = pytest.mark.engine
+
 
 @pytest.mark.parametrize("tile", [1, 4, 100])
 def test_tiled_gradients_are_right_even_if_backward_brings_an_unexpected_scale(tile):

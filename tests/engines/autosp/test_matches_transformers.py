@@ -14,6 +14,8 @@ from runner.core.record import PluginConfig
 from runner.core.spec import RunSpec
 from runner.engines.autosp import ulysses
 
+pytestmark = pytest.mark.engine
+
 DECODER = {"layers": 2, "hidden": 64, "ffn_hidden": 48, "heads": 8, "kv_heads": 2, "vocab": 97}
 TOWER = {"layers": 2, "hidden": 32, "ffn_hidden": 64, "heads": 4, "patch_size": 2}
 QWEN = {**DECODER, "qkv_bias": True}

@@ -9,6 +9,8 @@ from runner.engines.autosp import worker_segments, worker_trace
 from runner.engines.autosp.ulysses import job
 from runner.engines.autosp.worker_segments import Segments
 
+pytestmark = pytest.mark.engine
+
 
 def masked_attention(query, key, value, lengths, causal, scale):
     """The whole square of scores, of which a mask keeps each segment's own."""

@@ -7,6 +7,8 @@ from runner.engines.autosp.worker_job import StockJob
 from runner.engines.autosp.worker_ranks import take_place
 from runner.engines.autosp.worker_stock import StockStep
 
+pytestmark = pytest.mark.engine
+
 
 @pytest.fixture
 def place(tmp_path, monkeypatch):

@@ -10,6 +10,8 @@ from runner.engines.autosp.worker_trace import trace
 from runner.engines.autosp.worker_weights import fill_weights
 from runner.engines.worker_device import cpu_peak_bytes
 
+pytestmark = pytest.mark.engine
+
 
 @pytest.mark.parametrize("arch", ["qwen2vl", "qwen2.5vl", "internvl", "llama", "gpt"])
 def test_two_ranks_share_the_flops_of_the_formula(spec_of, arch):

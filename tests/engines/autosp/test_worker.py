@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.engine
+
 TINY = ("device=cpu", "arch.layers=1", "arch.vocab=256", "seq_len=48", "visual_tokens=16", "iters=2", "warmup=1")
 
 
@@ -43,14 +45,14 @@ import torch
 from runner.core.model import Model
 from runner.core.spec import RunSpec
 from runner.engines.autosp.ulysses import job
-from runner.engines.autosp.worker_step import Step
+from runner.engines.autosp.worker_step import TrainingStep
 from runner.engines.autosp.worker_trace import fake_ranks
 from runner.engines.worker_device import cpu_peak_bytes
 
 arch = Model(layers=16, hidden=256, ffn_hidden=1024, heads=8, vocab=256)
 work = job(RunSpec(arch=arch, engine={"name": "autosp"}, sp=8, dp=8, zero=3, seq_len=64, workload="forward"))
 with fake_ranks(work, torch.device("cpu")) as place:
-    print(cpu_peak_bytes(lambda: Step(work, place)))
+    print(cpu_peak_bytes(lambda: TrainingStep(work, place)))
 """
 
 

@@ -23,6 +23,7 @@ def arguments(ran, rank=0):
     return json.loads(first.removeprefix("argv"))
 
 
+@pytest.mark.engine
 def test_each_rank_gets_the_layout_and_the_slowest_sets_the_time(meshrunner, script):
     script()
     argv = "engine.argv={python} train.py {steps} --tp={tp} {sequence_parallel} {rank} {gpus_per_node}"
@@ -34,6 +35,7 @@ def test_each_rank_gets_the_layout_and_the_slowest_sets_the_time(meshrunner, scr
     assert (ran.result["predicted"], ran.result["model"]) == ({}, {})
 
 
+@pytest.mark.engine
 def test_arguments_never_meet_a_shell(meshrunner, script, tmp_path):
     script()
     ran = meshrunner(
@@ -43,6 +45,7 @@ def test_arguments_never_meet_a_shell(meshrunner, script, tmp_path):
     assert not (tmp_path / "x").exists()
 
 
+@pytest.mark.engine
 def test_a_script_that_runs_the_model_gets_rates_and_a_prediction(meshrunner, script):
     script("""print('{"step_time_s": 2, "tokens_per_s": 5}')""")
     words = ("arch=llama", "seq_len=100", "global_batch=4", "warmup=0", "engine.runs_arch=true")
@@ -51,6 +54,7 @@ def test_a_script_that_runs_the_model_gets_rates_and_a_prediction(meshrunner, sc
     assert result["metrics"]["tflops_per_gpu"] > 0 < result["predicted"]["step_time_s"]
 
 
+@pytest.mark.engine
 def test_patterns_read_plain_text(meshrunner, script):
     script("for ms in (90, 10, 30, 20): print(f'step took {ms} ms, loss {ms / 10}')")
     patterns = (r"engine.patterns.step_time_ms='took (\d+) ms'", r"engine.patterns.loss='loss (\S+)'")
@@ -58,6 +62,7 @@ def test_patterns_read_plain_text(meshrunner, script):
     assert result["metrics"] == {"step_time_s": 0.02, "loss": 2}
 
 
+@pytest.mark.engine
 def test_megatrons_lines_need_no_patterns(meshrunner, tmp_path):
     (tmp_path / "printed").write_text("\n".join([line(1, 900), memory(0, 2048), line(2, 250)]))
     result = meshrunner(*ONCE, "engine.argv=[cat,printed]", "warmup=1").result
@@ -73,6 +78,7 @@ def test_megatrons_lines_need_no_patterns(meshrunner, tmp_path):
         ("raise RuntimeError('CUDA out of memory')", "oom", "CUDA out of memory"),
     ],
 )
+@pytest.mark.engine
 def test_a_failure_has_its_status(meshrunner, script, text, status, told):
     script(text)
     ran = meshrunner(*ONCE, "engine.argv={python} train.py")
@@ -80,6 +86,7 @@ def test_a_failure_has_its_status(meshrunner, script, text, status, told):
     assert told in ran.result["reason"]
 
 
+@pytest.mark.engine
 def test_a_missing_program_is_named(meshrunner):
     assert "no-such-program cannot be started" in meshrunner(*ONCE, "engine.argv=no-such-program").result["reason"]
 

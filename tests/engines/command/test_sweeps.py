@@ -62,6 +62,7 @@ def test_a_layout_is_recorded_only_if_the_script_is_told_it_or_is_said_to_run_it
     assert (exited, "does not reach the script" in text) == (code, code == 2), text
 
 
+@pytest.mark.engine
 def test_larger_steps_win_by_their_samples_in_every_view(meshrunner, tmp_path):
     (tmp_path / "step.py").write_text(
         "import sys\nfor _ in range(6): print('{\"step_time_s\": %s}' % (1 + int(sys.argv[1]) / 4))"

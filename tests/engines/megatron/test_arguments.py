@@ -9,6 +9,7 @@ from runner.engines.megatron.flags import megatron_flags
 from runner.estimate.predict import predict
 
 
+@pytest.mark.engine
 def test_every_flag_of_megatrons_parser_is_declared_under_its_arguments_name(ask_megatron):
     (parser,) = ask_megatron([{"question": "parser"}])
     assert len(parser) > 800
@@ -21,6 +22,7 @@ def test_every_flag_of_megatrons_parser_is_declared_under_its_arguments_name(ask
     assert {flag: ours[flag].value for flag in switches} == switches
 
 
+@pytest.mark.engine
 def test_the_log_of_a_run_is_predicted_as_the_run_was(spec_of, ask_megatron, imported):
     def on_gpus(arch, shape=None, options=None, **keys):
         return spec_of(arch, shape, options, "cuda", hardware=load_preset("h100-80gb"), **keys)

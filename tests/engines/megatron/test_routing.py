@@ -8,6 +8,8 @@ from runner.core.errors import BadInput
 from runner.engines.base import load_engine
 from runner.engines.megatron.flags import megatron_flags
 
+pytestmark = pytest.mark.engine
+
 FORCE = "--moe-router-force-load-balancing"
 EXPERTS, TOKENS, TOP_K = 16, 512, 2
 COUNT_TOKENS = """

@@ -59,6 +59,7 @@ def broken(spec):
     return [rule.summary for rule in ALL_RULES if not rule.holds(spec)]
 
 
+@pytest.mark.engine
 def test_we_accept_just_the_layouts_that_megatron_accepts(ask_megatron):
     draw = random.Random(0)
     # Layouts that break several rules say nothing about any one, and would be most of the sample.
@@ -79,6 +80,7 @@ def test_we_accept_just_the_layouts_that_megatron_accepts(ask_megatron):
     assert len(alone) > 13
 
 
+@pytest.mark.engine
 def test_megatron_takes_the_flags_of_gpu_runs(spec_of, ask_megatron):
     specs = [
         spec_of("gpt3-175b", device="cuda", tp=8, pp=8, vpp=3, dp=2, sequence_parallel=True, precision="fp16"),

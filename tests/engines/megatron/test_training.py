@@ -10,6 +10,8 @@ from web import serving
 from runner.core.model import Model
 from runner.core.parameters import describe
 
+pytestmark = pytest.mark.engine
+
 WORK = ("engine=megatron", "device=cpu", "seq_len=16", "micro_batch=1", "global_batch=4", "warmup=1", "iters=2")
 SMALL = ("arch.hidden=64", "arch.vocab=512", "engine.lr=0.01")
 LATENT = ("arch.kv_heads=8", "arch.head_dim=12", "arch.rope_head_dim=4", "arch.kv_lora_rank=16", "arch.q_lora_rank=24")

@@ -11,6 +11,8 @@ from commands import Meshrunner, wait_for
 
 from runner.engines.worker_protocol import read_events
 
+pytestmark = pytest.mark.engine
+
 VLLM = ("engine=vllm", "device=cpu", "env.OMP_NUM_THREADS=1")
 BRIEF = (*VLLM, "iters=2", "warmup=1")
 GIB = 2**30
@@ -183,6 +185,7 @@ def test_served_loads_count_the_time_in_the_queue(meshrunner, tmp_path):
     assert float(ran.rows[0]["ttft_p99_s"]) == pytest.approx(np.percentile(slow["samples"]["ttft_s"], 99), rel=1e-3)
 
 
+@pytest.mark.network
 def test_a_real_model_from_the_hub_generates_exactly_what_was_asked(meshrunner):
     source = "arch.source=HuggingFaceTB/SmolLM2-135M-Instruct"
     ran = meshrunner(*BRIEF, "arch=hf", source, "engine.weights=real", "input_len=8", "output_len=4")

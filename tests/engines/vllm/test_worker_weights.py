@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from vllm_specs import BLOCK_FP8, ask_vllm, preset, spec
 
+pytestmark = pytest.mark.engine
+
 EXPERTS = 64
 SMALL = {"layers": 3, "hidden": 256, "heads": 4, "vocab": 8192, "ffn_hidden": 128}
 MIXTURE = SMALL | {"experts": EXPERTS, "top_k": 4, "expert_ffn_hidden": 128}

@@ -4,6 +4,8 @@ import pytest
 from commands import TRIAL_PLUGIN, Meshrunner, events, wait_for
 from slurm_cluster import Cluster
 
+pytestmark = pytest.mark.engine
+
 QUICK = ("engine=trial", "iters=3", "launcher=slurm", "device=cpu")
 
 

@@ -44,6 +44,7 @@ def test_logs_that_tell_little_are_ranked_by_what_they_do_tell(meshrunner, tmp_p
     assert f"python -m runner import {tmp_path / 'fast.log'}" in summary
 
 
+@pytest.mark.engine
 def test_a_script_is_ranked_in_steps(meshrunner, tmp_path):
     (tmp_path / "step.py").write_text("import sys\nfor _ in range(6): print('{\"step_time_s\": %s}' % sys.argv[1])")
     script = ("engine=command", "engine.per=node", "engine.argv='{python} step.py {tp}'", "device=cpu")

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from forked import Forked
 
 from runner.cli.verbs import VERBS
 from runner.engines.worker_protocol import FOLDER_VARIABLE, read_events
@@ -86,8 +87,9 @@ class Ran:
 
 
 class Meshrunner:
-    def __init__(self, folder, prefix=(), env=None):
+    def __init__(self, folder, prefix=(), env=None, fork=False):
         self.folder, self.prefix, self.env, self._started = folder, list(prefix), dict(env or {}), []
+        self._fork = fork
 
     def __enter__(self):
         return self
@@ -97,30 +99,35 @@ class Meshrunner:
             ran.process.kill()
             ran.process.wait()
 
-    def start(self, *words, out=None, env=None):
+    def start(self, *argv, out=None, env=None):
         """A command that takes overrides gets an `out=` of its own, unless one is given."""
-        words, number = [str(word) for word in words], len(self._started)
-        if words and words[0] in VERBS and "OVERRIDES" not in VERBS[words[0]].takes:
-            out = out or self.folder / (words[1] if len(words) > 1 else "")
+        argv, number = [str(word) for word in argv], len(self._started)
+        if argv and argv[0] in VERBS and "OVERRIDES" not in VERBS[argv[0]].takes:
+            out = out or self.folder / (argv[1] if len(argv) > 1 else "")
         else:
             out = self.folder / (out or f"out{number}")
-            words.append(f"out={out}")
+            argv.append(f"out={out}")
         log = self.folder / f"command{number}.log"
+        process = self._process(argv, self.env | (env or {}), log)
+        self._started.append(Ran(process, Path(out), log))
+        return self._started[-1]
+
+    def _process(self, argv, env, log):
+        if self._fork and not env:  # a variable may be one that only a new interpreter reads
+            return Forked(argv, self.folder, os.environ, log)
         with log.open("w") as file:
-            process = subprocess.Popen(
-                [*self.prefix, sys.executable, "-m", "runner", *words],
+            return subprocess.Popen(
+                [*self.prefix, sys.executable, "-m", "runner", *argv],
                 cwd=self.folder,
-                env=os.environ | self.env | (env or {}),
+                env=os.environ | env,
                 stdin=subprocess.DEVNULL,
                 stdout=file,
                 stderr=file,
                 start_new_session=True,
                 preexec_fn=_as_on_a_terminal,
             )
-        self._started.append(Ran(process, Path(out), log))
-        return self._started[-1]
 
-    def __call__(self, *words, **options):
-        ran = self.start(*words, **options)
+    def __call__(self, *argv, **options):
+        ran = self.start(*argv, **options)
         ran.process.wait(timeout=500)
         return ran

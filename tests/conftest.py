@@ -25,9 +25,6 @@ for name in ("WANDB_PROJECT", "WANDB_API_KEY", "MESHRUNNER_CONF", "COLUMNS"):
     os.environ.pop(name, None)
 console.width = 200  # as in a log file, whatever the terminal
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
-settings.load_profile("seeded")
-
 
 MARKS_OF_FIXTURES = {
     "engine": {"trial", "slurm_cluster", "strict_cluster", "profiled", "tracked", "built"},
@@ -37,6 +34,12 @@ MARKS_OF_FIXTURES = {
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="only the tests that have no mark")
+
+
+def pytest_configure(config):
+    examples = 10 if config.getoption("quick") else 50
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=examples)
+    settings.load_profile("seeded")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -59,7 +62,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def meshrunner(request, tmp_path):
     """Runs the real command in a folder of its own: `meshrunner("arch=llama", "iters=2").result`."""
-    with Meshrunner(tmp_path) as command:
+    with Meshrunner(tmp_path, fork=request.config.getoption("quick")) as command:
         yield command
     if not request.node.get_closest_marker("engine"):
         assert not list(tmp_path.rglob(LAUNCH_LOG)), "This test starts an engine, so it needs the mark `engine`."

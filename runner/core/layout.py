@@ -112,7 +112,7 @@ def enforce(rules: Iterable[Rule], spec: RunSpec) -> None:
     rules = tuple(rules)
     for rule in rules:
         if not rule.holds(spec):
-            nearest = _nearest(rule.key, [other for other in rules if other is rule or other.holds(spec)], spec)
+            nearest = _nearest(rule.key, [rule, *(other for other in rules if other.holds(spec))], spec)
             advice = f" Try {either(f'{rule.key}={format_value(value)}' for value in nearest)}." if nearest else ""
             raise BadInput(rule.fault.format(s=spec) + advice)
 
@@ -121,11 +121,14 @@ def _nearest(key: str, rules: list[Rule], spec: RunSpec) -> list[Any]:
     """The valid values of a key that lie next below and next above the given one."""
     if (field := RunSpec.model_fields.get(key)) is None:  # a switch of the engine
         return []
-    given = getattr(spec, key)
+    given, trial = getattr(spec, key), SimpleNamespace(**dict(spec))
 
     def first_valid(values: Iterable[Any]) -> list[Any]:
-        trials = (SimpleNamespace(**{**dict(spec), key: value}) for value in values)
-        return next(([getattr(s, key)] for s in trials if all(rule.holds(s) for rule in rules)), [])
+        for value in values:
+            setattr(trial, key, value)
+            if all(rule.holds(trial) for rule in rules):
+                return [value]
+        return []
 
     if isinstance(given, bool):
         return first_valid([not given])

@@ -164,7 +164,8 @@ WORDS = st.builds(
 
 
 @settings(
-    max_examples=int(os.environ.get("FUZZ_EXAMPLES", 100)), suppress_health_check=[HealthCheck.function_scoped_fixture]
+    max_examples=int(os.environ.get("FUZZ_EXAMPLES", 2 * settings().max_examples)),
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
 @given(st.lists(WORDS, min_size=1, max_size=2), st.sampled_from(["dry_run=true", "engine=estimator", "-m", "plan"]))
 def test_any_overrides_give_a_result_or_a_refusal(in_process, words, mode):

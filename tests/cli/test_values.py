@@ -247,7 +247,7 @@ def test_a_repeated_key_or_another_fault_of_a_file_is_named(in_process, own, nam
     assert (code, told in said) == (2, True), said
 
 
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=200)
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=4 * settings().max_examples)
 @given(st.text("0123456789._+-:eEkT", min_size=1, max_size=6))
 def test_anything_like_a_number_is_the_same_text_or_the_same_length_by_either_way(text):
     request, _ = one_request([f"env.X={text}", f"seq_len={text}"])

@@ -1,14 +1,16 @@
 import re
 
 import pytest
-import torch
 from commands import ROOT
 
 from runner.engines.builds import BUILDS, TORCH, Build, Card
 
 
 @pytest.mark.parametrize("cuda", ["12.6", "12.9", "13.0"])
+@pytest.mark.engine
 def test_the_builds_serve_the_cards_that_torch_says(cuda):
+    import torch
+
     compiled = torch.cuda.PYTORCH_RELEASES_CODE_CC[cuda]["x86_64"]
     build = BUILDS[f"cu{cuda.replace('.', '')}"]
     assert set(build.archs) == {f"sm_{code}" for code in compiled}

@@ -18,7 +18,7 @@ from runner.estimate.predict import predict
 from runner.estimate.setting import Setting
 
 ARCHS = ("gpt3-6.7b", "llama3-70b", "gemma2-9b", "mixtral-8x7b", "deepseek-v3", "qwen2.5vl-7b", "gpt-oss-20b", "llama")
-thorough = settings(max_examples=200)
+thorough = settings(max_examples=4 * settings().max_examples)
 
 
 def one_of(*values):

@@ -66,7 +66,7 @@ def test_the_search_equals_brute_force(rlhf, monkeypatch, line):
     assert plan.lower_bound_s == pytest.approx(least_s, rel=1e-8)
 
 
-@settings(max_examples=10, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=settings().max_examples // 5, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     arch=st.sampled_from(["llama3.2-1b", "llama3-8b", "qwen3-32b", "mixtral-8x7b"]),
     gpus=st.sampled_from([4, 8, 12, 24]),

@@ -27,7 +27,7 @@ console.width = 200  # as in a log file, whatever the terminal
 
 
 MARKS_OF_FIXTURES = {
-    "engine": {"trial", "slurm_cluster", "strict_cluster", "profiled", "tracked", "built"},
+    "engine": {"trial", "slurm_cluster", "strict_cluster", "profiled", "tracked", "built", "vllm_source"},
     "system": {"slurm_cluster", "strict_cluster", "over_ssh", "hosts", "small_disk", "refusing", "browser"},
 }
 

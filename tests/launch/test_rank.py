@@ -47,6 +47,7 @@ def test_ending_a_run_waits_until_its_processes_are_gone():
         assert process.poll() == -signal.SIGKILL
 
 
+@pytest.mark.system
 def test_output_that_a_full_disk_lost_gives_no_time(tmp_path):
     (tmp_path / "train.py").write_text("""
 import contextlib, os, time

@@ -29,6 +29,7 @@ def exported(plan):
     return composed(plan.verl), {call["name"]: call for call in placement.predicted["calls"]}
 
 
+@pytest.mark.engine
 def test_ppo_reaches_each_of_verls_workers(rlhf):
     held = (
         "placement.actor_train.pp=2 placement.actor_train.recompute=full placement.critic_train.optimizer_offload=true"
@@ -59,6 +60,7 @@ def test_ppo_reaches_each_of_verls_workers(rlhf):
         composed([*plan.verl, "actor_rollout_ref.actor.megatron.tp=2"])
 
 
+@pytest.mark.engine
 def test_asynchronous_grpo_gets_two_pools(rlhf):
     work = "arch=qwen3-30b-a3b gpus=32 algorithm=grpo roles.reward=none asynchronous=true cp=1 micro_batch=1"
     config, calls = exported(make_plan(rlhf(work)))
@@ -68,6 +70,7 @@ def test_asynchronous_grpo_gets_two_pools(rlhf):
     assert config.actor_rollout_ref.actor.megatron.expert_model_parallel_size == calls["actor_train"]["layout"]["ep"]
 
 
+@pytest.mark.engine
 def test_zero_3_goes_to_verls_fsdp_workers(rlhf):
     config, _ = exported(make_plan(rlhf("arch=llama3-8b gpus=8 zero=3 sp=2 roles.reward=none engine.framework=fsdp")))
     assert config.actor_rollout_ref.actor.strategy == "fsdp"

@@ -51,7 +51,11 @@ def test_arguments_pass_through_as_vllm_spells_them_on_its_command_line():
 @pytest.mark.parametrize(
     ("keys", "told"),
     [
-        ({"args": {"max_num_seq": 4}}, "max_num_seq is not an engine argument of vLLM .* max_num_seqs"),
+        pytest.param(
+            {"args": {"max_num_seq": 4}},
+            "max_num_seq is not an engine argument of vLLM .* max_num_seqs",
+            marks=pytest.mark.engine,
+        ),
         ({"args": {"tensor_parallel_size": 2}}, "Use tp="),
         ({"args": {"stream_interval": 4}}, "the measurement relies on it"),
         ({"args": {"max_num_seqs": "8k"}}, "whole number"),
@@ -128,6 +132,7 @@ def test_routing_does_not_matter_to_a_dense_model():
     assert Vllm().command(told, ROOT) == Vllm().command(spec(), ROOT)
 
 
+@pytest.mark.engine
 def test_an_unknown_argument_ends_the_command_before_anything_starts(meshrunner):
     ran = meshrunner("engine=vllm", "arch=llama", "engine.args.no_such_thing=1")
     assert ran.code == 2

@@ -12,8 +12,7 @@ from runner.core.result import Measurement
 from runner.core.spec import KNOBS, RunSpec
 from runner.engines.base import Command, Engine, Resources, SweepPoint, interpreter, untouched_default_arch
 from runner.engines.collect import with_throughput
-from runner.engines.command.options import ScriptOptions
-from runner.engines.command.output import DEFAULT_ITERS, read_output
+from runner.engines.command.options import DEFAULT_ITERS, ScriptOptions
 from runner.engines.command.sweeps import refuse_unheard, refuse_unpassed
 from runner.engines.command.work import placeholder_values, step_sequences, told_its_batch
 from runner.engines.command.worker import OF_THE_NODE, OF_THE_PROCESS
@@ -90,6 +89,8 @@ class UserCommand(Engine):
         )
 
     def collect(self, spec: RunSpec, folder: Path) -> Measurement:
+        from runner.engines.command.output import read_output  # late: every plan loads every engine
+
         options, events = ScriptOptions.of(spec), read_events(folder)
         logs = {rank: path for rank in events if (path := log_path(folder, rank)).exists()}
         lost = any(event.get("lost_output") for written in events.values() for event in written)

@@ -12,6 +12,8 @@ from runner.engines.base import EngineOptions
 from runner.engines.command.worker import PLACEHOLDER
 from runner.engines.logs.custom import METRIC_NAME, TIME_UNITS_S
 
+DEFAULT_ITERS = 10
+
 
 class ScriptOptions(EngineOptions):
     argv: Words = Field(default_factory=list)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from runner.core.result import Measurement
 from runner.core.spec import RunSpec
-from runner.engines.command.options import ScriptOptions
+from runner.engines.command.options import DEFAULT_ITERS, ScriptOptions
 from runner.engines.command.ranks import Length, steps_of_ranks
 from runner.engines.logs.custom import json_records, pattern_records
 from runner.engines.logs.megatron import read_megatron_log
@@ -14,8 +14,6 @@ from runner.engines.logs.megatron_steps import cut_short, measure_log
 from runner.engines.logs.steps import Step, last_values, measure_steps, refuse_diverged, through_timed
 from runner.engines.worker_protocol import RunFailed
 from runner.engines.worker_timing import FEWEST_WHEN_SLOW
-
-DEFAULT_ITERS = 10
 
 
 def read_output(spec: RunSpec, logs: Mapping[int, Path], *, lost: bool = False) -> Measurement:

@@ -16,8 +16,6 @@ from runner.engines.collect import collect_steps, ran_on_its_hardware, reported
 from runner.engines.profile.one_rank import whole_spec
 from runner.engines.worker_protocol import RunFailed, read_events
 from runner.estimate.measured import location, store
-from runner.estimate.measured.layers import NARROW_HIDDEN
-from runner.estimate.residuals import RANK_TIME
 
 CPU_QUANTILE = 0.25
 """Of a short call's few samples. Their median would often be one in which another process had the core."""
@@ -87,6 +85,8 @@ class Profiler(Engine):
 
 def _threads(whole: RunSpec, part: str) -> dict[str, str]:
     """A rank that runs alone gets no more of a CPU than it would have among the others."""
+    from runner.estimate.measured.layers import NARROW_HIDDEN  # late: every plan loads every engine
+
     if whole.device != "cpu" or whole.hardware is None:
         return {}
     if part == "layers" and whole.arch.hidden <= NARROW_HIDDEN:  # threads would have nothing to share
@@ -127,6 +127,7 @@ def _hardware(spec: RunSpec, measured: Measurement) -> Hardware:
 
 def _one_rank(measured: Measurement) -> Measurement:
     """Only its time and memory mean anything: the loss comes from made-up messages, and there is no throughput."""
+    from runner.estimate.residuals import RANK_TIME  # late, as above
 
     def kept(figures: dict[str, Any]) -> dict[str, Any]:
         names = {

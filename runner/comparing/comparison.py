@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from runner.comparing.entries import PREDICTED, Entry, FigureKind, compared_as, failure_of
-from runner.comparing.matching import flattened, knobs_off, match, settings_of, why_unmatched
+from runner.comparing.matching import flattened, knobs_off, match, settings_of, why_unmatched, without_nulls
 from runner.comparing.noise import ASSUMED_NOISE, THRESHOLD, Level, Noise, Ratio, Verdict
 from runner.core.errors import BadInput, suggest
 from runner.core.metrics import metric_of
@@ -195,7 +195,8 @@ def _changes(pairs: Sequence[Pair]) -> dict[str, tuple[list[str], list[str]]]:
 def _circumstances(result: Result) -> dict[str, Any]:
     kernels = {key: value for key, value in result.method.items() if isinstance(value, str)}
     facts = flattened(result.environment) | kernels | flattened(result.spec) | knobs_off(result)
-    return {key: value for key, value in facts.items() if key not in _ALWAYS_DIFFERENT}
+    given = {key: without_nulls(value) for key, value in facts.items() if key not in _ALWAYS_DIFFERENT}
+    return {key: None if value == {} else value for key, value in given.items()}
 
 
 def _text(value: Any) -> str:

@@ -157,14 +157,14 @@ def _overrides(result: Result) -> str:
 
 
 def _key(settings: Settings, keys: Sequence[str]) -> str:
-    return json.dumps([_without_nulls(settings.get(key)) for key in keys], sort_keys=True)
+    return json.dumps([without_nulls(settings.get(key)) for key in keys], sort_keys=True)
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     """A key that is null was not given, as in a version that did not have it."""
     if not isinstance(value, dict):
         return value
-    return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return {key: without_nulls(inner) for key, inner in value.items() if inner is not None}
 
 
 def _varies(side: Sequence[Settings], key: str) -> bool:

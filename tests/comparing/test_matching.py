@@ -28,6 +28,13 @@ def test_runs_with_other_seeds_are_repeats():
     assert (comparison.series[0].noise.source, len(comparison.series[0].rows[0].base.good)) == ("repeats", 2)
 
 
+def test_a_group_of_options_is_listed_as_changed_only_by_those_that_were_given():
+    unset = {"rope": None, "swiglu": None}
+    assert compare([made(1)], [made(1, engine__fusions=unset)]).changes == {}
+    changes = compare([made(1)], [made(1, engine__fusions=unset | {"rope": True})]).changes
+    assert changes == {"engine.fusions": (["(none)"], ["{'rope': True}"])}
+
+
 def test_an_option_that_one_version_lacks_does_not_part_them():
     assert verdicts([made(1)], [made(1, engine__brand_new=True)]) == ["same"]
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from estimate_specs import spec_of
+from flop_counter import FlopCounter
 
 from runner.core import model
 from runner.core.block import kinds
@@ -12,26 +13,12 @@ from runner.core.flops import step_flops
 from runner.core.parameters import count
 from runner.estimate.collectives import Network
 from runner.estimate.cost import estimate, evaluate
-from runner.estimate.kernels import Kernels
 from runner.estimate.layouts import Layouts
-from runner.estimate.operators import Attention, Linear
 from runner.estimate.setting import Setting
 
 GIB = 2**30
 MODELS = ("gpt3-6.7b", "gemma2-9b", "gpt-oss-20b", "deepseek-v3", "qwen2.5vl-7b", "internvl3-8b", "llama3.2-1b")
 LLAMA_LAYERS, LLAMA_DOWN = 32, 14336 * 4096
-
-
-class FlopCounter(Kernels):
-    """Takes a second for each FLOP."""
-
-    def forward(self, op):
-        if isinstance(op, Linear):
-            return 2 * op.rows * op.inputs * op.outputs * op.groups * op.kernels
-        return 2 * op.sequences * op.heads * op.pairs * (op.qk_dim + op.v_dim) if isinstance(op, Attention) else 0
-
-    def backward(self, op):
-        return (1 + getattr(op, "trainable", 1)) * self.forward(op)
 
 
 class ByteCounter(Network):

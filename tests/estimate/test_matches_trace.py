@@ -4,27 +4,14 @@ from dataclasses import replace
 
 import pytest
 from estimate_specs import spec_of
+from flop_counter import FlopCounter
 
 from runner.engines.autosp.ulysses import job
 from runner.estimate.cost import estimate
-from runner.estimate.kernels import Kernels
 from runner.estimate.layouts import Layouts
-from runner.estimate.operators import Attention, Linear
 from runner.estimate.setting import Setting
 
 pytestmark = pytest.mark.engine
-
-
-class FlopCounter(Kernels):
-    """Takes a second for each FLOP, by the trace's convention."""
-
-    def forward(self, op):
-        if isinstance(op, Linear):
-            return 2 * op.rows * op.inputs * op.outputs * op.groups * op.kernels
-        return 2 * op.sequences * op.heads * op.pairs * (op.qk_dim + op.v_dim) if isinstance(op, Attention) else 0
-
-    def backward(self, op):
-        return 2 * self.forward(op)
 
 
 @pytest.mark.parametrize(

@@ -65,6 +65,12 @@ def _why_not_compared(row: Row) -> list[str]:
 
 def _answer(run: Run, predicted: Mapping[str, Any], remarks: list[str]) -> dict[str, Any]:
     workload = WORKLOADS[run.spec.workload]
+    if _shared_its_experts(run, predicted):
+        reason = (
+            f"It was measured, and its dp={run.spec.dp} replicas could not each hold the model, so they shared the "
+            f"experts. The estimator models that only as expert parallelism: give ep={run.spec.gpus // run.spec.pp}."
+        )
+        return prediction_cells({}, True, None) | {REASON: reason, ASSUMED: None}
     if not predicted.get("keeps_up", True):
         remarks = [
             *remarks,
@@ -72,6 +78,13 @@ def _answer(run: Run, predicted: Mapping[str, Any], remarks: list[str]) -> dict[
         ]
     cells = prediction_cells(predicted, workload.has("latency"), None if workload.has("graph") else run.memory_kind)
     return cells | {REASON: " ".join(remarks) or None, ASSUMED: " ".join(format_overrides(run.assumed)) or None}
+
+
+def _shared_its_experts(run: Run, predicted: Mapping[str, Any]) -> bool:
+    """Servers also call it `dp` where only attention is data-parallel. Ours, unless `ep` spans them, share nothing."""
+    spec = run.spec
+    replicated = WORKLOADS[spec.workload].has("latency") and spec.arch.experts and spec.dp > 1 and spec.ep <= spec.tp
+    return bool(replicated and run.measured and run.status == "ok" and predicted["would_prune"])
 
 
 def _columns(setting: Setting, layouts: Layouts, count: int) -> dict[str, list[Any]]:

@@ -190,6 +190,15 @@ def test_a_scripts_own_metrics_are_no_settings_in_its_table(tmp_path):
     assert adapted["predicted_step_time_s"] == adapted["predicted_tokens_per_s"] == ""
 
 
+def test_a_server_that_shared_its_experts_is_not_predicted_as_replicas():
+    row = GENERATION | {"experts": "256", "top_k": "8", "gpus": "8", "dp": "8", "batch": "8"}
+    assert answer(row)["would_prune"]
+    measured = answer(row | {"latency_s": "1.5"})
+    assert measured["predicted_latency_s"] is None
+    assert "ep=8" in measured["prediction_reason"]
+    assert answer(row | {"latency_s": "1.5", "ep": "8"})["predicted_fits"]
+
+
 def test_a_row_gets_the_same_answer_beside_any_other_model():
     for layers in range(8, 40):  # models are stacked in the order of their addresses
         gpt = TRAINING | {"layers": str(layers), "gated_mlp": "false", "framework": "megatron-deepspeed"}

@@ -2,8 +2,10 @@ import csv
 
 import pytest
 
+from runner import api
 from runner.cli.compose import one_request
 from runner.resolve.freeze import Cluster, freeze
+from runner.rlhf.planning.make_plan import make_plan
 from runner.rlhf.planning.plan import read_any_plan
 
 WORK = "workload=rlhf arch=llama3-8b hardware=h100-80gb gpus=16 global_batch=128 input_len=1024 output_len=1024"
@@ -32,3 +34,11 @@ def test_a_plan_is_shown_stored_and_given_back(meshrunner, tmp_path):
         assert point.spec["engine"]["name"] == ("megatron" if call["does"] == "train" else "vllm")
         assert (point.spec["arch"]["name"], point.spec["tp"]) == (call["arch"], call["layout"]["tp"])
         assert check.expected_s == pytest.approx(point.predicted.get("step_time_s") or point.predicted["latency_s"])
+
+
+@pytest.mark.parametrize("framework", ["pytorch-fsdp", "deepspeed"])
+def test_a_plan_is_given_back_under_a_framework_that_lacks_a_usual_choice(rlhf, framework):
+    plan = make_plan(rlhf(f"arch=llama3-8b gpus=8 algorithm=grpo engine.framework={framework}"))
+    assert plan.placements
+    for placement in plan.placements:
+        assert api.estimate(*placement.overrides)["step_time_s"] == pytest.approx(placement.predicted["step_time_s"])

@@ -86,9 +86,10 @@ def call_spec(work: CallWork, gpus: int, layout: dict[str, Any], rules: Sequence
 def _costed(work: CallWork, mesh: Mesh, layout: dict[str, Any]) -> Placed:
     if "sequence_parallel" in layout:
         layout["sequence_parallel"] &= layout["tp"] > 1
-    layouts = Layouts.of(
-        call_spec(work, mesh.gpus, layout, work.rules), optimizer_offload=layout.get("optimizer_offload", False)
-    )
+    # Below stage 3, ZeRO has nothing to shard in a forward pass, so a framework need not have that stage.
+    unsharded = {"zero": 0} if work.call.does == "score" and layout["zero"] < 3 else {}
+    spec = call_spec(work, mesh.gpus, layout | unsharded, work.rules)
+    layouts = Layouts.of(spec, optimizer_offload=layout.get("optimizer_offload", False))
     cost = work.cost(layouts, layout.get("memory_share", 1.0))
     shards = Shards(layout["tp"], layout["pp"], int(expert_ranks(work, layouts)), layout.get("zero") == 3)
     return Placed(mesh, layout, shards, Cost(*map(float, cost)))

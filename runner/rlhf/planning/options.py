@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -67,8 +68,10 @@ def variants(work: CallWork, fixed: Mapping[str, Any], sizes: Sequence[int]) -> 
 
 
 def _passes(work: CallWork, held: Mapping[str, Any], sizes: Sequence[int]) -> Iterator[Layouts]:
-    for zero in (held["zero"],) if "zero" in held else USUAL_ZERO:
-        fixed = USUAL | dict(held) | {"zero": 0 if work.call.does == "score" and zero != 3 else zero}
+    """With the first of the usual choices that the framework has."""
+    stages = (held["zero"],) if "zero" in held else USUAL_ZERO
+    for zero, lacking in product(stages, ({}, {"sequence_parallel": False})):
+        fixed = USUAL | lacking | dict(held) | {"zero": 0 if work.call.does == "score" and zero != 3 else zero}
         candidates = Candidates(work.spec, fixed, lambda _: work.rules)
         for layouts in _staged(work, candidates, sizes, "recompute" in held):
             yield layouts.replace(sequence_parallel=layouts.sequence_parallel & (layouts.tp > 1))

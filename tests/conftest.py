@@ -9,7 +9,7 @@ from hypothesis import settings
 
 from runner.cli.compose import one_request
 from runner.cli.main import main
-from runner.launch.ranks import LAUNCH_LOG
+from runner.core.point import LAUNCH_LOG
 from runner.planning.space import search_space
 from runner.reporting.console import console
 

@@ -19,7 +19,7 @@ from runner.cli.session import Session
 from runner.core.errors import BadInput, Malformed
 from runner.core.secrets import refuse_secrets
 from runner.core.sweep import refuse_used
-from runner.launch.joined import Joined, given_place, join
+from runner.launch.placement import given_place
 from runner.resolve.freeze import Cluster
 
 
@@ -53,13 +53,18 @@ def run(argv: Sequence[str]) -> int:
         place = given_place() if OmegaConf.select(master, "launcher.name") == "local" else None
         if place and (multirun or options.repeats > 1 or options.dry_run or not (line.out or options.out)):
             raise BadInput("Under mpirun or torchrun, give one run, and out=DIR on a disk that all ranks share.")
-        if place and place.node > 0:
-            return join(folder.absolute(), place)
+        cluster = None
+        if place:
+            from runner.launch.joined import Joined, join  # late: it brings the whole supervisor
+
+            if place.node > 0:
+                return join(folder.absolute(), place)
+            cluster = Cluster(Joined(place))
         refuse_used(folder)
         if multirun:
             swept = [*overrides, *folders, *carried, "hydra.mode=MULTIRUN"]
             return finish(folder, lambda: app.multirun(line.config_name, _no_task, swept), tracking=options.tracking)
-        session = Session(folder, options, single=True, cluster=Cluster(Joined(place)) if place else None)
+        session = Session(folder, options, single=True, cluster=cluster)
         request = composer.request(overrides, config=master)
         return finish(folder, lambda: session.run([request]), tracking=options.tracking)
 

@@ -12,6 +12,7 @@ from runner.core.spec import RunSpec
 from runner.core.store import read_versioned, write_atomically
 
 POINT_FILE = "point.json"
+LAUNCH_LOG = "launch.log"
 FORMAT = 1
 
 

@@ -12,6 +12,10 @@ LOGIT_BYTES = 8
 """Logits and probabilities, in fp32."""
 
 
+def server_context_bytes(setting: Setting, tp: Values, pp: Values, ep: Values) -> Values:
+    return context_bytes(setting, 1.0 * (tp > 1) + (pp > 1) + (ep > tp))
+
+
 class GenerationMemory:
     def __init__(self, setting: Setting, layouts: Layouts, prompt: RankWork) -> None:
         """`prompt` is the prefill of one request."""
@@ -41,7 +45,7 @@ class GenerationMemory:
         self._prompt_token_bytes = prefill_values * device.value_bytes
         self._fragmentation = (1 - device.cpu) * constants.fragmentation
         self._buffers_bytes = (1 - device.cpu) * constants.workspace_gib * GIB
-        self._context_bytes = context_bytes(setting, 1.0 * (tp > 1) + (layouts.pp > 1) + (layouts.ep > tp))
+        self._context_bytes = server_context_bytes(setting, tp, layouts.pp, layouts.ep)
 
     def parts(self, requests: Values) -> dict[str, Values]:
         """Bytes by part, with so many requests at once on a replica."""

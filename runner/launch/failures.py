@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from runner.core.point import LAUNCH_LOG
 from runner.core.result import INFEASIBLE
 from runner.core.secrets import scrub
 from runner.core.spec import RunSpec
@@ -14,7 +15,6 @@ from runner.core.workloads import WORKLOADS
 from runner.engines.collect import Events
 from runner.engines.worker_protocol import RunFailed, log_path, read_events, status_of
 from runner.engines.worker_timing import FEWEST_WHEN_SLOW
-from runner.launch.ranks import LAUNCH_LOG
 
 LAST_LINES = 12
 # What a rank says when it is only reacting to the death of another.

@@ -1,6 +1,5 @@
 """A run whose ranks mpirun or torchrun has started: each copy of the command supervises its own rank."""
 
-import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,26 +13,9 @@ from runner.engines.base import load_engine
 from runner.engines.worker_protocol import SHARED_DISK_LAG_S
 from runner.launch.base import Task
 from runner.launch.local import Local
-from runner.launch.ranks import RankPlacement
+from runner.launch.placement import RankPlacement
 from runner.launch.supervisor import on_signals, supervise
 from runner.launch.watch import TICK_S, Stopped
-
-# What marks each starter, and its names for the rank, the count of ranks, and the same two on this node.
-_STARTERS = {
-    "TORCHELASTIC_RUN_ID": ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
-    "OMPI_COMM_WORLD_SIZE": tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
-    "MPI_LOCALNRANKS": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),  # MPICH and Intel MPI
-}
-
-
-def given_place() -> RankPlacement | None:
-    """This process's place, if it is one of several that were started together."""
-    for mark, names in _STARTERS.items():
-        if mark in os.environ and all(name in os.environ for name in names):
-            rank, ranks, local_rank, ranks_here = (int(os.environ[name]) for name in names)
-            peers = RankPlacement.peers if ranks_here == ranks else ()
-            return RankPlacement(rank, ranks, peers, "joined", local_rank, ranks_here) if ranks > 1 else None
-    return None
 
 
 class Joined(Local):

@@ -25,7 +25,6 @@ from runner.launch.cores import core_shares
 from runner.launch.failures import last_lines, with_log
 from runner.launch.fitness import gpu_refusal
 from runner.launch.gpu_pool import Lease, lease
-from runner.launch.processes import MARK_VARIABLE, end_all, new_mark
 
 SUPERVISOR_LOG = "supervisor.log"
 CORES_FOR_COMPANY = 4
@@ -156,6 +155,8 @@ class Local(Launcher):
                 sweep.settle(number, "cancelled", f"{reason} It had not started.")
 
     def _launch(self, sweep: Sweep, task: Task, owner_lock: int) -> bool:
+        from runner.launch.processes import MARK_VARIABLE, new_mark  # late: an estimate starts no process
+
         spec = sweep.points[task[0]].run_spec()
         alone = not _goes_side_by_side(sweep, spec)
         if self._must_wait(sweep, spec, alone):
@@ -197,6 +198,8 @@ class Local(Launcher):
         return [supervisor_command(folders)]
 
     def _bury(self, sweep: Sweep, child: _Child) -> None:
+        from runner.launch.processes import end_all
+
         self._children.remove(child)
         child.stop("crashed", "The first node has ended.")
         for supervisor in child.supervisors:

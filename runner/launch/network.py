@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 
 import psutil
 
-LOOPBACK = "127.0.0.1"
+from runner.launch.placement import LOOPBACK
+
 _BEYOND_THE_GATEWAY = "192.0.2.1"  # kept for documentation by RFC 5737, so only the default route leads to it
 
 

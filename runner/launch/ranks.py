@@ -11,34 +11,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner.core.paths import PACKAGE
-from runner.core.point import read_point
+from runner.core.point import LAUNCH_LOG, read_point
 from runner.core.spec import RunSpec
 from runner.core.store import write_atomically
 from runner.engines.base import interpreter, load_engine
 from runner.engines.worker_protocol import ADDRESS_VARIABLE, FOLDER_VARIABLE, JOB_FILE
 from runner.launch.machine import usable_cores
-from runner.launch.network import LOOPBACK, interface_of, own_address
+from runner.launch.network import interface_of, own_address
+from runner.launch.placement import RankPlacement
 from runner.launch.processes import MARK_VARIABLE, descendants, end_all, new_mark
 from runner.launch.rank import adopt_orphans, die_with_parent
 
-LAUNCH_LOG = "launch.log"
 _QUIET = {"PYTHONUNBUFFERED": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-
-
-@dataclass(frozen=True)
-class RankPlacement:
-    """This node's place in a run."""
-
-    node: int = 0
-    nodes: int = 1
-    peers: Sequence[str] = (LOOPBACK,)
-    """Some of the run's other nodes, by name; none where they are not known."""
-    attempt: str = ""
-    """The same on all nodes, and different each time that the run is started."""
-    local_rank: int | None = None
-    """Set where someone else has started the ranks. Each then counts as a node of its own."""
-    ranks_here: int = 1
-    """How many of those share this machine."""
 
 
 @dataclass(frozen=True)

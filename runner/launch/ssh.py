@@ -17,8 +17,8 @@ from runner.launch.base import Allocation, LauncherOptions, Node, ranks_per_node
 from runner.launch.gpu_pool import Lease
 from runner.launch.hostfile import read_hostfile
 from runner.launch.local import Local, supervisor_command
+from runner.launch.placement import RankPlacement
 from runner.launch.processes import new_mark
-from runner.launch.ranks import RankPlacement
 
 MOST_AT_ONCE = 64
 

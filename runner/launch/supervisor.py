@@ -28,7 +28,8 @@ from runner.engines.worker_protocol import SHARED_DISK_LAG_S, RunFailed, read_ev
 from runner.launch.machine import busy_gpus
 from runner.launch.network import own_address
 from runner.launch.outcome import result_of
-from runner.launch.ranks import Meeting, RankPlacement, rank_count, started, write_jobs
+from runner.launch.placement import RankPlacement
+from runner.launch.ranks import Meeting, rank_count, started, write_jobs
 from runner.launch.suspension import RunningClock, after_suspensions
 from runner.launch.watch import TICK_S, Stopped, Watch
 

@@ -62,6 +62,11 @@ def test_the_longest_answer_sets_the_pace_and_a_short_cache_makes_waves(costed):
     assert spread["waves"] == 1 < short["waves"] and short["run_s"] > spread["run_s"]
 
 
+def test_a_server_takes_its_share_and_the_context_beside_it(costed):
+    call = costed(f"{WORK} algorithm=grpo placement.actor_generate.memory_share=0.25")["calls"]["actor_generate"]
+    assert 1 < call["active_gib"] - 0.25 * 79.2 < 3
+
+
 def test_resident_memory_is_every_model_that_is_not_offloaded(costed):
     kept = costed(f"{WORK} algorithm=dpo")
     parked = costed(f"{WORK} algorithm=dpo placement.actor_train.offload=true")

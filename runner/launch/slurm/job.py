@@ -7,7 +7,7 @@ from pathlib import Path
 import submitit
 
 from runner.core.sweep import shelve_attempt
-from runner.launch.ranks import RankPlacement
+from runner.launch.placement import RankPlacement
 from runner.launch.slurm.arrays import read_array
 from runner.launch.slurm.endings import BEGINNING
 from runner.launch.supervisor import had_accident, on_signals, supervise

@@ -105,6 +105,7 @@ class CallWork:
             run_s, most_waves = run_s + waves * steps * stretch.tpot_s, maximum(most_waves, waves)
         alone = evaluate(setting, layouts.replace(batch=layouts.dp, output_len=self.lengths.longest))
         share_gib = setting.framework.memory_share * self.capacity_gib
+        share_gib = share_gib + (1 - setting.device.cpu) * whole.memory_gib["context"]  # it lies outside the share
         # Where even one answer has no room, it is told as more than the GPU has, so that it fits nowhere.
         total_gib = np.where(alone.fits, share_gib, maximum(alone.device_gib, 1.001 * self.capacity_gib))
         spread = whole.high_s / whole.time_s

@@ -8,7 +8,9 @@ from runner.core.errors import BadInput
 from runner.core.layout import COMMON_RULES, Rule, enforce
 from runner.core.rlhf import PLACEMENT_KEYS
 from runner.core.spec import DEGREES, LAYOUT_KEYS, PLAIN_LAYOUT, RunSpec
+from runner.estimate.generation_memory import server_context_bytes
 from runner.estimate.layouts import Layouts
+from runner.estimate.values import GIB
 from runner.rlhf.cost.calls import CallWork, Cost
 from runner.rlhf.cost.iteration import USABLE_SHARE, Iteration, Placed, expert_ranks, resident_gib
 from runner.rlhf.cost.moves import Mesh, Shards
@@ -37,6 +39,8 @@ def given_placement(iteration: Iteration) -> list[Placed]:
         if call.does == "generate":
             others = [placed[other] for other in set(iteration.homes) if other in placed]
             free = USABLE_SHARE - resident_gib(mesh, others) / iteration.capacity_gib
+            context_gib = server_context_bytes(work.setting, keys["tp"], keys["pp"], keys["ep"]) / GIB
+            free -= (1 - work.setting.device.cpu) * context_gib / iteration.capacity_gib  # it lies outside the share
             keys.setdefault("memory_share", max(math.floor(100 * free + 1e-6) / 100, 0.01))
         layout = {key: keys[key] for key in PLACEMENT_KEYS[call.does] if key not in Mesh._fields}
         placed[position] = _costed(work, mesh, layout)._replace(offload=bool(explicit.get("offload")))

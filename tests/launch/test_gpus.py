@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from commands import TRIAL_PLUGIN
 
-from runner.core.plugins import plugin_config_folders, registered
+from runner.core.plugins import _all_entry_points, plugin_config_folders, registered
 from runner.core.sweep import load_results
 from runner.engines.worker_protocol import read_events
 from runner.launch import cores, machine
@@ -88,13 +88,13 @@ def with_gpus(in_process, monkeypatch):
     monkeypatch.setattr(Local, "gpus", lambda *_: len(GPUS))
 
     def run(*words):
-        for cache in (registered, plugin_config_folders):
+        for cache in (_all_entry_points, registered, plugin_config_folders):
             cache.cache_clear()
         in_process("-m", "engine=trial", "iters=3", "out=out", *words)
         return load_results(Path("out"))[0]
 
     yield run
-    for cache in (registered, plugin_config_folders):
+    for cache in (_all_entry_points, registered, plugin_config_folders):
         cache.cache_clear()
 
 

@@ -98,10 +98,6 @@ def metric_of(name: str) -> Metric:
     return next(matches, Metric(name, name, "count", None))
 
 
-def predicted_metrics(workload: str) -> tuple[str, ...]:
-    return tuple(name for name, metric in METRICS.items() if metric.predicted and metric.serves(workload))
-
-
 def fitted_metrics(workload: str) -> tuple[str, ...]:
     """Never a server's memory, which it takes in advance whatever the work needs."""
     serves_requests = WORKLOADS[workload].has("latency")

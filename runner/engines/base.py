@@ -16,6 +16,7 @@ from runner.core.overrides import format_value
 from runner.core.parameters import describe
 from runner.core.paths import CHECKOUT
 from runner.core.plugins import load_plugin, registered
+from runner.core.presets import default_option
 from runner.core.record import Record
 from runner.core.result import Measurement, Result
 from runner.core.secrets import blanked_override
@@ -23,7 +24,6 @@ from runner.core.software import Software
 from runner.core.spec import KNOBS, RunSpec
 from runner.engines.collect import collect_steps
 
-DEFAULT_ARCH = "qwen2vl"
 FIRST_KNOBS = frozenset(
     (
         *("tp", "pp", "vpp", "cp", "sp", "ep", "dp", "zero", "sequence_parallel", "recompute", "micro_batch"),
@@ -283,7 +283,7 @@ def why_unpredicted(spec: RunSpec) -> str | None:
 
 def untouched_default_arch(arch: Model, typed: Collection[str]) -> bool:
     """Whether the model is only there because the root config names it."""
-    return arch.name == DEFAULT_ARCH and not any(key.partition(".")[0] == "arch" for key in typed)
+    return arch.name == default_option("arch") and not any(key.partition(".")[0] == "arch" for key in typed)
 
 
 def interpreter(spec: RunSpec) -> str:

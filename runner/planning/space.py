@@ -6,14 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Self, TypeVar
 
-import yaml
 from pydantic import Field
 
 from runner.core.errors import BadInput
 from runner.core.knobs import Knob, dotted
 from runner.core.layout import Rule
-from runner.core.paths import CONF
 from runner.core.plugins import registered
+from runner.core.presets import default_option
 from runner.core.record import Count, Positive, Record
 from runner.core.secrets import refuse_secrets
 from runner.core.software import Software
@@ -181,16 +180,10 @@ def _is_estimator(name: str) -> bool:
     return not engine.measures and issubclass(engine.Options, Software)
 
 
-@functools.cache
-def _default_engine() -> str:
-    defaults = yaml.load((CONF / "config.yaml").read_bytes(), yaml.CSafeLoader)["defaults"]
-    return str(next(entry["engine"] for entry in defaults if isinstance(entry, dict) and "engine" in entry))
-
-
 def _engine(request: Request) -> dict[str, Any]:
     """With no engine chosen, the estimator, which takes every layout. It gets the options that were given."""
     engine = dict(request.values["engine"])
-    if "engine" in request.explicit_keys or engine.get("name") != _default_engine():
+    if "engine" in request.explicit_keys or engine.get("name") != default_option("engine"):
         return engine
     given = {key: engine[key] for key in engine.keys() - {"name"} if _is_given(request, f"engine.{key}", engine[key])}
     typed = {key.split(".")[1] for key in request.explicit_keys if key.startswith("engine.")}

@@ -125,8 +125,6 @@ def test_the_module_that_queued_batch_scripts_name():
     assert callable(importlib.import_module("runner.launch.slurm.job").main)
 
 
-@pytest.mark.parametrize(
-    "name", ["estimate/data/frameworks.toml", "estimate/data/constants.toml", "core/model.py", "core/hf/decoders.py"]
-)
+@pytest.mark.parametrize("name", ["estimate/data/frameworks.toml", "core/model.py", "core/hf/decoders.py"])
 def test_a_linked_file_exists(name):
     assert (ROOT / "runner" / name).is_file()

@@ -26,15 +26,20 @@ RETIRED: dict[str, str | None] = {}
 
 
 class Constants(SimpleNamespace):
-    """One attribute for each entry of data/constants.toml. A fit gives arrays, to try many values at once."""
+    """One attribute for each entry in data/constants/. A fit gives arrays, to try many values at once."""
 
 
 @dataclass(frozen=True)
 class Definition:
+    """An entry in data/constants/. The fitted values are in data/shipped.json."""
+
     meaning: str
     prior: float
+    """The value before any fit."""
     spread: float
+    """The prior's standard deviation, as a share of the value."""
     bounds: tuple[float, float]
+    """What physics allows. A calibration may widen them, up to `limit`."""
     limit: float = math.inf
 
     @property
@@ -77,7 +82,9 @@ class Calibration(Record):
 
 @cache
 def definitions() -> Mapping[str, Definition]:
-    entries: dict[str, Any] = tomllib.loads((_DATA / "constants.toml").read_text(encoding="utf-8"))
+    entries: dict[str, Any] = {}
+    for path in sorted((_DATA / "constants").glob("*.toml")):
+        entries |= tomllib.loads(path.read_text(encoding="utf-8"))
     return {name: Definition(**entry | {"bounds": tuple(entry["bounds"])}) for name, entry in entries.items()}
 
 
@@ -89,7 +96,10 @@ def priors() -> Calibration:
 
 @cache
 def shipped() -> Calibration:
-    return Calibration.parse(read_versioned(SHIPPED, FORMAT))
+    """A constant that has been added since the last fit has its prior."""
+    fitted = Calibration.parse(read_versioned(SHIPPED, FORMAT))
+    constants = {name: fitted.constants.get(name, prior) for name, prior in priors().constants.items()}
+    return Calibration(**fitted.model_dump() | {"constants": constants})
 
 
 def load_calibration(path: str | Path | None) -> Calibration:

@@ -101,7 +101,7 @@ def evaluate(setting: Setting, layouts: Layouts) -> Estimate:
     costs: Costs = WORKLOADS[setting.workload].load("cost").cost(setting, layouts)
     time_s = sum(costs.breakdown_s.values())
     profiled_share = _profiled_share(setting, costs) if setting.profiled else None
-    low_s, high_s = interval(setting, costs, time_s, profiled_share)
+    low_s, high_s = interval(setting, layouts, costs, profiled_share)
     memory_gib = {name: part_bytes / GIB for name, part_bytes in costs.memory_bytes.items()}
     memory, gpus = totals(memory_gib), layouts.gpus
     least = low = low_end(setting, memory_gib, memory)

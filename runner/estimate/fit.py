@@ -4,11 +4,12 @@ Prior and likelihood are both Student's t, in logarithms. Each is a Gaussian who
 mode is found by Gauss-Newton steps that re-estimate those variances as they go (expectation-maximisation).
 """
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -94,11 +95,24 @@ class Fit:
         counts = Counter(alike)
         totals = 1.0 if weights is None else np.array(weights, float)[self.runs]
         self._weights = totals / np.array([counts[key] for key in alike], float)
+        self._tangent: tuple[Floats, Floats] | None = None
         self._at_prior = self._linearised(np.zeros(len(prior.spreads)))
+
+    def tangent_at(self, log_offsets: Floats) -> Self:
+        """The same, with the cost model taken as linear about these constants. Its posteriors cost next to nothing."""
+        errors, slopes = self._linearised(log_offsets)
+        tangent = copy.copy(self)
+        tangent._tangent = tangent._at_prior = errors - slopes @ log_offsets, slopes
+        return tangent
 
     @property
     def errors_before(self) -> Floats:
         return self._at_prior[0]
+
+    @property
+    def slopes(self) -> Floats:
+        """Of each measurement's error in each constant's logarithm, at the prior."""
+        return self._at_prior[1]
 
     def posterior(self, kept: Values = True) -> Posterior:
         """Given the measurements that a mask keeps.
@@ -162,6 +176,9 @@ class Fit:
 
     def _linearised(self, log_offsets: Floats) -> tuple[Floats, Floats]:
         """A constant that may not move is given no slope."""
+        if self._tangent:
+            at_prior, slopes = self._tangent
+            return at_prior + slopes @ log_offsets, slopes
         movable = self.prior.least < self.prior.most
         rows = nudged(log_offsets, SLOPE_STEP)[[True, *movable]]
         errors = self._residuals.at(self.prior.constants(rows), len(rows))

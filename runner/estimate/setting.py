@@ -13,6 +13,7 @@ from runner.core.spec import KNOBS, LAYOUT_KNOBS, RunSpec
 from runner.core.stages import Stack
 from runner.core.training import Training
 from runner.core.workloads import WORKLOADS
+from runner.estimate.checked import Unchecked, unchecked
 from runner.estimate.collectives import Network
 from runner.estimate.constants import Calibration, Constants, load_calibration
 from runner.estimate.device import Device, describe
@@ -88,6 +89,7 @@ class Setting:
     """The host memory that the launcher allows a node, and each of its GPUs."""
     guesses: Values = 0.0
     """How many facts about the run were unknown, and filled in."""
+    unchecked: Unchecked = Unchecked()  # noqa: RUF009 (it is frozen)
     kernels: Callable[[Device, Framework, Constants, Values], Kernels] = Kernels
     network: Callable[[Device, Constants], Network] = Network
     """With `kernels`, where measured times take the place of analytic ones."""
@@ -145,6 +147,7 @@ class Setting:
             constants=calibration.values,
             interval_scale=interval_scale(calibration, spec.workload),
             memory_scales=calibration.memory_scales,
+            unchecked=unchecked(spec, options.framework),
             host_limits_gib=(getattr(launcher, "memory_gib", None), getattr(launcher, "memory_gib_per_gpu", None)),
         )
         if spec.examples:
@@ -185,7 +188,7 @@ class Setting:
     def gathered(cls, settings: Sequence[Self]) -> Self:
         """One for many runs of a workload, to go with Layouts of as many. They share constants and kernels."""
         columns = stack_records(settings)
-        varied = ("shape", "stack", "tower", "device", "framework", "guesses")
+        varied = ("shape", "stack", "tower", "device", "framework", "guesses", "unchecked")
         rows = settings if any(setting.ragged for setting in settings) else ()
         return replace(settings[0], rows=rows, **{name: getattr(columns, name) for name in varied})
 

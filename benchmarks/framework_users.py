@@ -1,4 +1,4 @@
-"""Which sources use each thing that is written of a framework, and the frameworks as they would be without one source."""
+"""Which sources use each thing that is written of a framework, and the frameworks without what one source uses."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence

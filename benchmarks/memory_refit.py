@@ -1,35 +1,27 @@
 """Fits memory's constants and interval to the published runs, and scores pruning with each source left out.
 
-python benchmarks/memory_refit.py [--data ../shared] [--write]
+python benchmarks/memory_refit.py [--data ../shared]
 """
 
-import argparse
-import runpy
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 from statistics import mean
 from typing import Any, NamedTuple
 
 import numpy as np
+from published import Published, authors_of, by_source, parser_with_data, published, quantile, source_weights
 
 from runner.calibration.calibrate import cautious
-from runner.core.errors import BadInput
-from runner.core.paths import CHECKOUT
-from runner.estimate.constants import MEMORY_SCALES, SHIPPED, Calibration, definitions, priors, shipped
+from runner.estimate.constants import MEMORY_SCALES, Calibration, definitions, priors, shipped
 from runner.estimate.fit import Fit, Observation
 from runner.estimate.memory_interval import BELOW
-from runner.estimate.prior import Floats, Prior, nudged
+from runner.estimate.prior import Prior, nudged
 from runner.estimate.residuals import PEAK, Residuals
 from runner.estimate.runs import Run
-from runner.tables.csv_files import Row
 from runner.tables.predict import predict_rows
-from runner.tables.runs import read_runs, run_of
 
-RUNS_A_SOURCE = 8
-"""A source's runs share a cluster and its faults, so together they count as this many independent ones."""
 FITTED = "training.csv"
 """The table that the constants are fitted to, as those of time are. The interval's scales are fitted to all."""
 OUTSIDE = (0.02, 0.08)
@@ -40,16 +32,6 @@ HIDDEN = {
     "recompute and zero": ("recompute", "zero"),
     "those, micro_batch and sequence_parallel": ("framework", "recompute", "zero", "micro_batch", "sequence_parallel"),
 }
-
-
-class Published(NamedTuple):
-    table: str
-    row: Row
-    run: Run
-
-    @property
-    def source(self) -> str:
-        return self.row["source"]
 
 
 Predicted = tuple[Published, Mapping[str, Any]]
@@ -65,29 +47,11 @@ class Score(NamedTuple):
     inside: list[bool]
 
 
-def published(data: Path, hidden: Iterable[str] = ()) -> list[Published]:
-    """The trusted rows of all tables that the estimator can describe, with some columns left empty."""
-    trusted, found = runpy.run_path(str(data / "score.py"))["trusted"], []
-    for table in sorted((data / "measured").glob("*.csv")):
-        for whole in trusted(read_runs(table).rows):
-            row = {name: "" if name in hidden else cell for name, cell in whole.items()}
-            try:
-                run = run_of(row)
-                run.setting(shipped())
-            except BadInput:
-                continue
-            found.append(Published(table.name, row, run))
-    return found
-
-
 def predicted(runs: Sequence[Published], calibration: Callable[[str], Calibration]) -> list[Predicted]:
     """`calibration` gives that of each source."""
-    sources = defaultdict(list)
-    for one in runs:
-        sources[one.source].append(one)
     return [
         (one, cells)
-        for source, own in sources.items()
+        for source, own in by_source(runs).items()
         for one, cells in zip(own, predict_rows([one.row for one in own], calibration(source)), strict=True)
         if cells["would_prune"] is not None
     ]
@@ -115,27 +79,28 @@ class MemoryRefit:
         unscaled = base.interval_scale | dict.fromkeys(MEMORY_SCALES, 1.0)
         constants = base.constants | {name: priors().constants[name] for name in free}
         start = Calibration(**base.model_dump() | {"constants": constants, "interval_scale": unscaled})
-        each = source_weights([(one.source, one.run) for one in runs if one.table == FITTED])
+        each = source_weights(one for one in runs if one.table == FITTED)
         weights = [each[one.source] if one.table == FITTED else 0.0 for one in self._evidence]
         peaks = [
             replace(run, measured={PEAK: run.measured[PEAK]} if PEAK in run.measured else {})
             for _, _, run in self._evidence
         ]
-        self._fit = Fit([Observation(run) for run in peaks], Prior.bounded(start, free), weights)
-        self._sources = np.array([one.source for one in self._evidence])[self._fit.runs]
+        fit = Fit([Observation(run) for run in peaks], Prior.bounded(start, free), weights)
+        self._fit = fit.tangent_at(fit.posterior().log_offsets)
+        self._sources = np.array([one.authors for one in self._evidence])[self._fit.runs]
         self.free, self.constants, self.calibration = free, cache(self._constants), cache(self._calibration)
 
     def _constants(self, without: frozenset[str]) -> Calibration:
         return self._fit.posterior(~np.isin(self._sources, list(without))).calibration
 
-    def without(self, source: str) -> Calibration:
+    def without(self, source: str | None) -> Calibration:
         """Neither its constants nor its interval's scales have seen that source."""
-        return self.calibration(frozenset([source]).intersection(self._sources))
+        return self.calibration(frozenset([source and authors_of(source)]).intersection(self._sources))
 
     def _calibration(self, without: frozenset[str] = frozenset()) -> Calibration:
         """Its scales are those at which OUTSIDE holds of each source's peaks, under constants that have not seen it."""
-        peaks = [one for one in self._evidence if PEAK in one.run.measured and one.source not in without]
-        pairs = predicted(peaks, lambda source: self.constants(without | {source}))
+        peaks = [one for one in self._evidence if PEAK in one.run.measured and one.authors not in without]
+        pairs = predicted(peaks, lambda source: self.constants(without | {authors_of(source)}))
         sizes = Counter(one.source for one in peaks)
         weights = [sizes[one.source] ** -0.5 for one, _ in pairs]
         measured = np.array([one.run.measured[PEAK] for one, _ in pairs])
@@ -150,18 +115,6 @@ class MemoryRefit:
         # The shares below stand for options that these runs happen not to have used, so they never narrow.
         scales[MEMORY_SCALES[BELOW]] = max(scales[MEMORY_SCALES[BELOW]], 1.0)
         return Calibration(**fitted.model_dump() | {"interval_scale": scales})
-
-
-def source_weights(runs: Iterable[tuple[str, Run]]) -> dict[str, float]:
-    """What one run of each source counts for."""
-    sizes = Counter(source for source, run in runs if run.status == "ok")
-    return {source: RUNS_A_SOURCE / size for source, size in sizes.items()}
-
-
-def quantile(values: Sequence[float] | Floats, weights: Sequence[float], share: float) -> float:
-    order = np.argsort(values)
-    covered = np.cumsum(np.array(weights)[order]) / sum(weights)
-    return float(values[order[np.searchsorted(covered, share)]])
 
 
 def _of_memory(runs: Sequence[Run], base: Calibration) -> list[str]:
@@ -185,16 +138,12 @@ def show_misses(pairs: Iterable[Predicted]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--data", type=Path, default=CHECKOUT.parent / "shared", help="has score.py and measured/")
-    parser.add_argument("--write", action="store_true", help="replace memory's shipped constants and scales")
+    parser = parser_with_data(__doc__)
     arguments = parser.parse_args()
 
     runs = published(arguments.data)
     refit = MemoryRefit(runs, shipped())
-    whole = refit.calibration()
-    if arguments.write:
-        whole.write(SHIPPED)
+    whole = refit.without(None)
     print(*(f"{name}={(whole.constants | whole.interval_scale)[name]:.4g}" for name in (*refit.free, *MEMORY_SCALES)))
     columns = ("trained, pruned", "served, pruned", "oom, pruned", "peak inside")
     print(f"\n{'Each source left out':44}" + "".join(f"{name:>19}" for name in columns))

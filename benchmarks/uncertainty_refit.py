@@ -11,7 +11,6 @@ from scipy.optimize import minimize
 
 from runner.core.workloads import WORKLOADS
 from runner.estimate.checked import MODEL_KINDS, Checked, checked, choices, sizes
-from runner.estimate.constants import priors
 from runner.estimate.intervals import PRIOR_SIGMAS, Z_90
 from runner.estimate.layouts import Layouts
 from runner.estimate.prior import Floats
@@ -26,7 +25,6 @@ INSIDE = 0.9
 class Miss(NamedTuple):
     """How far a run was from its prediction, with its source left out."""
 
-    authors: str
     family: str
     """Its workload's `calibrated_as`."""
     weight: float
@@ -38,11 +36,11 @@ def extent(runs: Sequence[Published]) -> Checked:
     """Their choices and their largest sizes, with no sigmas yet."""
     chosen, largest = defaultdict(set), defaultdict(lambda: {kind: {} for kind in MODEL_KINDS})
     for one in runs:
-        spec, setting = one.run.spec, one.run.setting(priors())
+        spec = one.run.spec
         family, framework = WORKLOADS[spec.workload].calibrated_as, software(options_of(spec), spec.workload)
         chosen[family].update(choice for alike in choices(spec, framework["framework"]) for choice in alike)
-        own = largest[family][MODEL_KINDS[bool(setting.shape.experts)]]
-        own |= {key: max(size, own.get(key, 1)) for key, size in sizes(setting, Layouts.of(spec)).items()}
+        own = largest[family][MODEL_KINDS[bool(spec.arch.experts)]]
+        own |= {key: max(size, own.get(key, 1)) for key, size in sizes(spec.workload, Layouts.of(spec)).items()}
     return Checked({}, {family: sorted(names) for family, names in chosen.items()}, dict(largest))
 
 
@@ -72,13 +70,11 @@ def fitted_sigmas(misses: Sequence[Miss]) -> dict[str, float]:
         each = exposures * (prior * np.exp(log_offsets)) ** 2
         variances = each.sum(axis=1)
         scaled = squares / (TAILS * variances)
-        value = (
-            weights @ (np.log(variances) + (TAILS + 1) * np.log1p(scaled)) + (log_offsets / PRIOR_SPREAD) ** 2 @ ones
-        )
+        of_runs = weights @ (np.log(variances) + (TAILS + 1) * np.log1p(scaled))
+        of_priors = log_offsets @ log_offsets / PRIOR_SPREAD**2
         slopes = weights * (1 - (TAILS + 1) * scaled / (1 + scaled)) / variances
-        return value / 2, slopes @ each + log_offsets / PRIOR_SPREAD**2
+        return (of_runs + of_priors) / 2, slopes @ each + log_offsets / PRIOR_SPREAD**2
 
-    ones = np.ones(len(prior))
     log_offsets = minimize(surprise, np.zeros(len(prior)), jac=True).x
     return {name: float(f"{sigma:.3g}") for name, sigma in zip(PRIOR_SIGMAS, prior * np.exp(log_offsets), strict=True)}
 

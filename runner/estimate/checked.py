@@ -63,8 +63,8 @@ def unchecked(spec: RunSpec, framework: str | None) -> Unchecked:
     return Unchecked(tuple(alike[0] for alike in choices(spec, framework) if not any(one in known for one in alike)))
 
 
-def sizes(setting: "Setting", layouts: Layouts) -> dict[str, Values]:
-    lengths = ("input_len", "output_len") if WORKLOADS[setting.workload].has("decoding") else ("seq_len",)
+def sizes(workload: str, layouts: Layouts) -> dict[str, Values]:
+    lengths = ("input_len", "output_len") if WORKLOADS[workload].has("decoding") else ("seq_len",)
     return {"gpus": layouts.gpus} | {key: getattr(layouts, key) for key in (*_SPLITS, *lengths)}
 
 
@@ -86,6 +86,6 @@ def _larger(setting: "Setting", layouts: Layouts) -> Iterator[tuple[str, Values,
     """Each size that passes the runs' largest in any layout, with that largest."""
     by_kind = checked().largest[WORKLOADS[setting.workload].calibrated_as]
     dense, experts = (by_kind[kind] for kind in MODEL_KINDS)
-    for key, size in sizes(setting, layouts).items():
+    for key, size in sizes(setting.workload, layouts).items():
         if any_(size > (most := where(setting.shape.experts > 0, experts[key], dense[key]))):
             yield key, size, most

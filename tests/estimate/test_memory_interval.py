@@ -87,7 +87,8 @@ def test_a_calibration_from_before_the_interval_gets_the_shipped_one():
 @pytest.mark.parametrize("hidden", [(), ("framework",), ("recompute", "zero")], ids=str)
 def test_published_runs_that_worked_are_not_pruned(monkeypatch, hidden):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    from memory_refit import predicted, published, score
+    from memory_refit import predicted, score
+    from published import published
 
     found = score(predicted(published(SHARED, hidden), lambda _: shipped()))
     assert np.mean(found.wrongly_pruned) <= 0.005 and np.mean(found.served_and_pruned) <= 0.005

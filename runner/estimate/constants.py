@@ -21,7 +21,9 @@ LARGEST_BYTES = 2**20
 _DATA = Path(__file__).parent / "data"
 SHIPPED = _DATA / "shipped.json"
 MEMORY_SCALES = ("memory_low", "memory_high")
-RETIRED: dict[str, str | None] = {}
+RETIRED: dict[str, str | None] = dict.fromkeys(
+    ("link_efficiency", "collective_latency_s", "link_hop_s", "pipeline_sync_s")
+)
 """Constants that stored calibrations may still set: each one's new name, or None where it was removed."""
 
 

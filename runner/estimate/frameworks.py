@@ -122,8 +122,10 @@ class Framework:
     dp_overlap: bool = True
     pp_overlap: bool = True
     """Whether an interleaved pipeline sends while it computes."""
-    pipeline_syncs: bool = False
-    """Whether the host reads each tensor's shape from the device as it arrives from another stage."""
+    sums_whole_gradients: bool = False
+    """Whether ZeRO 1 and 2 all-reduce the gradients and then drop what is not theirs, as DeepSpeed's do."""
+    reduce_bucket_values: float = 4e7
+    """Gradients that are reduced at once, but at least a million for each rank, as in Megatron's `bucket_size`."""
     dispatcher: str = "alltoall"
     """With `deepep`, a token crosses the network once for each node that holds its experts."""
     even_routing: bool = False

@@ -108,7 +108,7 @@ def shard_step(setting: Setting, layouts: Layouts, documents: tuple[Values, Valu
     if any_(layouts.shard_group):
         shards = where(layouts.shard_group, layouts.shard_group, replicas)
         expert_shards = maximum(expert_replicas * shards / replicas, 1.0)
-    zero, stack = zero_stage(layouts.zero, setting.framework.fsdp), setting.stack
+    zero, stack = zero_stage(layouts.zero, setting.framework), setting.stack
     ends = layouts.first_stage_layers, layouts.last_stage_layers
     split = Split(layouts.pp, layouts.vpp, *ends, stack.last_cost, stack.ends_as_layers, layouts.recompute_layers)
     gradient_bytes, reduce_bytes = _gradient_bytes(setting, zero)

@@ -4,6 +4,7 @@ from functools import reduce
 from operator import sub
 
 from runner.estimate.block_time import BlockTime, LayerTime
+from runner.estimate.data_parallel import DataParallel
 from runner.estimate.operators import Linear
 from runner.estimate.optimizers import newton_schulz, optimizer
 from runner.estimate.pipeline import StageParameters
@@ -18,7 +19,6 @@ class StepTime:
         self.timer = BlockTime(step)
         self.network = self.timer.network
         self.pp_group = self.network.group(step.layouts.pp, step.layouts.tp * step.replicas)
-        self.dp_group = self.network.group(step.shards, step.layouts.tp)
         self.layers = reduce(maximum, [stage.layers for stage in step.partition.stages])
         held, trained = step.partition.held, step.partition.trained
         self.held = self.trained = _fullest(held)
@@ -27,7 +27,8 @@ class StepTime:
             self.held = step.stored(self.held, self.trained)
         self.sends_s = self._sends()
         self._covers_sends = self.framework.pp_overlap * (step.layouts.vpp > 1)
-        self.dp_each_s, self.dp_once_s = self._data_parallel()
+        self.dp_each, self.dp_once = DataParallel(step, self.network, self.layers, self.held, self.trained).traffic()
+        self._forward_share = 1 / (3 - step.setting.shape.adapted + step.full_recompute) if step.training else 1.0
         self.fetches_s = self._fetches()
 
     def breakdown(self) -> dict[str, Values]:
@@ -40,13 +41,13 @@ class StepTime:
         by_part = zip(LayerTime._fields, zip(*kinds, strict=True), strict=True)
         each = {name: dot(counts, seconds) for name, seconds in by_part if name != "dispatch"}
         each["host"] = maximum(stage_s - device_s, 0.0)
-        each["pp"], each["dp"], spare_s = self._waits(stage_s)
+        each["pp"], each["dp"], *spare_s = self._waits(stage_s)
         if any_(self.fetches_s):
             each["offload"] = each["offload"] + self.network.exposed(self.fetches_s, stage_s)
         times = {name: micro_batches * seconds for name, seconds in each.items()}
         # In a full interleaved pipeline a chunk's gradients are ready while the other chunks still work.
         beside = maximum((micro_batches >= layouts.pp) * layouts.pp * (1 - 1 / layouts.vpp), 1.0)
-        once_s = self.network.exposed(self.dp_once_s, self.framework.dp_overlap * beside * spare_s)
+        once_s, _, _ = self.dp_once.waits(self.network, *(beside * pass_s for pass_s in spare_s))
         tied_bytes = step.training * step.partition.trained_parameters.tied * step.reduce_bytes
         bubble_s = step.schedule.bubble_s(stage_s + each["pp"] + each["dp"], all_stages_s, 1 / layouts.vpp)
         return times | {
@@ -69,7 +70,7 @@ class StepTime:
             own = [*stage.counts, *stage.spared][: len(kinds)]
             device_s = dot(own, on_device)
             stage_s = self.timer.kernels.pace(device_s, dot(own, on_host)) * (stage.copies > 0)
-            pp_s, dp_s, _ = self._waits(stage_s)
+            pp_s, dp_s, _, _ = self._waits(stage_s)
             all_stages_s = all_stages_s + stage.copies * (stage_s + pp_s + dp_s)
             if any_(stage.waits):
                 shape = self.step.setting.shape
@@ -82,12 +83,13 @@ class StepTime:
                 slowest_device_s, slowest_s = where(slower, device_s, slowest_device_s), maximum(stage_s, slowest_s)
         return counts, slowest_device_s, slowest_s, all_stages_s, maximum(stalled_s - slowest_s, 0.0)
 
-    def _waits(self, stage_s: Values) -> tuple[Values, Values, Values]:
-        """A micro-batch's exposed pp and dp time, and how much of `stage_s` is left to hide anything else."""
+    def _waits(self, stage_s: Values) -> tuple[Values, Values, Values, Values]:
+        """A micro-batch's exposed pp and dp time, and how much of each pass is left to hide anything else."""
         cover_s = self._covers_sends * stage_s
         spare_s = stage_s - minimum(self.sends_s, cover_s)
-        pp_s, dp_s = self.network.exposed(self.sends_s, cover_s), self.network.exposed(self.dp_each_s, spare_s)
-        return pp_s, dp_s, maximum(spare_s - self.dp_each_s, 0.0)
+        forward_s = self._forward_share * spare_s
+        pp_s = self.network.exposed(self.sends_s, cover_s, sends=True)
+        return pp_s, *self.dp_each.waits(self.network, forward_s, spare_s - forward_s)
 
     def _sends(self) -> Values:
         """Between stages, for one micro-batch. Each tensor-parallel rank sends its share, and the group gathers."""
@@ -96,53 +98,8 @@ class StepTime:
             return 0.0
         state_bytes = step.shard.tokens * (step.setting.shape.hidden * self.device.value_bytes)
         gather_s = (1 - layouts.sequence_parallel) * network.all_gather(self.timer.tp_group, state_bytes)
-        sync_s = self.framework.pipeline_syncs * step.setting.constants.pipeline_sync_s
-        send_s = network.send(self.pp_group, state_bytes / layouts.tp) + gather_s + sync_s
+        send_s = network.send(self.pp_group, state_bytes / layouts.tp) + gather_s
         return (layouts.pp > 1) * (1 + step.training) * layouts.vpp * send_s
-
-    def _data_parallel(self) -> tuple[Values, Values]:
-        """Before any overlap: for each micro-batch, and once a step. Only what trains is reduced and updated."""
-        step, zero = self.step, self.step.zero
-        gather_s = self._sweep_s(self._gathered_bytes(self.held), self.held)
-        if not step.training:
-            return zero.shards_weights * gather_s, 0.0
-        gradients_bytes = _scaled(self.trained, maximum(step.reduce_bytes, self.device.value_bytes))
-        scatter_s = self._sweep_s(gradients_bytes, self.trained)
-        updated_s = (
-            gather_s if self.trained is self.held else self._sweep_s(self._gathered_bytes(self.trained), self.trained)
-        )
-        each_s = zero.micro_batch_gathers * gather_s + zero.micro_batch_scatters * scatter_s
-        once_s = zero.step_gathers * updated_s + (zero.step_scatters + 2 * zero.step_all_reduces) * scatter_s
-        if any_(defers := self.framework.defers_reduction):
-            deferred_s = defers * zero.micro_batch_scatters * (step.schedule.micro_batches > 1) * scatter_s
-            each_s, once_s = each_s - deferred_s, once_s + deferred_s
-        return each_s, once_s if step.shards is step.replicas else once_s + self._between_groups_s(gradients_bytes)
-
-    def _gathered_bytes(self, weights: StageParameters) -> StageParameters:
-        """Weights in MXFP8 travel in 16 bits, since their blocks' scales do not follow the shards."""
-        framework, value_bytes = self.framework, self.device.value_bytes
-        whole = _scaled(weights, value_bytes)
-        if not any_(narrow := self.device.quantises_inputs * framework.fp8_params * (framework.fp8_recipe != "mxfp8")):
-            return whole
-        return StageParameters(*map(sub, whole, _scaled(self.step.quantised(weights), narrow * (value_bytes - 1))))
-
-    def _sweep_s(self, sent_bytes: StageParameters, parameters: StageParameters) -> Values:
-        """To gather or reduce-scatter all of these, within a shard group."""
-        step, network, halved = self.step, self.network, self.step.zero.step_all_reduces
-        # Megatron's buckets hold 40 million parameters, or a million for each rank.
-        buckets = maximum((parameters.blocks + parameters.ends) / maximum(4e7, 1e6 * step.replicas), 1.0)
-        calls = where(step.zero.by_layer, self.layers, minimum(self.layers, buckets))
-        seconds = network.all_gather(self.dp_group, sent_bytes.blocks + sent_bytes.ends, calls, halved)
-        if any_(parameters.experts):
-            group = network.group(step.expert_shards, self.layouts.ep * step.shard.expert_tp)
-            seconds = seconds + network.all_gather(group, sent_bytes.experts, calls * (parameters.experts > 0), halved)
-        return seconds
-
-    def _between_groups_s(self, gradients_bytes: StageParameters) -> Values:
-        """Each rank sums its shard of the gradients with the same shard of every other group."""
-        step = self.step
-        copies = self.network.group(step.replicas / step.shards, self.layouts.tp * step.shards)
-        return self.network.all_reduce(copies, step.share_of(gradients_bytes))
 
     def _fetches(self) -> Values:
         """What crosses the host's link beside a micro-batch.
@@ -183,10 +140,6 @@ class StepTime:
             gemms = ((gemm, owners[weight.routed]) for weight in weights for gemm in newton_schulz(weight))
             kinds_s.append(sum(self.timer.kernels.forward(gemm) / ranks for gemm, ranks in gemms))
         return reduce(maximum, [dot(stage.counts, kinds_s) for stage in step.partition.stages])
-
-
-def _scaled(parameters: StageParameters, factor: Values) -> StageParameters:
-    return StageParameters(*(dot([count], [factor]) for count in parameters))
 
 
 def _fullest(stages: list[StageParameters]) -> StageParameters:

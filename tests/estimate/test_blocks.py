@@ -33,7 +33,10 @@ class ByteCounter(Network):
     def all_gather(self, group, whole_bytes, calls=1.0, halved=0.0):
         return (group.size > 1) * whole_bytes
 
-    def exposed(self, communication_s, cover_s):
+    def all_reduce(self, group, whole_bytes, one_kernel=0.0, calls=1.0):
+        return 2 * self.all_gather(group, whole_bytes)
+
+    def exposed(self, communication_s, cover_s, *, sends=False):
         return communication_s
 
 

@@ -14,7 +14,7 @@ from runner.estimate.predict import predict
 from runner.estimate.runs import Run
 from runner.estimate.setting import Setting
 
-SLOW_LINKS = Calibration(constants=shipped().constants | {"link_efficiency": 0.58, "matmul_efficiency": 0.85})
+SLOW_LINKS = Calibration(constants=shipped().constants | {"link_speed": 0.77, "matmul_efficiency": 0.85})
 
 
 def under(calibration, spec):
@@ -55,10 +55,8 @@ def test_an_out_of_memory_run_is_a_bound():
 
 
 def test_only_the_free_constants_move():
-    fitted = fit([measured(layout(8, 1))], shipped(), free=["link_efficiency"])
-    assert {name for name, value in fitted.constants.items() if value != shipped().constants[name]} == {
-        "link_efficiency"
-    }
+    fitted = fit([measured(layout(8, 1))], shipped(), free=["link_speed"])
+    assert {name for name, value in fitted.constants.items() if value != shipped().constants[name]} == {"link_speed"}
 
 
 def test_runs_that_disagree_are_believed_by_their_weights():
@@ -84,10 +82,10 @@ def test_a_fit_stays_inside_the_physical_bounds():
 
 
 def test_a_stored_calibration_opens_after_its_constants_are_renamed_or_removed(tmp_path, monkeypatch):
-    monkeypatch.setitem(RETIRED, "wire_efficiency", "link_efficiency")
+    monkeypatch.setitem(RETIRED, "wire_efficiency", "link_speed")
     monkeypatch.setitem(RETIRED, "luck", None)
     Calibration(constants={"wire_efficiency": 0.31, "luck": 7.0}).write(path := tmp_path / "old.json")
-    assert load_calibration(path).constants == shipped().constants | {"link_efficiency": 0.31}
+    assert load_calibration(path).constants == shipped().constants | {"link_speed": 0.31}
 
 
 def test_every_shipped_constant_is_defined_and_within_its_bounds():
@@ -109,7 +107,7 @@ def test_a_calibration_is_refused_on_other_hardware(tmp_path):
     [
         ({"format": 2, "constants": {}}, "has format 2"),
         ({"format": 1, "status": "ok"}, "is not a calibration"),
-        ({"format": 1, "constants": {"link_eficiency": 0.5}}, "Did you mean link_efficiency"),
+        ({"format": 1, "constants": {"link_sped": 0.5}}, "Did you mean link_speed"),
         ({"format": 1, "constants": {"overlap_efficiency": 1.5}}, "overlap_efficiency=1.5, which must be from"),
     ],
 )

@@ -4,10 +4,7 @@ import pytest
 from estimate_specs import spec_of
 
 from runner.core.errors import BadInput
-from runner.core.hardware import cpu_hardware, load_preset
-from runner.estimate.collectives import Network
-from runner.estimate.constants import Constants, priors
-from runner.estimate.device import describe
+from runner.core.hardware import cpu_hardware
 from runner.estimate.predict import predict
 
 GIB = 2**30
@@ -69,23 +66,6 @@ def test_the_fullest_stage_sets_the_pace():
 
     assert compute_s(13) == pytest.approx(compute_s(16), rel=0.01)
     assert compute_s(12) == pytest.approx(0.75 * compute_s(16), rel=0.01)
-
-
-@pytest.mark.parametrize(
-    ("hardware", "size", "stride", "gb_s"),
-    [
-        ("h100-80gb", 8, 1, 450),  # NVLink
-        ("h100-80gb", 8, 8, 50),  # one port of 400 Gb/s
-        ("h100-80gb", 16, 2, 200),  # four ports
-        ("gb200", 16, 4, 900),  # the rack's NVLink
-        ("mi300x", 2, 1, 64),  # one wire of the mesh
-    ],
-)
-def test_a_ring_runs_at_the_speed_of_the_link_that_it_crosses(hardware, size, stride, gb_s):
-    ideal = Constants(**priors().constants | {"link_efficiency": 1.0, "network_efficiency": 1.0})
-    network = Network(describe(load_preset(hardware), "bf16", None, training=True), ideal)
-    seconds = network.all_reduce(network.group(size, stride), 1e12)
-    assert seconds == pytest.approx(2 * (size - 1) / size * 1e3 / gb_s, rel=1e-3)
 
 
 @pytest.mark.parametrize(

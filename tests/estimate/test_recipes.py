@@ -94,10 +94,9 @@ def test_expert_tp_splits_the_experts_weights_and_gathers_their_tokens():
 
 
 def test_deepep_sends_a_token_once_to_each_node():
-    plain, merged = (
-        seconds(qwen(gpus=32, ep=32, engine={"dispatcher": name}), "ep") for name in ("alltoall", "deepep")
-    )
-    assert merged / plain == pytest.approx(4 * (1 - 0.75**8) / 8, rel=0.03)  # 8 draws among 4 nodes
+    keys = {"gpus": 32, "ep": 32, "changed": {"internode_gbps_per_node": 200.0}}  # so that NVLink does not count
+    plain, merged = (seconds(qwen(**keys, engine={"dispatcher": name}), "ep") for name in ("alltoall", "deepep"))
+    assert merged / plain == pytest.approx(4 * (1 - 0.75**8) / 8, rel=0.01)  # 8 draws among 4 nodes
 
 
 def test_a_shard_group_shards_the_state_and_sums_the_shards_across_nodes():
@@ -194,7 +193,7 @@ def test_an_offloaded_optimizer_steps_on_the_host():
 
 def test_offload_over_a_slow_link_takes_as_long_as_its_bytes():
     slow = {"changed": {"host_link_gb_s": 0.1}, "gpus": 8, "zero": 3}
-    link_bytes_s = 0.1e9 * CONSTANTS.link_efficiency
+    link_bytes_s = 0.1e9 * CONSTANTS.host_link_efficiency
     weights = llama(engine={"framework": "deepspeed", "param_offload": True}, **slow)
     assert seconds(weights, "offload") == pytest.approx(2 * (2 * PARAMETERS / 8) / link_bytes_s, rel=0.03)
     assert not held_bytes(weights, "weights")

@@ -129,7 +129,7 @@ def test_a_calibration_applies_to_its_own_hardware_only(predicted, tmp_path):
 
 
 def test_a_table_of_results_gives_back_their_predictions(predicted, tmp_path):
-    Calibration(constants={"link_efficiency": 0.3}).write(calibration := tmp_path / "Ours.json")
+    Calibration(constants={"link_speed": 0.3}).write(calibration := tmp_path / "Ours.json")
     specs = [
         spec_of("qwen2.5vl-7b", engine={"name": "autosp", "loss_tile": 64}, sp=4, visual_tokens=2000, images=3, zero=3),
         spec_of("qwen2vl-7b", engine={"name": "autosp"}, sp=4, visual_tokens=2000, zero=3),

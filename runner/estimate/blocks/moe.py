@@ -15,11 +15,6 @@ TRAINING_ROUTING_KERNELS = 20.0
 SERVING_ROUTING_KERNELS = 5.0
 
 
-def _reached(places: Values, top_k: Values) -> Values:
-    """How many of so many ranks or nodes hold any of a token's experts."""
-    return places * (1 - (1 - 1 / places) ** top_k)
-
-
 class MoeCost(MlpCost[MoeBlock]):
     ends_in_gemm = static_shapes = False
     own_norm = True
@@ -100,14 +95,9 @@ class MoeCost(MlpCost[MoeBlock]):
         if work.serving:  # inside a tensor-parallel group every rank has every token already
             return Exposed(ep=(shard.ep > shard.tp) * 2 * network.all_to_all(network.group(shard.ep), sent_bytes))
         group = network.group(shard.ep, shard.expert_tp)
-        remote_share = 1.0
-        if any_(merges := work.framework.dispatcher == "deepep"):  # a token goes once to a node, and once to a rank
-            to_ranks, to_nodes = (_reached(places, top_k) for places in (group.size, group.size / group.local))
-            sent_bytes, remote_share = (
-                where(merges, to_ranks / top_k, 1.0) * sent_bytes,
-                where(merges, to_nodes / to_ranks, 1.0),
-            )
-        exchange_s = network.all_to_all(group, sent_bytes, remote_share)
+        exchange_s = network.all_to_all(group, sent_bytes)
+        if any_(merges := work.framework.dispatcher == "deepep"):
+            exchange_s = where(merges, network.dispatch(group, sent_bytes / top_k, top_k), exchange_s)
         split_s = network.all_gather(network.group(shard.expert_tp), arriving_bytes)
         dispatches = 4.0 * (shard.ep > 1) + 2.0 * (shard.expert_tp > 1)
         return Exposed(ep=2 * passes.total * (exchange_s + split_s), dispatches=dispatches)

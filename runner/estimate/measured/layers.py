@@ -144,7 +144,7 @@ def _pieces(measured: Measured, links: MeasuredLinks | None, setting: Setting, s
         for place, among in (("decoder", setting.shape.layers), ("first", 1.0), ("last", 1.0)):
             counts = [layer.count / among * (layer.place == place) for layer in layers]
             pieces.append((dot(counts, [kind.device_s for kind in kinds]), dot(counts, [k.dispatch for k in kinds])))
-        once_s = times.timer.kernels.update(times.trained.total) + times.dp_once_s
+        once_s = times.timer.kernels.update(times.trained.total) + sum(times.dp_once)
         return [*pieces, (once_s, spec.arch.layers + STEP_LAYERS)]
 
     # The model is linear in each of the three, so a unit of one shows its part.

@@ -81,31 +81,34 @@ class ProfiledNetwork(Network):
 
     def all_gather(self, group: Group, whole_bytes: Values, calls: Values = 1.0, halved: Values = 0.0) -> Values:
         """The model's gathers and scatters come in pairs, so each is costed as their mean."""
+        if any_(halved):
+            return super().all_gather(group, whole_bytes, calls, halved)
         analytic_s, each_bytes = super().all_gather(group, whole_bytes, calls), whole_bytes / maximum(calls, 1.0)
+        kinds = "all_gather", "reduce_scatter"
+        return sum(self._timed(kind, group, each_bytes, analytic_s, calls) for kind in kinds) / 2
 
-        def timed_s(kind: str, ways: float = 1.0) -> Values:
-            return self._timed(kind, group, each_bytes, ways * analytic_s, calls) / ways
-
-        reduced_s = timed_s("all_reduce", 2.0) if any_(halved) else 0.0
-        paired_s = (timed_s("all_gather") + timed_s("reduce_scatter")) / 2 if any_(1 - halved) else 0.0
-        return where(halved, reduced_s, paired_s)
-
-    def all_reduce(self, group: Group, whole_bytes: Values, one_kernel: Values = 0.0) -> Values:
+    def all_reduce(self, group: Group, whole_bytes: Values, one_kernel: Values = 0.0, calls: Values = 1.0) -> Values:
         """A server's own kernel for one node is not the library's, which was timed."""
-        analytic_s = super().all_reduce(group, whole_bytes, one_kernel)
+        analytic_s = super().all_reduce(group, whole_bytes, one_kernel, calls)
         custom = one_kernel * (group.size == group.local) * (1 - self.device.cpu)
-        return where(custom, analytic_s, self._timed("all_reduce", group, whole_bytes, analytic_s))
+        timed_s = self._timed("all_reduce", group, whole_bytes / maximum(calls, 1.0), analytic_s, calls)
+        return where(custom, analytic_s, timed_s)
 
-    def all_to_all(self, group: Group, sent_bytes: Values, remote_share: Values = 1.0) -> Values:
-        merged_s, plain_s = super().all_to_all(group, sent_bytes, remote_share), super().all_to_all(group, sent_bytes)
-        return self._timed("all_to_all", group, sent_bytes, plain_s) * merged_s / maximum(plain_s, 1e-12)
+    def all_to_all(self, group: Group, sent_bytes: Values) -> Values:
+        return self._timed("all_to_all", group, sent_bytes, super().all_to_all(group, sent_bytes))
+
+    def dispatch(self, group: Group, token_bytes: Values, top_k: Values, low_latency: Values = 0.0) -> Values:
+        """Its kernels are not the library's, but between nodes it is slowed as much as the timed all-to-all."""
+        sent_bytes = token_bytes * top_k
+        slowed = self.all_to_all(group, sent_bytes) / maximum(super().all_to_all(group, sent_bytes), 1e-12)
+        return super().dispatch(group, token_bytes, top_k, low_latency) * where(group.size > group.local, slowed, 1.0)
 
     def send(self, group: Group, sent_bytes: Values) -> Values:
         return self._timed("send", group, sent_bytes, super().send(group, sent_bytes))
 
-    def exposed(self, communication_s: Values, cover_s: Values) -> Values:
+    def exposed(self, communication_s: Values, cover_s: Values, *, sends: bool = False) -> Values:
         """On a CPU the cores that compute also copy, so nothing hides."""
-        return where(self.device.cpu, communication_s, super().exposed(communication_s, cover_s))
+        return where(self.device.cpu, communication_s, super().exposed(communication_s, cover_s, sends=sends))
 
     def _timed(self, kind: str, group: Group, each_bytes: Values, analytic_s: Values, calls: Values = 1.0) -> Values:
         seconds = analytic_s

@@ -19,8 +19,8 @@ _NO_EPOCH = Epoch(*[math.nan] * len(Epoch._fields))
 
 class DatasetStep:
     def __init__(self, setting: Setting, layouts: Layouts) -> None:
-        zero, self._layouts, self._setting = zero_stage(layouts.zero, setting.framework.fsdp), layouts, setting
-        in_step = (zero.micro_batch_gathers + zero.micro_batch_scatters > 0) | (layouts.ep > layouts.tp * layouts.cp)
+        zero, self._layouts, self._setting = zero_stage(layouts.zero, setting.framework), layouts, setting
+        in_step = (zero.shards_gradients > 0) | (layouts.ep > layouts.tp * layouts.cp)
         if setting.rows:
             rows = [row.ragged or (row.shape.masks, row.tower) for row in setting.rows]
             self._dealt = deal_rows(rows, layouts, in_step)

@@ -49,6 +49,10 @@ class RankWork(NamedTuple):
     """Whether a frozen GEMM keeps its input too, as in the linear function of DeepSpeed's ZeRO 3."""
     serving: bool = False
     """An inference engine runs it, for prefill or for decoding."""
+    routing_skew: Values = 0.0
+    """The variance of an expert's popularity among the tokens of a server's step, over its squared mean."""
+    before: Values = 0.0
+    """Where a sequence is a chunk of a prompt, the tokens that are cached already."""
     cached_keys: Values = None
     """In a step of decoding, the tokens that each new one attends to."""
     context: Values = None

@@ -23,7 +23,7 @@ SHIPPED = _DATA / "shipped.json"
 MEMORY_SCALES = ("memory_low", "memory_high")
 RETIRED: dict[str, str | None] = dict.fromkeys(
     ("link_efficiency", "collective_latency_s", "link_hop_s", "pipeline_sync_s")
-)
+) | dict.fromkeys(("slow_replay_gap_s", "overlapped_scheduler_share"))
 """Constants that stored calibrations may still set: each one's new name, or None where it was removed."""
 
 

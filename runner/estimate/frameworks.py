@@ -135,10 +135,17 @@ class Framework:
 
     eager: bool = False
     """Whether each kernel of a decoding step is launched from the host, with no captured graph."""
-    slow_replay: bool = False
-    """Whether the driver replays a graph by launching its nodes one at a time."""
+    graph_requests: float = 512
+    """The most requests for which a decoding step has a graph."""
+    piecewise_tokens: float = 0
+    """The most tokens for which a step with prompts replays graphs of all that lies between two attentions."""
     scheduler: str = "overlapped"
-    """Between two steps the device waits for `python`; for `overlapped` Python, in part; or for `native` code."""
+    """Between two steps the device waits for `python`, which builds the batch anew and detokenises; for Python that
+    updates a `persistent` batch; or for `native` code. An `overlapped` one is persistent, and works during the step."""
+    fused_all_reduce: bool = False
+    """Whether a small all-reduce also does the residual sum and the norm that follow it."""
+    gathers_tokens: bool = True
+    """Whether replicas that share experts gather all their tokens, or send each to its experts by all-to-all."""
     custom_all_reduce: bool = True
     """Whether small all-reduces inside a node are one kernel over shared buffers."""
     grouped_decode: bool = True

@@ -1,20 +1,21 @@
 """The time of one step of an inference server: a forward pass over chunks of prompts and decoding requests."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from runner.core.block import attended_pairs
-from runner.estimate.block import NO_COLLECTIVES, Passes, RankWork
+from runner.estimate.block import NO_COLLECTIVES, BlockCost, Passes, RankWork
 from runner.estimate.layouts import Layouts
 from runner.estimate.operators import Attention, CachedAttention, Fused, LocalBatch, Operator
 from runner.estimate.setting import Setting
 from runner.estimate.step import busiest_load
-from runner.estimate.values import Values, any_, ceil, maximum, minimum, smooth_maximum, where
+from runner.estimate.values import Values, added, any_, ceil, maximum, minimum, smooth_maximum, where
 
 Times = dict[str, Values]
 
 
 class Batch(NamedTuple):
-    """What one scheduler puts in a step. Under data-parallel attention, each rank has as much."""
+    """What one scheduler puts in a step."""
 
     prompts: Values = 0.0
     """Chunks of prompts."""
@@ -26,6 +27,8 @@ class Batch(NamedTuple):
     """Requests that each add one token."""
     context: Values = 0.0
     """Tokens before that one, as a mean over those requests."""
+    mean_tokens: Values = None
+    """Replicas that share experts step together. Where this is the fullest of them, the mean of their `tokens`."""
 
     @property
     def tokens(self) -> Values:
@@ -85,40 +88,53 @@ class ServerStep:
         self.stage_share = ceil(self.shape.layers / layouts.pp) / self.shape.layers
         """Of a step's time, that for which the fullest stage of a pipeline is busy."""
         self._tp_group = self.network.group(layouts.tp)
-        self._expert_tp = maximum(layouts.tp / layouts.ep, 1.0)
+        self._expert_tp = maximum(maximum(layouts.tp / layouts.ep, layouts.expert_tp), 1.0)
         self._expert_load = busiest_load(setting, layouts.ep)
 
     def time(self, batch: Batch) -> StepTime:
         shape, layouts, network, device = self.shape, self.layouts, self.network, self.setting.device
         work = self.work(maximum(batch.requests, 1.0), maximum(batch.tokens, 1.0))
-        apart = [
-            (minimum(batch.prompts, 1.0), self._prompts(batch)),
-            (minimum(batch.decodes, 1.0), self._decodes(batch)),
-        ]
-        passes, compute_s, kernels, tp_s, ep_s, reductions = Passes(network, self.kernels), 0.0, 0.0, 0.0, 0.0, 0.0
-        attention_s: list[Values] = [0.0, 0.0]
+        if batch.mean_tokens is not None:
+            work = work._replace(expert_load=work.expert_load * batch.mean_tokens / work.shard.tokens)
+        passes, exposed, mixers = Passes(network, self.kernels), [NO_COLLECTIVES], []
+        compute_s = kernels = reductions = 0.0
         for cost, count in shape.served_blocks:
             operators = cost.operators(work)
             shared = [operator for operator in operators if not _mixes_tokens(operator)]
             times = self.kernels.run(shared, backward=False)
             compute_s, kernels = compute_s + count * times.forward_s, kernels + count * times.kernels
-            for phase, (present, own) in enumerate(apart if len(shared) < len(operators) else ()):
-                if any_(present):
-                    own_times = self.kernels.run(filter(_mixes_tokens, cost.operators(own)), backward=False)
-                    attention_s[phase] = attention_s[phase] + count * present * own_times.forward_s
-                    kernels = kernels + count * present * own_times.kernels
             reductions = reductions + count * cost.all_reduces(work)
-            if (exposed := cost.collectives(work, passes, times)) is not NO_COLLECTIVES:
-                tp_s, ep_s = tp_s + count * exposed.tp, ep_s + count * exposed.ep
-        shard = work.shard
+            mixers += [(cost, count)] * (len(shared) < len(operators))
+            if (own := cost.collectives(work, passes, times)) is not NO_COLLECTIVES:
+                exposed.append(own._make(count * value for value in own))
+        prompts_s, prompt_kernels = self._mixing(mixers, batch.prompts, self._prompts(batch))
+        decodes_s, decode_kernels = self._mixing(mixers, batch.decodes, self._decodes(batch))
+
+        shard, others = work.shard, added(exposed)
         state_bytes, reductions = shard.tokens * (shape.hidden * device.value_bytes), reductions * (shard.tp > 1)
         one_kernel = self.framework.custom_all_reduce * (1 - device.pcie)
-        tp_s = tp_s + reductions * network.all_reduce(self._tp_group, state_bytes, one_kernel)
+        tp_s = others.tp + reductions * network.all_reduce(self._tp_group, state_bytes, one_kernel)
         tp_s = tp_s + network.all_gather(self._tp_group, shard.sequences * shape.vocab * device.value_bytes)
         pp_s = (layouts.pp - 1) * network.send(network.group(layouts.pp, layouts.tp), state_bytes / shard.tp)
-        replayed = (batch.prompts == 0) * (1 - maximum(self.framework.eager, device.cpu))
-        device_s = {"compute": compute_s + sum(attention_s), "tp": tp_s, "ep": ep_s, "pp": pp_s}
-        return StepTime(device_s, *attention_s, self._host(batch, kernels + reductions, replayed), replayed)
+        device_s = {"compute": compute_s + prompts_s + decodes_s, "tp": tp_s, "ep": others.ep, "pp": pp_s}
+
+        graphs = 1 - maximum(self.framework.eager, device.cpu)
+        replayed = graphs * (batch.prompts == 0) * (batch.decodes <= self.framework.graph_requests)
+        # Between two attentions, a piecewise graph is one launch.
+        piecewise = graphs * (batch.tokens <= self.framework.piecewise_tokens)
+        between = where(piecewise, sum(count for _, count in mixers), kernels + reductions + others.dispatches)
+        host = self._host(batch.requests, (1 - replayed) * (between + prompt_kernels + decode_kernels))
+        return StepTime(device_s, prompts_s, decodes_s, host, replayed)
+
+    def _mixing(
+        self, blocks: Iterable[tuple[BlockCost[Any], Values]], requests: Values, work: RankWork
+    ) -> tuple[Values, Values]:
+        """The seconds and the kernels of attention and scans, for the requests of one kind."""
+        seconds, kernels, present = 0.0, 0.0, minimum(requests, 1.0)
+        for cost, count in blocks if any_(present) else ():
+            times = self.kernels.run(filter(_mixes_tokens, cost.operators(work)), backward=False)
+            seconds, kernels = seconds + count * times.forward_s, kernels + count * times.kernels
+        return present * seconds, present * kernels
 
     def work(self, sequences: Values, tokens: Values) -> RankWork:
         """So many tokens, in so many whole prompts."""
@@ -133,13 +149,16 @@ class ServerStep:
             vocab=self.shape.vocab,
             expert_load=self._expert_load,
             serving=True,
+            routing_skew=(1 - self.framework.even_routing) * self.setting.constants.routing_skew,
         )
 
     def _prompts(self, batch: Batch) -> RankWork:
         work, masks = self.work(maximum(batch.prompts, 1.0), maximum(batch.prompt_tokens, 1.0)), self.shape.masks
         end = batch.cached + work.length
         return work._replace(
-            pairs=attended_pairs(masks, end) - attended_pairs(masks, batch.cached), square=work.length * end
+            pairs=attended_pairs(masks, end) - attended_pairs(masks, batch.cached),
+            square=work.length * end,
+            before=batch.cached,
         )
 
     def _decodes(self, batch: Batch) -> RankWork:
@@ -147,12 +166,21 @@ class ServerStep:
         keys = attended_pairs(masks, context + 1) - attended_pairs(masks, context)
         return self.work(requests, requests)._replace(cached_keys=keys, context=context)
 
-    def _host(self, batch: Batch, kernels: Values, replayed: Values) -> Host:
-        constants, framework, speed = self.setting.constants, self.framework, self.setting.device.host_speed
-        native, launched = framework.scheduler == "native", (1 - replayed) * kernels
-        each_s = where(native, constants.native_dispatch_s, constants.inference_dispatch_s)
-        native_s = constants.native_step_s + batch.requests * constants.native_request_s
-        python_s = constants.scheduler_step_s + batch.requests * constants.scheduler_request_s
-        python_s = python_s * where(framework.scheduler == "overlapped", constants.overlapped_scheduler_share, 1.0)
-        serial_s = where(native, native_s, python_s) / speed + launched * constants.launch_gap_s
-        return Host(launched * each_s * framework.dispatches / speed, 0.0, serial_s)
+    def _host(self, requests: Values, launches: Values) -> Host:
+        constants, device, scheduler = self.setting.constants, self.setting.device, self.framework.scheduler
+        native = scheduler == "native"
+        scheduler_s = constants.persistent_step_s + requests * constants.persistent_request_s
+        if any_(anew := scheduler == "python"):
+            scheduler_s = where(
+                anew, constants.scheduler_step_s + requests * constants.scheduler_request_s, scheduler_s
+            )
+        if any_(native):
+            scheduler_s = where(native, constants.native_step_s + requests * constants.native_request_s, scheduler_s)
+        each_s = where(native, constants.native_dispatch_s, constants.inference_dispatch_s) * self.framework.dispatches
+        # The stages of a pipeline each launch their own kernels, and the scheduler serves all their batches in turn.
+        scheduler_s, launch_s = scheduler_s / device.host_speed, launches * (each_s / device.host_speed)
+        # A CPU's kernels run on the thread that launches them, and vLLM does not overlap scheduling there.
+        apart = 1 - device.cpu
+        overlapped = apart * (scheduler == "overlapped")
+        serial_s = (1 - overlapped) * scheduler_s + where(apart, launches * constants.launch_gap_s, launch_s)
+        return Host(apart * launch_s, overlapped * scheduler_s * self.layouts.pp, serial_s)

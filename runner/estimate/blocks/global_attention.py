@@ -15,7 +15,8 @@ G = TypeVar("G", bound=GlobalAttentionBlock)
 class GlobalAttentionCost(AttentionCost[G]):
     def operators(self, work: RankWork) -> list[Operator]:
         if not self.block.attends:
-            work = work._replace(pairs=work.within * causal_pairs(work.length), cached_keys=work.context)
+            pairs = work.within * causal_pairs(work.length) + work.length * work.before
+            work = work._replace(pairs=pairs, cached_keys=work.context)
         return super().operators(work)
 
     def projections(self, work: RankWork, heads: Values, kv_heads: Values) -> list[Operator]:

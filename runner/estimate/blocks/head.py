@@ -10,9 +10,10 @@ SAMPLER_BYTES = 24.0
 
 
 def head_operators(hidden: Values, work: RankWork) -> list[Operator]:
-    """A server needs the logits of each sequence's last token only."""
+    """A server needs the logits of each sequence's last token only. It gathers them, and samples from all."""
     rows, vocab = work.shard.sequences if work.serving else work.shard.tokens, ceil(work.vocab / work.shard.tp)
-    moved_bytes = rows * vocab * (SAMPLER_BYTES if work.serving else work.framework.loss_traffic_bytes / 2)
+    row_bytes = work.vocab * SAMPLER_BYTES if work.serving else vocab * (work.framework.loss_traffic_bytes / 2)
+    moved_bytes = rows * row_bytes
     return [Linear("head", rows, hidden, vocab, quantised=False), Pointwise("loss", moved_bytes, moved_bytes, 8.0)]
 
 

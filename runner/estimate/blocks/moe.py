@@ -4,15 +4,27 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from runner.core.blocks.moe import MoeBlock
-from runner.estimate.block import Exposed, Passes, RankWork, Redone, Tensors
+from runner.estimate.block import NO_COLLECTIVES, Exposed, Passes, RankWork, Redone, Tensors
 from runner.estimate.blocks.mlp import MlpCost
+from runner.estimate.collectives import Network
 from runner.estimate.kernels import Pass
-from runner.estimate.operators import Linear, Operator, Pointwise
-from runner.estimate.values import Values, added, any_, maximum, minimum, where
+from runner.estimate.operators import Linear, LocalBatch, Operator, Pointwise
+from runner.estimate.values import Values, added, any_, log, maximum, minimum, where
 
 TRAINING_ROUTING_KERNELS = 20.0
 """Scores, top-k, the balancing loss, counts, sorts and copies."""
 SERVING_ROUTING_KERNELS = 5.0
+
+
+def _sharers(shard: LocalBatch) -> Values:
+    """A server's data-parallel replicas that share one copy of the experts."""
+    return shard.ep * shard.expert_tp / shard.tp
+
+
+def _expected_largest(count: Values) -> Values:
+    """Of so many standard normal draws: Blom's position, in Tukey's approximation of the quantile."""
+    share = (count - 0.375) / (count + 0.25)
+    return 4.91 * (share**0.14 - (1 - share) ** 0.14)
 
 
 class MoeCost(MlpCost[MoeBlock]):
@@ -29,14 +41,27 @@ class MoeCost(MlpCost[MoeBlock]):
         """Copies of tokens that reach the experts of the busiest rank."""
         return work.shard.tokens * self.block.top_k * work.shard.expert_tp / work.shard.tp * work.expert_load
 
+    def _read_experts(self, work: RankWork) -> Values:
+        """On the busiest rank, those that any token chose. Their popularity has a gamma distribution."""
+        block, shard, skew = self.block, work.shard, maximum(work.routing_skew, 1e-6)
+        tokens, local = shard.tokens * _sharers(shard), block.experts / shard.ep
+        passed_over = maximum(1 - block.top_k / maximum(block.experts, 1.0), 1e-9)
+        unchosen = passed_over * (1 - (tokens - 1) * log(passed_over) * skew) ** (-1 / skew)
+        deviation = (local * unchosen * (1 - unchosen)) ** 0.5
+        return minimum(local * (1 - unchosen) + _expected_largest(shard.ep) * deviation, local)
+
     def operators(self, work: RankWork) -> list[Operator]:
         block, shard = self.block, work.shard
         rows, local_experts = maximum(self._routed_rows(work), 1e-3), block.experts / shard.ep
-        # An expert that no token chose is not read.
-        unchosen = (1 - 1 / maximum(local_experts, 1.0)) ** rows
-        busy = maximum(local_experts * (1 - unchosen), minimum(rows, 1.0))
+        if work.serving:
+            busy = minimum(self._read_experts(work), rows)
+        else:  # an expert that no token chose is not read
+            unchosen = (1 - 1 / maximum(local_experts, 1.0)) ** rows
+            busy = maximum(local_experts * (1 - unchosen), minimum(rows, 1.0))
         # Tokens are copied out by rank and sorted by expert, and both are undone. A scatter_add also reads its sum.
-        copies = where(shard.ep > 1, 6, 2) + 2 * (1 - work.framework.fused_permutation)
+        copies = where(_sharers(shard) > 1 if work.serving else shard.ep > 1, 6, 2) + 2 * (
+            1 - work.framework.fused_permutation
+        )
         moved_bytes = (rows * copies + 2 * shard.residual_tokens) * (block.hidden * work.device.value_bytes)
         routing_kernels = SERVING_ROUTING_KERNELS if work.serving else TRAINING_ROUTING_KERNELS
         operators: list[Operator] = [
@@ -92,8 +117,8 @@ class MoeCost(MlpCost[MoeBlock]):
         shard, network, top_k = work.shard, passes.network, self.block.top_k
         arriving_bytes = self._routed_rows(work) * (self.block.hidden * work.device.value_bytes)
         sent_bytes = arriving_bytes / shard.expert_tp
-        if work.serving:  # inside a tensor-parallel group every rank has every token already
-            return Exposed(ep=(shard.ep > shard.tp) * 2 * network.all_to_all(network.group(shard.ep), sent_bytes))
+        if work.serving:
+            return self._shared_by_replicas(work, network)
         group = network.group(shard.ep, shard.expert_tp)
         exchange_s = network.all_to_all(group, sent_bytes)
         if any_(merges := work.framework.dispatcher == "deepep"):
@@ -101,6 +126,20 @@ class MoeCost(MlpCost[MoeBlock]):
         split_s = network.all_gather(network.group(shard.expert_tp), arriving_bytes)
         dispatches = 4.0 * (shard.ep > 1) + 2.0 * (shard.expert_tp > 1)
         return Exposed(ep=2 * passes.total * (exchange_s + split_s), dispatches=dispatches)
+
+    def _shared_by_replicas(self, work: RankWork, network: Network) -> Exposed:
+        """Inside a tensor-parallel group every rank has every token already, so only other replicas' tokens travel."""
+        shard, sharers = work.shard, _sharers(work.shard)
+        if not any_(sharers > 1):
+            return NO_COLLECTIVES
+        own_bytes = shard.tokens * (self.block.hidden * work.device.value_bytes)
+        gather_s = network.all_gather(network.group(sharers, shard.tp), sharers * own_bytes)
+        # DeepEP has kernels for decoding and others for prompts, and a server picks the faster.
+        sent = network.group(shard.ep), own_bytes / shard.tp, self.block.top_k
+        exchange_s = minimum(network.dispatch(*sent), network.dispatch(*sent, low_latency=1.0))
+        gathers = work.framework.gathers_tokens * (work.framework.dispatcher != "deepep")
+        each_s = where(maximum(gathers, shard.expert_tp > 1), gather_s, exchange_s)
+        return Exposed(ep=2 * each_s * (sharers > 1), dispatches=2.0 * (sharers > 1))
 
     def prefill_values(self, work: RankWork) -> Values:
         return self.block.top_k * super().prefill_values(work)

@@ -32,9 +32,18 @@ class ResidualCost(BlockCost[ResidualBlock]):
         loose_passes = (1 - work.framework.fused_residual) * (block.bias + dropout)
         # A sum forward, and one of gradients backward; dropout adds a mask, and a pass backward.
         forward, backward = block.sums * (3 + dropout / 2 + 2 * loose_passes), block.sums * (3 + 2.5 * dropout)
+        norm = norm_operator("norm", state_bytes, block.norms, block.rms_norm, work)
+        sums = Pointwise("residual", state_bytes * forward, state_bytes * backward, block.sums * (1.0 + loose_passes))
+        return self._joined(norm, sums, state_bytes, work) if work.serving else [norm, sums]
+
+    def _joined(self, norm: Pointwise, sums: Pointwise, state_bytes: Values, work: RankWork) -> list[Operator]:
+        """A server's sum is part of the next norm, as in fused_add_rms_norm, and that may be of an all-reduce."""
+        framework, device, tp = work.framework, work.device, work.shard.tp
+        joined = framework.fused_norm * framework.fused_residual * self.block.sums
+        reduced = framework.fused_all_reduce * (tp > 1) * (tp <= device.domain) * (1 - device.pcie) * (1 - device.cpu)
         return [
-            norm_operator("norm", state_bytes, block.norms, block.rms_norm, work),
-            Pointwise("residual", state_bytes * forward, state_bytes * backward, block.sums * (1.0 + loose_passes)),
+            norm._replace(kernels=norm.kernels - reduced * joined),
+            sums._replace(forward_bytes=sums.forward_bytes - joined * state_bytes, kernels=sums.kernels - joined),
         ]
 
     def saved(self, work: RankWork) -> Tensors:

@@ -31,12 +31,15 @@ class SparseAttentionCost(MlaCost[SparseAttentionBlock]):
                 operators.append(operator)
         return operators
 
+    def expanded_again(self, work: RankWork) -> Values:
+        return (1 - work.framework.flash_attention) * super().expanded_again(work)
+
     def _indexer(self, work: RankWork) -> list[Operator]:
         block, shard, present = self.block, work.shard, 1.0 * (self.block.index_heads > 0)
         if not any_(present):
             return []
         if work.context is None:
-            pairs = shard.sequences * work.within * causal_pairs(work.length) / work.cp
+            pairs = shard.sequences * (work.within * causal_pairs(work.length) + work.length * work.before) / work.cp
             moved_bytes = pairs * SCORE_BYTES
         else:
             pairs = shard.sequences * work.context
@@ -53,7 +56,8 @@ class SparseAttentionCost(MlaCost[SparseAttentionBlock]):
     def _chosen(self, work: RankWork) -> Fused:
         """Each query gathers the latents of its own keys, so a rank's heads share that traffic and no more."""
         block, shard, fused = self.block, work.shard, work.framework.flash_attention
-        pairs = fused * shard.sequences * block.chosen_pairs(work.within * work.length) / (work.within * work.cp)
+        pairs = block.chosen_pairs(work.before + work.within * work.length) - block.chosen_pairs(work.before)
+        pairs = fused * shard.sequences * pairs / (work.within * work.cp)
         dims, absorbed_dims = block.head_dim + block.v_head_dim, block.latent_width + block.kv_lora_rank
         flops = 2 * pairs * block.heads / shard.tp * dims
         # The kernels work on 64 heads at a time, however few the rank has.

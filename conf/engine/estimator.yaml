@@ -30,4 +30,6 @@ loss_tile: null
 kv_precision: null
 eager: null
 memory_share: null
+dp_attention: null
+all_to_all: null
 balanced_routing: null

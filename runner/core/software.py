@@ -126,6 +126,13 @@ class Software(Record):
     """Whether kernels are launched one by one. False replays CUDA graphs: of a decoding step, or of a layer's pass."""
     memory_share: Annotated[Share | None, Knob("software", "decoding", columns=("gpu_memory_utilization",))] = None
     """The share of a GPU that a server takes for its weights, activations and KV cache."""
+    dp_attention: Annotated[
+        bool | None, Knob("software", "decoding", columns=("enable_dp_attention", "enable_attention_dp"))
+    ] = None
+    """Whether all `dp` replicas of a server share one copy of the experts, each of which is split over the ranks that
+    `ep` leaves. Otherwise only those replicas share them that `ep` spans."""
+    all_to_all: Annotated[bool | None, Knob("software", "decoding")] = None
+    """Whether replicas that share whole experts send each token to its own, as DeepEP does, or gather all tokens."""
     balanced_routing: Annotated[bool | None, Knob("software")] = None
     """Whether tokens go about evenly to the experts. Only then is there a prediction."""
 

@@ -144,8 +144,10 @@ class Framework:
     updates a `persistent` batch; or for `native` code. An `overlapped` one is persistent, and works during the step."""
     fused_all_reduce: bool = False
     """Whether a small all-reduce also does the residual sum and the norm that follow it."""
-    gathers_tokens: bool = True
-    """Whether replicas that share experts gather all their tokens, or send each to its experts by all-to-all."""
+    dp_attention: bool = False
+    """Whether all replicas share one copy of the experts, whatever `ep` is."""
+    all_to_all: bool = False
+    """Whether replicas that share experts send each token to its own, or gather all, as vLLM does by default."""
     custom_all_reduce: bool = True
     """Whether small all-reduces inside a node are one kernel over shared buffers."""
     grouped_decode: bool = True

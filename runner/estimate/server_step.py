@@ -75,6 +75,12 @@ class StepTime(NamedTuple):
         return sum(self.parts_s.values())
 
 
+def served_expert_tp(setting: Setting, layouts: Layouts) -> Values:
+    """Ranks that split each expert, as in flatten_tp_across_dp_and_pcp of vLLM's fused_moe/config.py."""
+    replicas = where(setting.framework.dp_attention * (setting.shape.experts > 0), layouts.dp, 1.0)
+    return maximum(layouts.tp * replicas / layouts.ep, 1.0)
+
+
 def _mixes_tokens(operator: Operator) -> bool:
     """Whether it works on each request apart, and so has one kernel for prompts and another for decoding."""
     return isinstance(operator, Attention | CachedAttention | Fused)
@@ -88,7 +94,9 @@ class ServerStep:
         self.stage_share = ceil(self.shape.layers / layouts.pp) / self.shape.layers
         """Of a step's time, that for which the fullest stage of a pipeline is busy."""
         self._tp_group = self.network.group(layouts.tp)
-        self._expert_tp = maximum(maximum(layouts.tp / layouts.ep, layouts.expert_tp), 1.0)
+        self._expert_tp = served_expert_tp(setting, layouts)
+        self.sharers = layouts.ep * self._expert_tp / layouts.tp
+        """Replicas that share one copy of the experts, and so take each step together."""
         self._expert_load = busiest_load(setting, layouts.ep)
 
     def time(self, batch: Batch) -> StepTime:

@@ -1,6 +1,7 @@
 """Completes the spec of a run that leaves some keys unstated, and says what it assumed."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from runner.core.errors import BadInput
@@ -89,6 +90,16 @@ def complete_run(
     if not (is_even(spec) or values.keys() & _ENDS or switch(spec, "ends_as_layers")):
         assumed["stages"] = "balanced"
     return Run(spec, len(guessed) + network_guessed, assumed=assumed)
+
+
+def with_shared_experts(run: Run) -> Run:
+    """Of a server that ran. If its replicas could not each hold the experts, its `dp` was that of attention alone."""
+    spec = run.spec
+    replicated = WORKLOADS[spec.workload].has("latency") and spec.arch.experts and spec.dp > 1 and spec.ep <= spec.tp
+    if not replicated or switch(spec, "dp_attention") is not None or not _cannot_fit(spec):
+        return run
+    shared = spec.model_copy(update={"engine": spec.engine.model_copy(update={"dp_attention": True})})
+    return replace(run, spec=shared, assumed={**run.assumed, "dp_attention": True})
 
 
 def _is_recent(spec: RunSpec) -> bool:

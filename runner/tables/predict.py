@@ -23,9 +23,6 @@ from runner.tables.measurements import measurements
 from runner.tables.runs import run_of
 from runner.tables.settings import generates
 
-_PRUNED_AS_ASSUMED = "pruned_as_assumed"
-"""`would_prune` before it allows for other values of what the row leaves unstated."""
-
 
 def predict_rows(rows: Sequence[Row], calibration: Calibration | None = None) -> list[dict[str, Any]]:
     """The prediction columns of each row, or the reason why it has none.
@@ -72,12 +69,6 @@ def _why_not_compared(row: Row) -> list[str]:
 
 def _answer(run: Run, predicted: Mapping[str, Any], remarks: list[str]) -> dict[str, Any]:
     workload = WORKLOADS[run.spec.workload]
-    if _shared_its_experts(run, predicted):
-        reason = (
-            f"It was measured, and its dp={run.spec.dp} replicas could not each hold the model, so they shared the "
-            f"experts. The estimator models that only as expert parallelism: give ep={run.spec.gpus // run.spec.pp}."
-        )
-        return prediction_cells({}, True, None) | {REASON: reason, ASSUMED: None}
     if not predicted.get("keeps_up", True):
         remarks = [
             *remarks,
@@ -87,16 +78,7 @@ def _answer(run: Run, predicted: Mapping[str, Any], remarks: list[str]) -> dict[
     return cells | {REASON: " ".join(remarks) or None, ASSUMED: " ".join(format_overrides(run.assumed)) or None}
 
 
-def _shared_its_experts(run: Run, predicted: Mapping[str, Any]) -> bool:
-    """Servers also call it `dp` where only attention is data-parallel. Ours, unless `ep` spans them, share nothing."""
-    spec = run.spec
-    replicated = WORKLOADS[spec.workload].has("latency") and spec.arch.experts and spec.dp > 1 and spec.ep <= spec.tp
-    return bool(replicated and run.measured and run.status == "ok" and predicted[_PRUNED_AS_ASSUMED])
-
-
 def _columns(runs: Sequence[Run], setting: Setting, layouts: Layouts) -> dict[str, list[Any]]:
-    as_assumed = evaluate(setting, layouts)
-    cost = widened(as_assumed, runs, setting, layouts)
+    cost = widened(evaluate(setting, layouts), runs, setting, layouts)
     block = figures(setting.workload, cost) | {"tokens_per_s": tokens_per_s(setting.workload, layouts, cost)}
-    block[_PRUNED_AS_ASSUMED] = as_assumed.would_prune
     return {key: np.broadcast_to(values, len(runs)).tolist() for key, values in block.items()}

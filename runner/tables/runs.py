@@ -19,7 +19,7 @@ from runner.estimate.framework_entries import is_of_an_engine
 from runner.estimate.frameworks import is_listed
 from runner.estimate.runs import MEMORY_KEYS, Run
 from runner.tables import headers
-from runner.tables.assumptions import complete_run
+from runner.tables.assumptions import complete_run, with_shared_experts
 from runner.tables.columns import COLUMNS, GRAPH, TRACED_PEAK, spec_row
 from runner.tables.csv_files import CsvTable, Row, read_table
 from runner.tables.first_release import RESTATED, is_first_spec, restated
@@ -51,6 +51,8 @@ def run_of(row: Row) -> Run:
     if kind and kind not in MEMORY_KEYS:
         raise BadInput(f"memory_kind={kind[:40]} is not {either(MEMORY_KEYS)}.")
     measured = {} if row.get("ran_on") else measurements(row).values
+    if measured and status_of(row) == "ok":
+        run = with_shared_experts(run)
     return Run(run.spec, run.guesses, measured, kind or None, status_of(row), run.assumed)
 
 

@@ -86,6 +86,7 @@ def test_vllm_takes_the_share_of_the_device_that_was_its_default_in_that_year():
 UNUSUAL = {"loss_tile": [512], "kv_precision": ["fp8"], "memory_share": [0.5], "dispatcher": ["deepep"]}
 UNUSUAL |= {"optimizer": ["muon"], "fp8_recipe": ["tensorwise"]}
 BESIDE = {"dispatcher": {"ep": 8}, "ends_as_layers": {"pp": 4, "gpus": 32}, "param_offload": {"zero": 3}}
+BESIDE |= {"all_to_all": {"ep": 8}}
 BESIDE |= {key: {"precision": "fp8"} for key in ("fp8_recipe", "fp8_params")}
 SWITCHES = [knob for knob in KNOBS.values() if knob.role == "software"]
 

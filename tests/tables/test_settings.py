@@ -195,8 +195,10 @@ def test_a_server_that_shared_its_experts_is_not_predicted_as_replicas():
     row = GENERATION | {"experts": "256", "top_k": "8", "gpus": "8", "dp": "8", "batch": "8"}
     assert not answer(row)["predicted_fits"] and answer(row | {"ep": "1"})["would_prune"]
     measured = answer(row | {"latency_s": "1.5"})
-    assert measured["predicted_latency_s"] is None
-    assert "ep=8" in measured["prediction_reason"]
+    assert measured["predicted_fits"]
+    assert "dp_attention=true" in measured["prediction_assumed"]
+    assert measured["predicted_latency_s"] == answer(row | {"enable_dp_attention": "true"})["predicted_latency_s"]
+    assert not answer(row | {"latency_s": "1.5", "dp_attention": "false"})["predicted_fits"]
     assert answer(row | {"latency_s": "1.5", "ep": "8"})["predicted_fits"]
 
 

@@ -137,8 +137,7 @@ class MoeCost(MlpCost[MoeBlock]):
         # DeepEP has kernels for decoding and others for prompts, and a server picks the faster.
         sent = network.group(shard.ep), own_bytes / shard.tp, self.block.top_k
         exchange_s = minimum(network.dispatch(*sent), network.dispatch(*sent, low_latency=1.0))
-        gathers = work.framework.gathers_tokens * (work.framework.dispatcher != "deepep")
-        each_s = where(maximum(gathers, shard.expert_tp > 1), gather_s, exchange_s)
+        each_s = where(work.framework.all_to_all * (shard.expert_tp == 1), exchange_s, gather_s)
         return Exposed(ep=2 * each_s * (sharers > 1), dispatches=2.0 * (sharers > 1))
 
     def prefill_values(self, work: RankWork) -> Values:

@@ -190,5 +190,6 @@ class ServerStep:
         # A CPU's kernels run on the thread that launches them, and vLLM does not overlap scheduling there.
         apart = 1 - device.cpu
         overlapped = apart * (scheduler == "overlapped")
-        serial_s = (1 - overlapped) * scheduler_s + where(apart, launches * constants.launch_gap_s, launch_s)
-        return Host(apart * launch_s, overlapped * scheduler_s * self.layouts.pp, serial_s)
+        gaps_s = where(apart, minimum(launches * constants.launch_gap_s, launch_s), launch_s)
+        serial_s = (1 - overlapped) * scheduler_s + gaps_s
+        return Host(launch_s - gaps_s, overlapped * scheduler_s * self.layouts.pp, serial_s)

@@ -44,7 +44,8 @@ class MoeCost(MlpCost[MoeBlock]):
     def _read_experts(self, work: RankWork) -> Values:
         """On the busiest rank, those that any token chose. Their popularity has a gamma distribution."""
         block, shard, skew = self.block, work.shard, maximum(work.routing_skew, 1e-6)
-        tokens, local = shard.tokens * _sharers(shard), block.experts / shard.ep
+        tokens = maximum(shard.tokens * _sharers(shard) * minimum(work.expert_load, 1.0), 1.0)
+        local = block.experts / shard.ep
         passed_over = maximum(1 - block.top_k / maximum(block.experts, 1.0), 1e-9)
         unchosen = passed_over * (1 - (tokens - 1) * log(passed_over) * skew) ** (-1 / skew)
         deviation = (local * unchosen * (1 - unchosen)) ** 0.5
@@ -54,7 +55,8 @@ class MoeCost(MlpCost[MoeBlock]):
         block, shard = self.block, work.shard
         rows, local_experts = maximum(self._routed_rows(work), 1e-3), block.experts / shard.ep
         if work.serving:
-            busy = minimum(self._read_experts(work), rows)
+            busy = maximum(self._read_experts(work), 1e-3)
+            rows = maximum(rows, busy)
         else:  # an expert that no token chose is not read
             unchosen = (1 - 1 / maximum(local_experts, 1.0)) ** rows
             busy = maximum(local_experts * (1 - unchosen), minimum(rows, 1.0))

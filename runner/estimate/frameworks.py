@@ -157,7 +157,27 @@ class Framework:
     prefill_tokens: float = 8192
     """The most tokens of different prompts in one forward pass."""
     memory_share: float = 0.9
-    """The share of the device that a server lets itself use."""
+    """The share that `cache_sizing` speaks of; 0 for SGLang's own rule."""
+    max_seqs: float = 256
+    usual_limits: str = "fixed"
+    """Whether `max_seqs` and `prefill_tokens` are `fixed`, or follow the GPU as in `vllm` or in `sglang`."""
+    cache_sizing: str = "share"
+    """The KV cache gets what the weights and a profiling run leave of a `share` of the device; what the weights leave
+    of a `static` share; a share of what is `free` after a profiling run; or it grows `as_needed`."""
+    most_cache_share: float = 1.0
+    """The most of the device that the cache is given."""
+    block_tokens: float = 16
+    """In a block of the KV cache."""
+    sampler_bytes: float = 8
+    """For each logit, at the sampler's peak: logits and probabilities, in fp32."""
+    penalty_bytes: float = 0
+    """Kept for each logit of each sequence, to count its tokens."""
+    keeps_workspace: bool = False
+    """Whether the experts' workspace lasts from step to step."""
+    profiles_graphs: bool = False
+    """Whether its CUDA graphs come out of its share."""
+    context_in_share: bool = False
+    """Whether the driver's context does."""
 
 
 FACTS = {field.name: field.type for field in fields(Framework) if field.name != "known"}

@@ -1,95 +1,231 @@
-"""The memory of generation on the fullest rank, and how many requests it has room for."""
+"""The memory of a server's fullest rank, and how much of it is left for the KV cache, by the server's own account."""
 
-from functools import reduce
+from functools import cached_property
 
-from runner.core.block import cached_tokens
+from runner.core.blocks.mla import MlaBlock
+from runner.core.blocks.moe import MoeBlock
+from runner.core.blocks.vision import VisionBlock
 from runner.estimate.block import RankWork
 from runner.estimate.layouts import Layouts
+from runner.estimate.paging import paging
 from runner.estimate.pipeline import partition
+from runner.estimate.served_weights import weights_bytes
+from runner.estimate.server_limits import attention_ranks, limits
+from runner.estimate.server_step import ServerStep
 from runner.estimate.setting import Setting
 from runner.estimate.step_memory import context_bytes
-from runner.estimate.values import GIB, Values, any_, ceil, dot, floor, maximum, minimum, where
+from runner.estimate.values import GIB, Values, any_, ceil, floor, maximum, minimum, where
 
-LOGIT_BYTES = 8
-"""Logits and probabilities, in fp32."""
+MIB = 2.0**20
+LATENT_CONTEXT_TOKENS = 65536.0
+"""Latent attention widens so many cached tokens at once, at most (vllm/model_executor/layers/attention)."""
 
 
 def server_context_bytes(setting: Setting, tp: Values, pp: Values, ep: Values) -> Values:
     return context_bytes(setting, 1.0 * (tp > 1) + (pp > 1) + (ep > tp))
 
 
-def _in_pages(kept_bytes: Values, page_bytes: Values) -> Values:
-    """vLLM has one size of page for all layers, so beside a recurrence a page of keys is as large as a state."""
-    if not any_(page_bytes):
-        return kept_bytes
-    return where(page_bytes > 0, ceil(kept_bytes / maximum(page_bytes, 1.0)) * page_bytes, kept_bytes)
-
-
 class GenerationMemory:
-    def __init__(self, setting: Setting, layouts: Layouts, prompt: RankWork) -> None:
-        """`prompt` is the prefill of one request."""
-        shape, device, constants, tp = setting.shape, setting.device, setting.constants, layouts.tp
-        self._setting, self._layouts = setting, layouts
-        model = partition(shape, tp, layouts.pp, layouts.ep * prompt.shard.expert_tp)
-        self.weights_bytes: Values = 0.0
-        for stage, held in zip(model.stages, model.held, strict=True):
-            stage_bytes = held.blocks * device.dense_weight_bytes + held.experts * device.weight_bytes
-            stage_bytes = stage_bytes + held.ends * device.value_bytes
-            self.weights_bytes = maximum(self.weights_bytes, (stage.copies > 0) * stage_bytes)
+    def __init__(self, setting: Setting, layouts: Layouts, prompt: RankWork | None = None) -> None:
+        """`prompt` is the prefill of one request, for a caller that has it already."""
+        device, constants, framework = setting.device, setting.constants, setting.framework
+        prompt = prompt or ServerStep(setting, layouts).work(1.0, layouts.input_len)
+        self._setting, self._layouts, self._gpu = setting, layouts, 1 - device.cpu
+        self._limits, self._as_needed = limits(setting, layouts), framework.cache_sizing == "as_needed"
+        self._capacity_bytes = device.capacity_bytes / where(device.cpu, layouts.gpus, 1.0)
+        self._length = layouts.input_len + layouts.output_len
+        self._longest = where(setting.arguments.max_model_len, setting.arguments.max_model_len, self._length)
+        # No step can hold more than all its sequences at their longest.
+        self._step_tokens = minimum(self._limits.max_batched_tokens, self._limits.max_seqs * self._longest)
 
-        length = layouts.input_len + layouts.output_len
-        attended, each_bytes, prefill_values = cached_tokens(shape.masks, length), [], 0.0
-        page_bytes = 0.0
-        for layer in shape.kinds:
-            for cost in (cost for cost in layer.blocks if cost.block.slot == "recurrence"):
-                page_bytes = maximum(page_bytes, (layer.count > 0) * cost.block.cache_bytes(0.0, tp, device.kv_bytes))
-        for layer in shape.kinds:
-            layer_bytes = layer_values = 0.0
-            for cost in layer.blocks if layer.place == "decoder" else ():
-                kept_bytes = cost.block.cache_bytes(attended if cost.block.attends else length, tp, device.kv_bytes)
-                layer_bytes += _in_pages(kept_bytes, page_bytes)
-                layer_values += cost.prefill_values(prompt)
-            each_bytes.append(layer_bytes)
-            prefill_values = maximum(prefill_values, (layer.count > 0) * layer_values)
-        self.cache_bytes = reduce(
-            maximum, ((stage.copies > 0) * dot(stage.counts, each_bytes) for stage in model.stages)
-        )
+        expert_ranks = layouts.ep * prompt.shard.expert_tp
+        model = partition(setting.shape, layouts.tp, layouts.pp, expert_ranks)
+        self.weights_bytes = weights_bytes(setting, model, layouts.tp, prompt.shard.expert_tp)
+        self.paging = paging(setting, layouts.tp, model.stages)
+        self.cache_bytes = self._held(self._length) * self.paging.block_bytes
         """Of one finished request."""
 
-        self._prompt_token_bytes = prefill_values * device.value_bytes
-        self._fragmentation = (1 - device.cpu) * constants.fragmentation
-        self._buffers_bytes = (1 - device.cpu) * constants.workspace_gib * GIB
-        self._context_bytes = server_context_bytes(setting, tp, layouts.pp, layouts.ep)
+        self._token_bytes, self._pass_bytes, experts_bytes = self._forward(prompt)
+        kept = framework.keeps_workspace * self._gpu
+        self._token_bytes = self._token_bytes + (1 - kept) * experts_bytes
+        self._fragmentation = self._gpu * constants.fragmentation
+        graphs_bytes = self._graphs_bytes()
+        self._buffers_bytes = self._gpu * constants.workspace_gib * GIB + kept * experts_bytes * self._step_tokens
+        self._buffers_bytes = self._buffers_bytes + framework.profiles_graphs * graphs_bytes
+        self._communicators_bytes = server_context_bytes(setting, layouts.tp, layouts.pp, expert_ranks)
+        self._context_bytes = self._communicators_bytes + (1 - framework.profiles_graphs) * graphs_bytes
 
-    def parts(self, requests: Values) -> dict[str, Values]:
-        """Bytes by part, with so many requests at once on a replica."""
-        prompt_tokens = minimum(requests * self._layouts.input_len, self._setting.framework.prefill_tokens)
-        activations_bytes = prompt_tokens * self._prompt_token_bytes
+    def _held(self, length: Values) -> Values:
+        """A request's last token is never fed back."""
+        return self.paging.reserved(maximum(length - 1, 1.0))
+
+    def _forward(self, prompt: RankWork) -> tuple[Values, Values, Values]:
+        """Bytes at a forward pass's peak: for each token, whatever the tokens, and for each in the experts' workspace."""
+        setting, shard = self._setting, prompt.shard
+        token_values = pass_values = experts_values = tower_values = patches = 0.0
+        for layer in setting.shape.kinds:
+            present = layer.count > 0
+            if layer.on_images and not layer.end:
+                tower_values = maximum(
+                    tower_values, present * sum(cost.prefill_values(prompt) for cost in layer.blocks)
+                )
+            values = 0.0
+            for cost in layer.blocks:
+                block = cost.block
+                if isinstance(block, VisionBlock):
+                    patches = present * block.tower.merge**2 * (1 - setting.arguments.language_model_only)
+                if layer.place != "decoder":
+                    continue
+                if isinstance(block, MoeBlock):
+                    experts_values = maximum(experts_values, present * self._experts_values(block, shard.expert_tp))
+                    values = values + block.shared_width * (2 + block.gated) / shard.tp
+                    continue
+                values = values + cost.prefill_values(prompt)
+                if isinstance(block, MlaBlock) and block.attends:
+                    context = minimum(maximum(8 * self._longest, 64 * self._limits.max_seqs), LATENT_CONTEXT_TOKENS)
+                    pass_values = maximum(pass_values, present * context * block.heads / shard.tp * block.kv_up_dim)
+            token_values = maximum(token_values, present * values)
+        # The tower is profiled on a step's worth of visual tokens, and is done before the decoder starts.
+        token_values, value_bytes = maximum(token_values, patches * tower_values), setting.device.value_bytes
+        pass_values = where(self._as_needed, 0.0, pass_values)
+        return token_values * value_bytes, pass_values * value_bytes, experts_values * value_bytes
+
+    def _experts_values(self, block: MoeBlock, expert_tp: Values) -> Values:
+        """workspace_shapes, in vllm's fused_moe/experts/triton_moe.py. Any rank's tokens may all choose this one's."""
+        width, stream = block.width / expert_tp, getattr(block, "latent", block.hidden)
+        values = block.top_k * (maximum(width, stream) + maximum(width * (1 + block.gated), stream))
+        return values * attention_ranks(self._setting, self._layouts)
+
+    def _graphs_bytes(self) -> Values:
+        """vLLM captures 1, 2 and 4 tokens, then by 8 up to 256 and by 16 up to 512: in pieces, and whole to decode."""
+        setting, seqs = self._setting, self._limits.max_seqs
+        if not any_(captures := self._gpu * (1 - setting.framework.eager)):
+            return 0.0
+        graphs = 0.0
+        framework = setting.framework
+        for tokens in (
+            minimum(minimum(2 * seqs, framework.piecewise_tokens), 512),
+            minimum(seqs, framework.graph_requests),
+        ):
+            graphs = (
+                graphs + 3 * (tokens > 0) + floor(minimum(tokens, 256.0) / 8) + floor(maximum(tokens - 256, 0.0) / 16)
+            )
+        layers = ceil(setting.shape.layers / self._layouts.pp)
+        return captures * graphs * layers * setting.constants.graph_layer_mib * MIB
+
+    def _working(self, requests: Values) -> tuple[Values, Values]:
+        """The bytes of activations and of logits. A server that profiles itself sets aside those of its largest step."""
+        framework, as_needed = self._setting.framework, self._as_needed
+        prompts = minimum(requests * self._layouts.input_len, self._limits.max_batched_tokens)
+        activations_bytes = where(as_needed, prompts, self._step_tokens) * self._token_bytes + self._pass_bytes
+        logits = where(as_needed, requests, maximum(requests, self._limits.max_seqs)) * self._setting.shape.vocab
+        # The sampler runs once the forward pass has freed its tensors.
+        sampler_bytes = maximum(logits * framework.sampler_bytes - where(as_needed, 0.0, activations_bytes), 0.0)
+        return activations_bytes, sampler_bytes + logits * framework.penalty_bytes
+
+    def parts(self, requests: Values, length: Values = None) -> dict[str, Values]:
+        """Bytes by part, with so many requests at once on a rank, each finished or of so many tokens."""
+        activations_bytes, logits_bytes = self._working(requests)
+        each_bytes = self.cache_bytes if length is None else self._held(length) * self.paging.block_bytes
         return {
             "weights": self.weights_bytes,
-            "kv_cache": requests * self.cache_bytes,
+            "kv_cache": requests * each_bytes,
             "activations": activations_bytes,
-            "logits": requests * self._setting.shape.vocab * LOGIT_BYTES,
+            "logits": logits_bytes,
             "buffers": self._buffers_bytes,
             "reserve": self._fragmentation * activations_bytes,
             "context": self._context_bytes,
         }
 
-    def largest_batch(self) -> Values:
-        """The most requests whose `parts` fit the device and, but for the context, the server's share of it.
+    def least_bytes(self) -> dict[str, Values]:
+        """The parts that no smaller limits or `engine.eager` would spare, with one request."""
+        buffers_bytes = self._gpu * self._setting.constants.workspace_gib * GIB
+        lasting = {"weights": self.weights_bytes, "buffers": buffers_bytes, "context": self._communicators_bytes}
+        return lasting | {"kv_cache": self.cache_bytes, "reserve": 0.0}
 
-        vLLM measures what it takes of its share from a moment when the context and the communicators exist already.
-        """
-        device, framework = self._setting.device, self._setting.framework
-        capacity_bytes = device.capacity_bytes / where(device.cpu, self._layouts.gpus, 1.0)
-        outside_bytes = (1 - framework.memory_share) * capacity_bytes
-        # On a CPU the context is the process's own memory, which the share has to cover.
-        taken_bytes = where(
-            device.cpu, outside_bytes + self._context_bytes, maximum(outside_bytes, self._context_bytes)
+    def pool_bytes(self, requests: Values = 1.0) -> Values:
+        """What the server gives its cache, beside the working memory of so many requests. It is negative with no room."""
+        setting, capacity_bytes = self._setting, self._capacity_bytes
+        framework, args, share = setting.framework, setting.arguments, self.share
+        activations_bytes, logits_bytes = self._working(requests)
+        tensors_bytes = self.weights_bytes + self._buffers_bytes + activations_bytes + logits_bytes
+        free_bytes = capacity_bytes - tensors_bytes - self._fragmentation * activations_bytes - self._context_bytes
+        # vLLM measures from a moment when the driver's context exists. NCCL connects later, at its first large call.
+        outside_bytes = context_bytes(setting, 0.0) * self._gpu * (1 - framework.context_in_share)
+        sized_bytes = share * capacity_bytes - tensors_bytes - (self._communicators_bytes - outside_bytes)
+        if any_(static := framework.cache_sizing == "static"):
+            static_bytes = share * (capacity_bytes - self._communicators_bytes) - self.weights_bytes
+            sized_bytes = where(static, static_bytes, sized_bytes)
+        sized_bytes = where(framework.cache_sizing == "free", share * free_bytes, sized_bytes)
+        sized_bytes = minimum(minimum(sized_bytes, free_bytes), framework.most_cache_share * capacity_bytes)
+        blocks_bytes = args.num_gpu_blocks_override * self.paging.block_bytes
+        if not any_(given_bytes := where(blocks_bytes, blocks_bytes, args.kv_cache_memory_bytes)):
+            return sized_bytes
+        # A cache of a given size that the device cannot hold is no smaller cache: the server does not start.
+        return where(given_bytes, where(given_bytes > free_bytes, free_bytes - given_bytes, given_bytes), sized_bytes)
+
+    @cached_property
+    def share(self) -> Values:
+        """As given, or else SGLang's own mem_fraction_static (_handle_gpu_memory_settings, in its server_args.py)."""
+        share, layouts, gib = self._setting.framework.memory_share, self._layouts, self._capacity_bytes / GIB
+        if not any_(share == 0):
+            return share
+        ranks = attention_ranks(self._setting, layouts)
+        wide = layouts.tp * ranks >= 4
+        graphs = where(gib < 35, where(wide, 80, 24), where(wide, 160, 32))
+        graphs = where(gib < 20, 8, where(gib < 60, graphs, where(wide | (gib >= 160), 512, 256)))
+        reserve_mib = 512 + 1.5 * maximum(self._limits.max_batched_tokens * ranks, 2048) + 2 * graphs
+        reserve_mib = (
+            reserve_mib
+            + 128 * layouts.tp * ranks * layouts.pp
+            + (ranks > 1) * graphs * ranks * (3 + 1.5 * (graphs > 300))
         )
-        free_bytes = capacity_bytes - taken_bytes - self.weights_bytes - self._buffers_bytes
-        request_bytes = self.cache_bytes + self._setting.shape.vocab * LOGIT_BYTES
-        token_bytes = self._prompt_token_bytes * (1 + self._fragmentation)
-        all_prompts_at_once = free_bytes / (request_bytes + self._layouts.input_len * token_bytes)
-        prompts_in_chunks = (free_bytes - framework.prefill_tokens * token_bytes) / request_bytes
-        return floor(maximum(maximum(all_prompts_at_once, prompts_in_chunks), 0.0))
+        return where(share, share, 1 - maximum(reserve_mib / 1024, 10.0 * (gib > 60)) / gib)
+
+    def _blocks(self, requests: Values) -> Values:
+        """vLLM keeps one block of its pool empty."""
+        return maximum(floor(self.pool_bytes(requests) / self.paging.block_bytes + 1e-9) - 1, 0.0)
+
+    @cached_property
+    def blocks(self) -> Values:
+        """Those that requests can hold, in the pool of one data-parallel rank."""
+        blocks, longest = self._blocks(1.0), self._setting.arguments.max_model_len
+        # vLLM does not start unless one request of max_model_len has room.
+        return blocks * (blocks + 1 >= self._longest_blocks) if any_(longest) else blocks
+
+    @cached_property
+    def _longest_blocks(self) -> Values:
+        """A window has to keep the tokens of the steps in flight too, of which a GPU has one more than stages."""
+        in_flight = self._step_tokens * (self._layouts.pp + self._gpu)
+        return self.paging.reserved(self._longest, in_flight)
+
+    @cached_property
+    def cached_tokens(self) -> Values:
+        """As vLLM logs its "KV cache size": the longest request, times how many such the pool holds."""
+        return floor((self.blocks > 0) * (self.blocks + 1) / self._longest_blocks * self._longest)
+
+    def load(self, requests: Values) -> Values:
+        """What so many finished requests need of the server's share, over that share. They fit up to 1."""
+        needed_bytes = self._needed_blocks(requests) * self.paging.block_bytes
+        return 1 + (needed_bytes + self.paging.block_bytes - self.pool_bytes(requests)) / self._capacity_bytes
+
+    def _needed_blocks(self, requests: Values) -> Values:
+        """One of them may be in the middle of its prompt, with a whole chunk in its windows."""
+        each = self._held(self._length)
+        if not any_(self.paging.windowed):
+            return requests * each
+        return (requests - 1) * each + maximum(self.paging.reserved(self._layouts.input_len, self._step_tokens), each)
+
+    def largest_batch(self) -> Values:
+        """The most finished requests that one rank has room for."""
+        each, first = self._held(self._length), self._needed_blocks(1.0)
+        most = maximum(floor((self.blocks - first) / maximum(each, 1e-9)) + 1, 0.0)
+        # Past `max_seqs`, or with no profiling run, more requests take more working memory and so leave less.
+        if not any_(shrinks := (most > 1) & (self._as_needed | (most > self._limits.max_seqs))):
+            return most
+        fewest = where(shrinks, maximum(floor((self._blocks(most) - first) / maximum(each, 1e-9)) + 1, 1.0), most)
+        while any_(fewest < most):
+            middle = ceil((fewest + most) / 2)
+            fits = self._needed_blocks(middle) <= self._blocks(middle)
+            fewest, most = where(fits, middle, fewest), where(fits, most, maximum(middle - 1, fewest))
+        return fewest

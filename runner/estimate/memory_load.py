@@ -3,7 +3,8 @@
 import numpy as np
 
 from runner.core.workloads import WORKLOADS
-from runner.estimate.cost import Estimate
+from runner.estimate.cost import Estimate, with_timings
+from runner.estimate.generation_memory import GenerationMemory
 from runner.estimate.layouts import Layouts
 from runner.estimate.setting import Setting, capacity_gib
 from runner.estimate.values import Values, minimum
@@ -27,9 +28,5 @@ def memory_load(setting: Setting, layouts: Layouts, cost: Estimate) -> Values:
     # At a rate, requests wait for room, so one at a time is all that must fit.
     clients = np.where(layouts.rate < np.inf, 1, np.minimum(layouts.concurrency, layouts.requests))
     at_once = clients if workload.has("load") else layouts.batch
-    requests, room = np.ceil(at_once / layouts.dp), cost.largest_batch / layouts.dp
-    waiting = np.where(room > 0, np.maximum(requests / np.maximum(room, 1) - 1, 0), 0)
-    needs_gib = cost.device_gib + waiting * (parts["kv_cache"] + parts["logits"])
-    # On a GPU the context lies outside the server's share, and has only to fit the device.
-    in_share_gib = needs_gib - (1 - setting.device.cpu) * parts["context"]
-    return np.maximum(in_share_gib / (setting.framework.memory_share * has_gib), needs_gib / has_gib)
+    layouts = layouts.as_floats()
+    return GenerationMemory(with_timings(setting).switched(layouts), layouts).load(np.ceil(at_once / layouts.dp))

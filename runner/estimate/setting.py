@@ -21,6 +21,7 @@ from runner.estimate.framework_entries import framework_of
 from runner.estimate.frameworks import COMPILED, FACTS, FUSED_KERNELS, UNCOMPILED, Framework, framework_for
 from runner.estimate.kernels import Kernels
 from runner.estimate.layouts import Layouts
+from runner.estimate.server_arguments import ServerArguments
 from runner.estimate.shape import Shape, Tower, decoder_shape, tower
 from runner.estimate.values import GIB, Values, any_, stack_records, where
 
@@ -87,6 +88,7 @@ class Setting:
     """On the memory interval's reach below and above."""
     host_limits_gib: tuple[float | None, float | None] = (None, None)
     """The host memory that the launcher allows a node, and each of its GPUs."""
+    arguments: ServerArguments = ServerArguments()  # noqa: RUF009 (it is frozen)
     guesses: Values = 0.0
     """How many facts about the run were unknown, and filled in."""
     unchecked: Unchecked = Unchecked()  # noqa: RUF009 (it is frozen)
@@ -146,6 +148,7 @@ class Setting:
             framework=_framework(options, given_switches(given), spec.precision, spec.hardware.vendor, launched_as),
             constants=calibration.values,
             interval_scale=interval_scale(calibration, spec.workload),
+            arguments=ServerArguments.of(spec),
             memory_scales=calibration.memory_scales,
             unchecked=unchecked(spec, options.framework),
             host_limits_gib=(getattr(launcher, "memory_gib", None), getattr(launcher, "memory_gib_per_gpu", None)),
@@ -188,7 +191,7 @@ class Setting:
     def gathered(cls, settings: Sequence[Self]) -> Self:
         """One for many runs of a workload, to go with Layouts of as many. They share constants and kernels."""
         columns = stack_records(settings)
-        varied = ("shape", "stack", "tower", "device", "framework", "guesses", "unchecked")
+        varied = ("shape", "stack", "tower", "device", "framework", "arguments", "guesses", "unchecked")
         rows = settings if any(setting.ragged for setting in settings) else ()
         return replace(settings[0], rows=rows, **{name: getattr(columns, name) for name in varied})
 

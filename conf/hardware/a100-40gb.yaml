@@ -3,6 +3,7 @@
 # [llm-analysis] github.com/cli99/llm-analysis, llm_analysis/gpu_configs
 name: a100-40gb
 vendor: nvidia
+architecture: ampere
 memory_gib: 39.5  # as CUDA reports it
 memory_gb_s: 1555  # [llm-analysis]
 peak_tflops: {fp32: 19.5, fp16: 312, bf16: 312, int8: 624}  # [ml-eng]

@@ -3,6 +3,7 @@
 # [llm-analysis] github.com/cli99/llm-analysis, llm_analysis/gpu_configs
 name: a100-80gb-pcie
 vendor: nvidia
+architecture: ampere
 memory_gib: 79.2  # as CUDA reports it
 memory_gb_s: 1935  # [llm-analysis]
 peak_tflops: {fp32: 19.5, fp16: 312, bf16: 312, int8: 624}  # [ml-eng]

@@ -3,6 +3,7 @@
 # [llm-analysis] github.com/cli99/llm-analysis, llm_analysis/gpu_configs
 name: a10g
 vendor: nvidia
+architecture: ampere
 memory_gib: 22.0  # as CUDA reports it
 memory_gb_s: 600  # [llm-analysis]
 peak_tflops: {fp32: 31, fp16: 70, bf16: 70, int8: 140}  # [llm-analysis]; fp32 assumed

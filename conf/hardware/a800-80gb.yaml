@@ -4,6 +4,7 @@
 # [llm-prof] github.com/citsjtu2020/LLM-Prof, hardware_spec.md
 name: a800-80gb
 vendor: nvidia
+architecture: ampere
 memory_gib: 79.2  # as CUDA reports it
 memory_gb_s: 2039  # [llm-analysis]
 peak_tflops: {fp32: 19.5, fp16: 312, bf16: 312, int8: 624}  # [ml-eng]

@@ -2,6 +2,7 @@
 # [ml-eng] github.com/stas00/ml-engineering, compute/accelerator and network chapters (vendors' datasheets, matmul survey)
 name: b200
 vendor: nvidia
+architecture: blackwell
 memory_gib: 178.4  # as CUDA reports it
 memory_gb_s: 8000  # [ml-eng]
 peak_tflops: {fp32: 80, fp16: 2250, bf16: 2250, fp8: 4500, fp4: 9000, int8: 4500}  # [ml-eng]

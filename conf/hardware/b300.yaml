@@ -3,6 +3,7 @@
 # [aic] github.com/ai-dynamo/aiconfigurator, src/aiconfigurator/systems
 name: b300
 vendor: nvidia
+architecture: blackwell
 memory_gib: 268  # [aic]
 memory_gb_s: 7750  # [aic]
 peak_tflops: {fp32: 80, fp16: 2250, bf16: 2250, fp8: 4500, fp4: 14000, int8: 153.5}  # [ml-eng]; int8 [aic]; fp4 NVIDIA's data sheet, as quoted

@@ -3,6 +3,7 @@
 # [aic] github.com/ai-dynamo/aiconfigurator, src/aiconfigurator/systems
 name: gb200
 vendor: nvidia
+architecture: blackwell
 memory_gib: 184.3  # as CUDA reports it
 memory_gb_s: 8000  # [ml-eng]
 peak_tflops: {fp32: 80, fp16: 2500, bf16: 2500, fp8: 5000, fp4: 10000, int8: 5000}  # [ml-eng]

@@ -3,6 +3,7 @@
 # [aic] github.com/ai-dynamo/aiconfigurator, src/aiconfigurator/systems
 name: gb300
 vendor: nvidia
+architecture: blackwell
 memory_gib: 277  # [aic]
 memory_gb_s: 8000  # [ml-eng]
 peak_tflops: {fp32: 80, fp16: 2500, bf16: 2500, fp8: 5000, fp4: 15000, int8: 165}  # [ml-eng]; int8 [aic]; fp4 NVIDIA's data sheet, as quoted

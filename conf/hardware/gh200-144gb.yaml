@@ -2,6 +2,7 @@
 # [ml-eng] github.com/stas00/ml-engineering, compute/accelerator and network chapters (vendors' datasheets, matmul survey)
 name: gh200-144gb
 vendor: nvidia
+architecture: hopper
 memory_gib: 142.5  # as CUDA reports it
 memory_gb_s: 4800  # [ml-eng]
 peak_tflops: {fp32: 67, fp16: 989, bf16: 989, fp8: 1979, int8: 1979}  # [ml-eng]

@@ -3,6 +3,7 @@
 # [torchtitan] github.com/pytorch/torchtitan, benchmarks
 name: h100-96gb-hbm2e
 vendor: nvidia
+architecture: hopper
 memory_gib: 95.0  # as CUDA reports it
 memory_gb_s: 2400  # [torchtitan]
 peak_tflops: {fp32: 67, fp16: 989, bf16: 989, fp8: 1979, int8: 1979}  # [ml-eng]

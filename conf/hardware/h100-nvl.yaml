@@ -3,6 +3,7 @@
 # [nvidia] the table of nvidia.com/en-us/data-center/h100, as others quote it; torchtitan's MFU takes the same 835
 name: h100-nvl
 vendor: nvidia
+architecture: hopper
 memory_gib: 93.1  # as CUDA reports it
 memory_gb_s: 3900  # [ml-eng]
 peak_tflops: {fp32: 60, fp16: 835, bf16: 835, fp8: 1670, int8: 1670}  # [nvidia] half the figures with sparsity, but for fp32

@@ -2,6 +2,7 @@
 # [ml-eng] github.com/stas00/ml-engineering, compute/accelerator and network chapters (vendors' datasheets, matmul survey)
 name: h100-pcie
 vendor: nvidia
+architecture: hopper
 memory_gib: 79.2  # as CUDA reports it
 memory_gb_s: 2000  # [ml-eng]
 peak_tflops: {fp32: 51, fp16: 756, bf16: 756, fp8: 1513, int8: 1513}  # [ml-eng]

@@ -3,6 +3,7 @@
 # [llm-prof] github.com/citsjtu2020/LLM-Prof, hardware_spec.md
 name: h20
 vendor: nvidia
+architecture: hopper
 memory_gib: 95.0  # as CUDA reports it
 memory_gb_s: 4022  # [llm-prof]
 peak_tflops: {fp32: 44, fp16: 148, bf16: 148, fp8: 296, int8: 296}  # [llm-prof]; fp32 assumed

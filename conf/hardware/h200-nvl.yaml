@@ -3,6 +3,7 @@
 # [nvidia] the table of nvidia.com/en-us/data-center/h200, as others quote it
 name: h200-nvl
 vendor: nvidia
+architecture: hopper
 memory_gib: 139.8  # as CUDA reports it
 memory_gb_s: 4800  # [nvidia]
 peak_tflops: {fp32: 60, fp16: 835, bf16: 835, fp8: 1670, int8: 1670}  # [nvidia] half the figures with sparsity, but for fp32

@@ -3,6 +3,7 @@
 # [llm-prof] github.com/citsjtu2020/LLM-Prof, hardware_spec.md
 name: h800
 vendor: nvidia
+architecture: hopper
 memory_gib: 79.2  # as CUDA reports it
 memory_gb_s: 3350  # [ml-eng]
 peak_tflops: {fp32: 67, fp16: 989, bf16: 989, fp8: 1979, int8: 1979}  # [ml-eng]

@@ -3,6 +3,7 @@
 # [aic] github.com/ai-dynamo/aiconfigurator, src/aiconfigurator/systems
 name: l4
 vendor: nvidia
+architecture: ada
 memory_gib: 22.0  # as CUDA reports it
 memory_gb_s: 300  # [aic]
 peak_tflops: {fp32: 30, fp16: 121, bf16: 121, fp8: 242, int8: 242}  # [aic]; fp32 assumed

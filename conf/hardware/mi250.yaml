@@ -2,6 +2,7 @@
 # [ml-eng] github.com/stas00/ml-engineering, compute/accelerator and network chapters (vendors' datasheets, matmul survey)
 name: mi250
 vendor: amd
+architecture: cdna2
 memory_gib: 64  # [ml-eng] half a card
 memory_gb_s: 1640  # [ml-eng] half a card
 peak_tflops: {fp32: 22.6, fp16: 181, bf16: 181, int8: 181}  # [ml-eng] half a card

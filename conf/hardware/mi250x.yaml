@@ -2,6 +2,7 @@
 # [ml-eng] github.com/stas00/ml-engineering, compute/accelerator and network chapters (vendors' datasheets, matmul survey)
 name: mi250x
 vendor: amd
+architecture: cdna2
 memory_gib: 64  # [ml-eng] half a card
 memory_gb_s: 1640  # [ml-eng] half a card
 peak_tflops: {fp32: 24, fp16: 191.5, bf16: 191.5, int8: 191.5}  # [ml-eng] half a card

@@ -2,6 +2,7 @@
 # [ml-eng] github.com/stas00/ml-engineering, compute/accelerator and network chapters (vendors' datasheets, matmul survey)
 name: mi300x
 vendor: amd
+architecture: cdna3
 memory_gib: 192  # [ml-eng]
 memory_gb_s: 5300  # [ml-eng]
 peak_tflops: {fp32: 163.4, fp16: 1307, bf16: 1307, fp8: 2610, int8: 2600}  # [ml-eng]

@@ -2,6 +2,7 @@
 # [ml-eng] github.com/stas00/ml-engineering, compute/accelerator and network chapters (vendors' datasheets, matmul survey)
 name: mi355x
 vendor: amd
+architecture: cdna4
 memory_gib: 288  # [ml-eng]
 memory_gb_s: 8000  # [ml-eng]
 peak_tflops: {fp32: 157.3, fp16: 2500, bf16: 2500, fp8: 5000, fp4: 10000, int8: 5000}  # [ml-eng]; fp4 assumed: twice fp8

@@ -3,6 +3,7 @@
 # [hmc] hmc-tech.com/gpus/nvidia-geforce-rtx-4090-vs-nvidia-rtx-pro-5000-blackwell
 name: rtx-4090
 vendor: nvidia
+architecture: ada
 memory_gib: 23.5  # as CUDA reports it
 memory_gb_s: 1008  # [hmc]
 # GeForce cards run at half rate when they accumulate in fp32, as training does.

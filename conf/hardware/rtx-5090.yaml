@@ -3,6 +3,7 @@
 # [llm.c] github.com/karpathy/llm.c, llmc/mfu.h: the RTX 4090's rates, scaled to 680 tensor cores at 2,407 MHz
 name: rtx-5090
 vendor: nvidia
+architecture: blackwell-rtx
 memory_gib: 31.4  # as CUDA reports it
 memory_gb_s: 1792  # [spheron]
 # GeForce cards run 16 and 8 bits at half rate when they accumulate in fp32, as training does.

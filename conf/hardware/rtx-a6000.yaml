@@ -4,6 +4,7 @@
 # [sysrqmts] sysrqmts.com/es/gpus/compare/nvidia-rtx-a6000-vs-nvidia-tesla-p40
 name: rtx-a6000
 vendor: nvidia
+architecture: ampere
 memory_gib: 47.4  # assumed: 48 GiB less the driver's part, with ECC off
 memory_gb_s: 768  # [open-instruct]
 peak_tflops: {fp32: 38.7, fp16: 155, bf16: 155, int8: 309.7}  # [open-instruct]; fp32 and int8 [lightning]

@@ -4,6 +4,7 @@
 # [cputronic] cputronic.com/gpu/compare/nvidia-geforce-rtx-4090-vs-nvidia-rtx-pro-6000-blackwell-max-q (the same chip)
 name: rtx-pro-6000
 vendor: nvidia
+architecture: blackwell-rtx
 memory_gib: 95.0  # as CUDA reports it
 memory_gb_s: 1792  # [open-instruct]
 # bf16 is from [open-instruct]. The others are assumed: each halving of the width doubles it, and fp32 has a quarter.

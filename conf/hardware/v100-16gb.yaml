@@ -3,6 +3,7 @@
 # [llm-analysis] github.com/cli99/llm-analysis, llm_analysis/gpu_configs
 name: v100-16gb
 vendor: nvidia
+architecture: volta
 memory_gib: 15.8  # as CUDA reports it
 memory_gb_s: 900  # [llm-analysis]
 peak_tflops: {fp32: 15.7, fp16: 125}  # [llm-analysis]; fp32 assumed

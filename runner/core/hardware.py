@@ -14,6 +14,20 @@ from runner.core.record import Count, Positive, Record
 
 Fraction = Annotated[Positive, Field(ge=1e-3, le=1)]
 Figure = Annotated[Positive, Field(ge=1e-3, le=1e9)]
+Architecture = Literal["volta", "ampere", "ada", "hopper", "blackwell", "blackwell-rtx", "cdna2", "cdna3", "cdna4"]
+_CAPABILITIES = {
+    "volta": (7, 0),
+    "ampere": (8, 0),
+    "ada": (8, 9),
+    "hopper": (9, 0),
+    "blackwell": (10, 0),
+    "blackwell-rtx": (12, 0),
+    "cdna2": (9, 0),
+    "cdna3": (9, 4),
+    "cdna4": (9, 5),
+}
+_HBM_GB_S = 1900
+"""No card with GDDR has this bandwidth, and every Hopper and Blackwell with HBM has more."""
 _NOT_PRESETS = ("detect",)
 _MIG_SLICE = r"\dg-\d+gb"  # such as 3g.40gb, which has only a part of the chip
 _MODEL = re.compile(r"\b(?:[abhlv]|g[bh]|mi|rtx)\d+")
@@ -35,6 +49,8 @@ class Hardware(Record):
 
     vendor: Literal["nvidia", "amd", "cpu", "other"] = "other"
     """For `cpu` the figures are those of the whole machine, which its ranks share."""
+    architecture: Architecture | None = None
+    """Whose kernels it runs; `blackwell-rtx` is that of the RTX cards. Unless given, it is told from the figures."""
     matmul_fraction: Fraction = 0.78
     """The share of the peak that the best-shaped matrix product reaches in a short burst."""
     power_w: Figure | None = None
@@ -72,6 +88,25 @@ class Hardware(Record):
             except re.error as error:
                 raise ValueError(f"hardware.driver_names has {pattern!r}, no regular expression: {error}.") from None
         return self
+
+    @property
+    def generation(self) -> Architecture:
+        """As given, or by its figures: Ampere brought bf16, Hopper fp8, and Blackwell fp4."""
+        if self.architecture:
+            return self.architecture
+        peaks, hbm = self.peak_tflops, self.memory_gb_s >= _HBM_GB_S
+        if self.vendor == "amd":
+            return "cdna4" if "fp4" in peaks else "cdna3" if "fp8" in peaks else "cdna2"
+        if "fp4" in peaks:
+            return "blackwell" if hbm else "blackwell-rtx"
+        if "fp8" in peaks or (hbm and peaks.get("bf16", 0) > 500):
+            return "hopper" if hbm else "ada"
+        return "ampere" if "bf16" in peaks else "volta"
+
+    @property
+    def capability(self) -> tuple[int, int]:
+        """The compute capability of its generation's first chip, as torch gives it."""
+        return _CAPABILITIES[self.generation]
 
     def describes(self, device_name: str, memory_gib: float | None = None) -> bool:
         """Whether a device that a driver or Slurm names is this one."""

@@ -140,11 +140,16 @@ class SplitWeights:
     """Split over the tensor-parallel group, but into no more than `tp_limit` pieces."""
     tp_limit: Values
     experts: Values
+    modules: Values
+    """How many matrices they are, where none is joined with another. The next has those of one routed expert."""
+    expert_modules: Values
 
     @classmethod
     def of(cls, weights: Iterable[Weight]) -> Self:
-        counts, tp_limit = dict.fromkeys(("whole", "tp", "limited", "experts"), 0.0), math.inf
+        counts = dict.fromkeys(("whole", "tp", "limited", "experts", "modules", "expert_modules"), 0.0)
+        tp_limit = math.inf
         for weight in weights:
+            counts["expert_modules" if weight.split == "experts" else "modules"] += weight.parts * bool(weight.gemms)
             counts["limited" if weight.tp_limit < math.inf else weight.split] += weight.copies * weight.size
             tp_limit = min(tp_limit, weight.tp_limit)
         return cls(**counts, tp_limit=tp_limit)

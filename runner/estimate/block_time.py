@@ -141,7 +141,19 @@ class BlockTime:
                         work, passes, block.times.kernels, block.all_reduces, block.exposed
                     )
             dispatches = where(self.framework.layer_graphs, replayed, dispatches)
-        return LayerTime(compute_s, tp_s, exposed.sp, exposed.cp, exposed.ep, 0.0, dispatches * self.kernels.dispatch_s)
+        host_s = dispatches * self.kernels.dispatch_s + self._fetch_hooks_s(layer, work) * passes.total
+        return LayerTime(compute_s, tp_s, exposed.sp, exposed.cp, exposed.ep, 0.0, host_s)
+
+    def _fetch_hooks_s(self, layer: Layer, work: RankWork) -> Values:
+        """DeepSpeed's ZeRO 3 fetches and frees each module's weights from Python, in every pass.
+
+        Its hooks are in runtime/zero/parameter_offload.py. Experts that run one after another are modules of their own.
+        """
+        if not any_(hooked := (self.framework.reducer == "deepspeed") * self.step.zero.shards_weights):
+            return 0.0
+        experts = where(self.framework.grouped_experts, 1.0, self.step.setting.shape.experts / work.shard.ep)
+        modules = sum(cost.weights.modules + experts * cost.weights.expert_modules for cost in layer.blocks)
+        return hooked * modules * self.step.setting.constants.zero3_hook_s / self.device.host_speed
 
     def _dispatches(
         self, work: RankWork, passes: Passes, kernels: Values, all_reduces: Values, exposed: Exposed
@@ -161,8 +173,12 @@ class BlockTime:
         """Of the residual stream: a reduce-scatter and an all-gather, which sequence parallelism runs apart."""
         if layer.on_images not in self._all_reduces_s:
             state_bytes = work.shard.tokens * (layer.hidden * self.device.value_bytes)
-            half_s = self.network.all_gather(self.tp_group, state_bytes, halved=1 - self.layouts.sequence_parallel)
-            self._all_reduces_s[layer.on_images] = 2 * half_s
+            network, apart, seconds = self.network, self.layouts.sequence_parallel, 0.0
+            if any_(1 - apart):
+                seconds = network.all_reduce(self.tp_group, state_bytes)
+            if any_(apart):
+                seconds = where(apart, 2 * network.all_gather(self.tp_group, state_bytes), seconds)
+            self._all_reduces_s[layer.on_images] = seconds
         return self._all_reduces_s[layer.on_images]
 
     def _tensor_parallel(

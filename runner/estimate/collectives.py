@@ -47,10 +47,8 @@ class Network:
             link_bytes_s = link_bytes_s * where(device.mesh, wires, 1.0)
         return Group(size, local, link_bytes_s, stride)
 
-    def all_gather(self, group: Group, whole_bytes: Values, calls: Values = 1.0, halved: Values = 0.0) -> Values:
+    def all_gather(self, group: Group, whole_bytes: Values, calls: Values = 1.0) -> Values:
         """Or a reduce-scatter: a ring, with the bytes spread over so many calls."""
-        if any_(halved):
-            return where(halved, self.all_reduce(group, whole_bytes) / 2, self.all_gather(group, whole_bytes))
         curve, size = self._curves.all_gather, group.size
         latency_s = self._latency_s(curve, size, size - 1)
         if any_(across := size > group.local):

@@ -2,18 +2,18 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 from runner.core.errors import BadInput, either
 from runner.core.hardware import Hardware
 from runner.core.software import FULL_PRECISIONS
+from runner.estimate.rates import AttentionRates, Chip, DecodeRates, Figures, FusedRates, GemmRates, chip_of, widened
 from runner.estimate.values import GIB
 
 # Four-bit weights carry a 16-bit scale and a zero point for each group of 128, and NVFP4 an 8-bit scale for 16.
 VALUE_BYTES = {"fp32": 4.0, "fp16": 2.0, "bf16": 2.0, "fp8": 1.0, "fp4": 0.5625, "int8": 1.0, "int4": 0.52}
 BLOCK_SCALE_BYTES = 1 / 32
 """For each value of fp8 that is scaled in blocks: a byte for 32 of them, or four for 128."""
-FP4_OVER_FP8 = 1.45
-"""Large NVFP4 GEMMs over the best fp8 ones, in NVIDIA's timings of B200 to GB300, though the peaks are 2 to 3 apart."""
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,25 @@ class Device:
     """Of the blocks' linear layers, which alone are quantised."""
     matmul_fraction: float
     watts_per_tflops: float
-    """The power limit, over the speed of the best 16-bit burst."""
+    """The power limit, over the speed of the best 16-bit burst and the chip's energy for a FLOP."""
+    timed_watts_per_tflops: float
+    """The same of the GPU whose timings it has."""
     portable_fraction: float
     compute_units: float
+    borrowed: float
+    """Its rates are its own timings (0), a GPU's of its architecture (1), or another architecture's or vendor's (2)."""
+    gemm: GemmRates
+    block_gemm: GemmRates
+    """At the precision of the blocks' linear layers, as is the next."""
+    expert_gemm: GemmRates
+    """A server's fused kernels. In training, grouped GEMMs are the library's dense ones."""
+    trains: float
+    attention: AttentionRates
+    decode: DecodeRates
+    latent_decode: DecodeRates
+    scan: FusedRates
+    scan_step: FusedRates
+    sparse: FusedRates
 
     value_bytes: float
     """Of one activation."""
@@ -40,7 +56,7 @@ class Device:
     kv_bytes: float
     quantises_inputs: float
     only_experts: float
-    """Whether routed experts alone are quantised."""
+    """1 where routed experts alone are quantised: the share of the other linear layers that keep 16 bits."""
     dense_weight_bytes: float
     """As `weight_bytes`, of the weights that are not a routed expert's."""
 
@@ -64,11 +80,18 @@ def describe(
     training: bool,
     only_experts: bool = False,
     block_scales: bool = False,
+    weight_only: bool = False,
+    server: str = "",
+    chip: Chip | None = None,
 ) -> Device:
+    """With `weight_only`, inputs keep 16 bits though the chip could multiply narrow ones.
+
+    `server` names whose kernels run. A fit gives its own `chip`.
+    """
     peaks = {str(name): tflops * 1e12 for name, tflops in hardware.peak_tflops.items()}
     # Quantised weights run anywhere, since a kernel can widen them as it reads.
-    widened = () if training else ("fp8", "fp4", "int8", "int4")
-    usable = [name for name in VALUE_BYTES if name in widened or (name in peaks and name != "int8")]
+    narrow_weights = () if training else ("fp8", "fp4", "int8", "int4")
+    usable = [name for name in VALUE_BYTES if name in narrow_weights or (name in peaks and name != "int8")]
     if precision not in usable:
         raise BadInput(
             f"precision={precision} cannot {'train' if training else 'run'} on hardware={hardware.name}. "
@@ -78,12 +101,20 @@ def describe(
         precision if precision in FULL_PRECISIONS else next((n for n in FULL_PRECISIONS[::-1] if n in peaks), precision)
     )
     peak = peaks.get(activations) or min(peaks.values())
-    block_peak = max(peaks.get(precision, peak), peak)
-    if precision == "fp4":
-        block_peak = min(block_peak, FP4_OVER_FP8 * peaks.get("fp8", block_peak))
+    block_peak = peak if weight_only else max(peaks.get(precision, peak), peak)
     value_bytes = max(VALUE_BYTES[activations], 2.0)
     weight_bytes = VALUE_BYTES[precision] + block_scales * BLOCK_SCALE_BYTES
-    burst_tflops = (peaks.get("bf16") or peaks.get("fp16") or peak) * hardware.matmul_fraction / 1e12
+    burst_tflops = Figures.of(hardware).tflops * hardware.matmul_fraction
+    chip = chip or chip_of(hardware)
+    rates = partial(chip.rates, server=server)
+    if block_peak > peak:
+        narrow = f"_{precision}_block" if block_scales and precision == "fp8" else f"_{precision}"
+        block_gemm = rates(f"gemm{narrow}")
+    elif weight_bytes < value_bytes:
+        narrow, block_gemm = "_widened", widened(chip, weight_bytes, VALUE_BYTES["int4"])
+    else:
+        narrow, block_gemm = "", rates("gemm")
+    cache = "_fp8" if kv_precision == "fp8" else ""
     return Device(
         cpu=float(hardware.vendor == "cpu"),
         amd=float(hardware.vendor == "amd"),
@@ -92,9 +123,21 @@ def describe(
         peak_flops_s=peak,
         block_peak_flops_s=block_peak,
         matmul_fraction=hardware.matmul_fraction,
-        watts_per_tflops=(hardware.power_w or math.inf) / burst_tflops,
+        watts_per_tflops=(hardware.power_w or math.inf) / (burst_tflops * chip.energy),
+        timed_watts_per_tflops=chip.timed_watts_per_tflops,
         portable_fraction=hardware.portable_fraction,
         compute_units=hardware.compute_units,
+        borrowed=chip.borrowed,
+        gemm=rates("gemm"),
+        block_gemm=block_gemm,
+        expert_gemm=block_gemm if training else rates(f"experts{narrow}"),
+        trains=float(training),
+        attention=rates("attention" if training else f"prefill{cache}"),
+        decode=rates(f"decode{cache}"),
+        latent_decode=rates(f"latent_decode{cache}"),
+        scan=rates("scan"),
+        scan_step=rates("scan_step"),
+        sparse=rates("sparse"),
         value_bytes=value_bytes,
         weight_bytes=weight_bytes,
         kv_bytes=VALUE_BYTES[kv_precision or activations],

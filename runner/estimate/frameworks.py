@@ -47,8 +47,6 @@ class Framework:
     """Whether experts' outputs are summed as they are read, or by a scatter_add, as in Megatron's `unpermute`."""
     fused_accumulation: bool = True
     """Whether the GEMM that gives a weight's gradient also adds it to the sum over micro-batches."""
-    fused_cast: bool = False
-    """Whether an input is made 8-bit by the kernel that produces it."""
     dropout: bool = False
     """Whether models of GPT's kind, which have a plain MLP and no RoPE, train with dropout."""
     dispatches: float = 1.0
@@ -133,6 +131,8 @@ class Framework:
     splits_experts_from: float = math.inf
     """The width from which tensor parallelism splits each expert even where ep > 1."""
 
+    timed_as: str = ""
+    """The server whose kernel timings are its own. With none, those of all servers together stand in."""
     eager: bool = False
     """Whether each kernel of a decoding step is launched from the host, with no captured graph."""
     graph_requests: float = 512
@@ -152,8 +152,6 @@ class Framework:
     """Whether small all-reduces inside a node are one kernel over shared buffers."""
     grouped_decode: bool = True
     """Whether decoding reads a KV head once for all its query heads, and splits long contexts over the chip."""
-    only_group: float = 0
-    """If not 0, it does so only where a KV head has this many query heads."""
     prefill_tokens: float = 8192
     """The most tokens of different prompts in one forward pass."""
     memory_share: float = 0.9

@@ -60,7 +60,7 @@ class GenerationMemory:
         return self.paging.reserved(maximum(length - 1, 1.0))
 
     def _forward(self, prompt: RankWork) -> tuple[Values, Values, Values]:
-        """Bytes at a forward pass's peak: for each token, whatever the tokens, and for each in the experts' workspace."""
+        """Bytes at a forward pass's peak: for each token, whatever the tokens, and in the experts' workspace."""
         setting, shard = self._setting, prompt.shard
         token_values = pass_values = experts_values = tower_values = patches = 0.0
         for layer in setting.shape.kinds:
@@ -114,7 +114,7 @@ class GenerationMemory:
         return captures * graphs * layers * setting.constants.graph_layer_mib * MIB
 
     def _working(self, requests: Values) -> tuple[Values, Values]:
-        """The bytes of activations and of logits. A server that profiles itself sets aside those of its largest step."""
+        """The bytes of activations and logits. A server that profiles itself sets aside its largest step's."""
         framework, as_needed = self._setting.framework, self._as_needed
         prompts = minimum(requests * self._layouts.input_len, self._limits.max_batched_tokens)
         activations_bytes = where(as_needed, prompts, self._step_tokens) * self._token_bytes + self._pass_bytes
@@ -144,7 +144,7 @@ class GenerationMemory:
         return lasting | {"kv_cache": self.cache_bytes, "reserve": 0.0}
 
     def pool_bytes(self, requests: Values = 1.0) -> Values:
-        """What the server gives its cache, beside the working memory of so many requests. It is negative with no room."""
+        """What the server gives its cache, beside the working memory of so many requests. It may be negative."""
         setting, capacity_bytes = self._setting, self._capacity_bytes
         framework, args, share = setting.framework, setting.arguments, self.share
         activations_bytes, logits_bytes = self._working(requests)

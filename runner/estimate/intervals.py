@@ -70,6 +70,11 @@ def sigma(
 
 def interval(setting: Setting, layouts: Layouts, costs: Costs, profiled_share: Values = None) -> tuple[Values, Values]:
     """90% of runs should lie inside."""
-    time_s, of_parts = sum(costs.breakdown_s.values()), sigma(setting, layouts, costs.breakdown_s, profiled_share)
-    factor = exp(Z_90 * setting.interval_scale * (of_parts * of_parts + costs.sigma**2) ** 0.5)
-    return time_s / factor, time_s * factor
+
+    def around(breakdown_s: Mapping[str, Values]) -> tuple[Values, Values]:
+        time_s, of_parts = sum(breakdown_s.values()), sigma(setting, layouts, breakdown_s, profiled_share)
+        factor = exp(Z_90 * setting.interval_scale * (of_parts * of_parts + costs.sigma**2) ** 0.5)
+        return time_s / factor, time_s * factor
+
+    low_s, high_s = around(costs.breakdown_s)
+    return low_s, high_s if costs.slower_s is None else maximum(high_s, around(costs.slower_s)[1])

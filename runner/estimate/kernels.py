@@ -1,6 +1,7 @@
 """How long an operator takes on a device."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from typing import NamedTuple
 
 from runner.estimate.constants import Constants
@@ -8,12 +9,16 @@ from runner.estimate.device import Device
 from runner.estimate.frameworks import Framework
 from runner.estimate.operators import Attention, CachedAttention, Fused, GemmOperator, Linear, Operator, Pointwise
 from runner.estimate.optimizers import optimizer
+from runner.estimate.rates import OTHER_ARCHITECTURE, FusedRates, GemmRates, portable_attention
+from runner.estimate.rooflines import Flash, Gemm, blend, decode_s
 from runner.estimate.values import Values, any_, ceil, maximum, minimum, smooth_maximum, where
 
-TILE_VALUES = 128 * 256
-"""Outputs that one compute unit works on at a time."""
-QUERY_BLOCK = 128
 AMPERE_MATMUL_FRACTION = 0.87
+"""An A100's `matmul_fraction`: what Ampere's instructions reach of their own peak."""
+BACKWARD_PRODUCTS = 2.5
+"""Fused attention's backward pass has five GEMMs to the forward's two, as it makes the scores again (Dao 2023)."""
+TIMED_DECODE_KERNELS = 2
+"""In a timing of decoding's attention: the write to the cache, and attention itself."""
 
 
 class Pass(NamedTuple):
@@ -32,39 +37,63 @@ class Pass(NamedTuple):
         return self.linear_s + self.attention_s + self.pointwise_s
 
 
+def lasting_clock(watts_per_tflops: Values, constants: Constants) -> Values:
+    """Under a lasting load of GEMMs, over that of a burst. Memory keeps its own clock, so only math is slowed."""
+    return minimum(watts_per_tflops / constants.ample_watts_per_tflops, 1.0) ** constants.power_exponent
+
+
 class Kernels:
     """Analytic operator times. Measured ones take their place in a subclass."""
 
     def __init__(self, device: Device, framework: Framework, constants: Constants, gpus: Values) -> None:
         self.device, self.framework, self.constants = device, framework, constants
         share = where(device.cpu, 1 / gpus, 1.0) if any_(device.cpu) else 1.0
-        power = minimum(device.watts_per_tflops / constants.ample_watts_per_tflops, 1.0)
-        clock = share * power**constants.power_exponent
-        best = clock * device.matmul_fraction * constants.matmul_efficiency
-        in_8_bits = where(device.quantises_inputs, constants.narrow_efficiency, 1.0)
-        self._unquantised_flops_s = device.peak_flops_s * best
-        self._block_flops_s = device.block_peak_flops_s * best * in_8_bits
-        self._dense_flops_s = where(device.only_experts, self._unquantised_flops_s, self._block_flops_s)
-        portable = AMPERE_MATMUL_FRACTION * device.portable_fraction
-        # Kernels that cannot reach the chip's peak do not reach its power limit either.
-        portable = minimum(share * portable, clock * device.matmul_fraction) * constants.portable_attention_efficiency
-        portable = portable * where(framework.attention_kernel == "fa1", constants.first_flash_efficiency, 1.0)
-        native = where(
-            device.portable_fraction < 1, clock * device.matmul_fraction * constants.attention_efficiency, portable
-        )
-        self._flash_flops_s = device.peak_flops_s * where(
-            framework.attention_kernel == "fa3_or_cudnn", native, portable
-        )
         self._memory_bytes_s = share * device.memory_bytes_s
-        self._gemm_bytes_s = self._memory_bytes_s * constants.memory_efficiency
         self._pointwise_bytes_s = self._memory_bytes_s * constants.pointwise_efficiency
+        self._burst = share * device.matmul_fraction
+        self._clock = lasting_clock(device.watts_per_tflops, constants)
+        self._plain = self._dense = self._block = self._gemm(device.gemm, device.peak_flops_s)
+        if any_(device.weight_bytes < device.value_bytes) or any_(device.dense_weight_bytes < device.value_bytes):
+            self._block = self._narrow_gemm(device.block_gemm)
+            self._dense = blend(device.only_experts, self._plain, self._block)
+        self._flash_kernel = self._attention_kernel(share)
+        self._backward_products = BACKWARD_PRODUCTS / constants.attention_backward_efficiency
         self.dispatch_s = self.ends_dispatch_s = constants.dispatch_s * framework.dispatches / device.host_speed
         """Host time for an operator in one pass: in a block, and in the embedding or head."""
-        self._wave_values = TILE_VALUES * device.compute_units
-        self._tail_waves = constants.tail_waves * (1 - device.cpu)
         self._summed_bytes = where(framework.fused_accumulation, 2 * framework.gradient_bytes, device.value_bytes)
         self._sums_apart, self._casts = any_(1 - framework.fused_accumulation), any_(device.quantises_inputs)
         self._some_flash, self._some_unfused = any_(framework.flash_attention), any_(1 - framework.flash_attention)
+
+    def _gemm(self, rates: GemmRates, peak_flops_s: Values) -> Gemm:
+        flops_s = peak_flops_s * self._burst * self._clock * self.constants.matmul_efficiency
+        return Gemm.of(rates, flops_s, self._memory_bytes_s * self.constants.memory_speed, self.device.compute_units)
+
+    def _narrow_gemm(self, rates: GemmRates, speed: Values = 1.0) -> Gemm:
+        speed = speed * where(self.device.quantises_inputs, self.constants.narrow_efficiency, 1.0)
+        return self._gemm(rates, self.device.block_peak_flops_s * speed)
+
+    @cached_property
+    def _experts(self) -> Gemm:
+        device = self.device
+        speed = where(device.trains * (1 - device.cpu), self.constants.grouped_efficiency, 1.0)
+        return blend(self.framework.grouped_experts, self._narrow_gemm(device.expert_gemm, speed), self._block)
+
+    def _attention_kernel(self, share: Values) -> Flash:
+        """The chip's own kernel, or one written for Ampere where the framework or the vendor has no other."""
+        device, constants, kernel = self.device, self.constants, self.framework.attention_kernel
+        age = where(kernel == "fa1", constants.first_flash_efficiency, 1.0)
+        # Long attention was timed for long enough to meet the timed GPU's power limit, so only a lower one slows it.
+        clock = minimum(self._clock / lasting_clock(device.timed_watts_per_tflops, constants), 1.0)
+        speed = device.attention.speed * constants.attention_speed * self._burst * clock
+        values_s = self._memory_bytes_s / device.value_bytes
+        own = Flash.of(device.attention, device.peak_flops_s * speed * age, values_s)
+        ported = where(device.portable_fraction < 1, kernel != "fa3_or_cudnn", device.borrowed == OTHER_ARCHITECTURE)
+        if not any_(ported):
+            return own
+        # Kernels that cannot reach the chip's peak do not reach its power limit either.
+        speed = minimum(share * device.portable_fraction * AMPERE_MATMUL_FRACTION, self._burst * self._clock)
+        speed = speed * constants.portable_attention_efficiency
+        return blend(ported, Flash.of(portable_attention(), device.peak_flops_s * speed * age, values_s), own)
 
     def run(self, operators: Iterable[Operator], *, backward: bool) -> Pass:
         linear_s = attention_s = pointwise_s = backward_s = attention_backward_s = kernels = 0.0
@@ -88,7 +117,7 @@ class Kernels:
         if isinstance(operator, Attention):
             return self._attention(operator, backward=False)
         if isinstance(operator, Fused):
-            return self.stream(operator.forward_bytes, operator.kernels) + self._fused_products(operator)
+            return self._fused(operator, backward=False)
         return self.gemms(operator, backward=False)
 
     def backward(self, operator: Operator) -> Values:
@@ -96,9 +125,8 @@ class Kernels:
             return self.stream(operator.backward_bytes, 2 * operator.kernels)
         if isinstance(operator, Linear):
             return self._linear(operator, backward=True)
-        if isinstance(operator, Fused):  # as attention does, it makes the forward's products again
-            again_s = self._fused_products(operator) * (2.5 / self.constants.attention_backward_efficiency)
-            return operator.learns * (self.stream(operator.backward_bytes, 2 * operator.kernels) + again_s)
+        if isinstance(operator, Fused):
+            return self._fused(operator, backward=True)
         assert isinstance(operator, Attention)
         return self._attention(operator, backward=True)
 
@@ -124,32 +152,21 @@ class Kernels:
         """The slower of host and device sets it; near a tie, each waits for the other in turn."""
         return smooth_maximum(device_s, host_s)
 
-    def _gemm_roofline(self, outputs: Values, depth: Values, moved_bytes: Values, flops_s: Values) -> Values:
-        """A roofline (Williams et al. 2009) with a rounded ridge. Tiles' ramps and the last wave add to the FLOPs."""
-        constants, wave = self.constants, self._wave_values
-        # Under one wave, libraries turn to smaller tiles or split the depth, which wins some of it back.
-        outputs = outputs + self._tail_waves * (minimum(outputs, wave) * wave) ** 0.5
-        math_s = outputs * (depth + constants.ramp_depth) * (2 / flops_s)
-        memory_s = moved_bytes / self._gemm_bytes_s
-        return (math_s * math_s + memory_s * memory_s) ** 0.5 + constants.product_latency_s
-
     def _linear_gemms(self, op: Linear, *, backward: bool) -> Values:
         device, value_bytes = self.device, self.device.value_bytes
-        rows = op.rows * op.groups
-        inputs, outputs, weights = rows * op.inputs, rows * op.outputs, op.inputs * op.outputs * op.groups
-        flops_s, weight_bytes = self._unquantised_flops_s, value_bytes
+        gemm, weight_bytes = self._plain, value_bytes
         if op.routed:
-            flops_s, weight_bytes = self._block_flops_s, device.weight_bytes
+            gemm, weight_bytes = self._experts, device.weight_bytes
         elif op.quantised:
-            flops_s, weight_bytes = self._dense_flops_s, device.dense_weight_bytes
-        activation_bytes = (inputs + outputs) * value_bytes
-        moved_bytes = activation_bytes + weights * weight_bytes
+            gemm, weight_bytes = self._dense, device.dense_weight_bytes
+        rows, weights = gemm.padded(op.rows, uneven=op.routed) * op.groups, op.inputs * op.outputs * op.groups
+        activations_s = op.rows * (op.inputs + op.outputs) * (op.groups * value_bytes * gemm.activation_byte_s)
+        memory_s = activations_s + weights * (weight_bytes * gemm.weight_byte_s)
         if not backward:
-            return self._gemm_roofline(outputs, op.inputs, moved_bytes, flops_s)
-        seconds = self._gemm_roofline(inputs, op.outputs, moved_bytes, flops_s)
-        weight_gradient_s = self._gemm_roofline(
-            weights, op.rows, activation_bytes + weights * self._summed_bytes, flops_s
-        )
+            return gemm.seconds(rows * op.outputs, op.inputs, memory_s)
+        seconds = gemm.seconds(rows * op.inputs, op.outputs, memory_s)
+        summed_s = weights * (self._summed_bytes * gemm.weight_byte_s)
+        weight_gradient_s = gemm.seconds(weights, op.rows, activations_s + summed_s)
         return seconds + (weight_gradient_s if op.trainable == 1 else op.trainable * weight_gradient_s)
 
     def _linear(self, op: Linear, *, backward: bool) -> Values:
@@ -169,17 +186,20 @@ class Kernels:
             inputs, outputs = op.rows * op.groups * op.inputs, op.rows * op.groups * op.outputs
             # Training writes each operand and its transpose: the input forward, the output's gradient backward.
             narrow_bytes = device.weight_bytes
-            # A scale for the whole of a tensor's own values takes a pass to find.
-            finds_scale = maximum(framework.fp8_recipe == "tensorwise", narrow_bytes < 1)
+            # A scale for a whole tensor takes a pass to find. A server reads fp4's from its checkpoint.
+            finds_scale = maximum(framework.fp8_recipe == "tensorwise", device.trains * (narrow_bytes < 1))
             read_bytes = value_bytes * (1 + finds_scale)
             cast_bytes = (read_bytes + narrow_bytes) * inputs
             if backward:
                 cast_bytes = narrow_bytes * inputs + (read_bytes + 2 * narrow_bytes) * outputs
                 if op.trainable != 1:  # the transposes are for the weight's gradient
                     cast_bytes = cast_bytes - (1 - op.trainable) * narrow_bytes * (inputs + outputs)
-            casts = device.quantises_inputs * (1 - framework.fused_cast) * (op.routed or 1 - device.only_experts)
-            seconds = seconds + casts * self.stream(cast_bytes, 1.0 + finds_scale)
+            casts = device.quantises_inputs * (op.routed or 1 - device.only_experts)
+            seconds = seconds + casts * self._cast(cast_bytes, 1.0 + finds_scale)
         return seconds
+
+    def _cast(self, moved_bytes: Values, kernels: Values) -> Values:
+        return moved_bytes * self._block.cast_byte_s + kernels * self.constants.kernel_latency_s
 
     def _attention(self, op: Attention, *, backward: bool) -> Values:
         if not self._some_unfused:
@@ -188,19 +208,22 @@ class Kernels:
         return where(self.framework.flash_attention, flash_s, self._unfused(op, backward=backward)) * op.kernels
 
     def _flash(self, op: Attention, *, backward: bool) -> Values:
-        """The backward pass has five GEMMs to the forward's two, as it makes the scores again (Dao 2023)."""
-        constants, heads = self.constants, op.sequences * op.heads
-        # Heads are padded to a multiple of 32, and the softmax costs as much for a narrow head as for a wide one.
-        width = 0.8 * 32 * (ceil(op.qk_dim / 32) + ceil(op.v_dim / 32)) + 0.2 * 256
-        waves = heads * op.queries / (QUERY_BLOCK * self.device.compute_units)
-        pairs = heads * (op.pairs + op.queries * minimum(constants.attention_ramp_keys, op.queries))
-        seconds = pairs * (1 + constants.tail_waves / maximum(waves, 0.25)) * (2 * width / self._flash_flops_s)
+        device, kernel = self.device, self._flash_kernel
+        work_s = kernel.work_s(op, device.compute_units, device.cpu)
         if backward:
-            return seconds * (2.5 / constants.attention_backward_efficiency) + 3 * constants.kernel_latency_s
-        return seconds + constants.kernel_latency_s
+            return work_s * self._backward_products + (kernel.latency_s + 2 * self.constants.kernel_latency_s)
+        return work_s + kernel.latency_s
 
-    def _fused_products(self, op: Fused) -> Values:
-        return op.flops * op.slowdown / self._flash_flops_s
+    def _fused(self, op: Fused, *, backward: bool) -> Values:
+        """Backward it makes the forward's products again, as attention does."""
+        rates = getattr(self.device, op.family) if op.family else FusedRates()
+        products_s = op.flops * op.slowdown * rates.products * self._flash_kernel.flop_s + op.steps * rates.step_s
+        kernels = op.kernels * rates.launches
+        if not backward:
+            return self.stream(op.forward_bytes * rates.traffic, kernels) + products_s
+        return op.learns * (
+            self.stream(op.backward_bytes * rates.traffic, 2 * kernels) + products_s * self._backward_products
+        )
 
     def _unfused(self, op: Attention, *, backward: bool) -> Values:
         """Two batched GEMMs, and a softmax and dropout over scores that go through memory."""
@@ -208,9 +231,9 @@ class Kernels:
         scores, depth = heads * op.square, op.square / op.queries
         dim = 64 * ceil((op.qk_dim + op.v_dim) / 128)
         vectors = heads * op.queries * dim
-        moved_bytes = (scores + 2 * vectors) * value_bytes
-        to_scores_s = self._gemm_roofline(scores, dim, moved_bytes, self._unquantised_flops_s)
-        from_scores_s = self._gemm_roofline(vectors, depth, moved_bytes, self._unquantised_flops_s)
+        memory_s = (scores + 2 * vectors) * (value_bytes * self._plain.weight_byte_s)
+        to_scores_s = self._plain.seconds(scores, dim, memory_s)
+        from_scores_s = self._plain.seconds(vectors, depth, memory_s)
         # Dropout is a pass of its own, and so is a mask outside the softmax (Megatron's forward_torch_softmax).
         further_bytes = op.dropout * (2 * value_bytes + 1) + (1 - self.framework.fused_softmax) * 2 * value_bytes
         if backward:
@@ -220,13 +243,14 @@ class Kernels:
         return to_scores_s + from_scores_s + self.stream(pointwise_bytes, 3.0)
 
     def _cached_attention(self, op: CachedAttention) -> Values:
-        constants, units, group = self.constants, self.device.compute_units, op.heads / op.kv_heads
-        grouped = self.framework.grouped_decode * where(
-            self.framework.only_group, group == self.framework.only_group, 1.0
-        )
+        device, constants, units = self.device, self.constants, self.device.compute_units
         values = op.sequences * op.keys * op.cache_width
-        memory_s = values * self.device.kv_bytes / (self._memory_bytes_s * constants.cache_efficiency)
-        # A kernel that gives each head of each sequence one block cannot fill the chip with few of them.
-        by_head_s = values * group / (minimum(units, op.sequences * op.heads) * constants.cache_values_s)
-        math_s = where(grouped, 2 * values * group / self._flash_flops_s, by_head_s)
-        return maximum(memory_s, math_s) + op.kernels * constants.kernel_latency_s
+        memory_s = values * (device.kv_bytes / (self._memory_bytes_s * constants.cache_speed))
+        rates = device.latent_decode if any_(op.kv_heads < 1) else device.decode
+        seconds = decode_s(rates, op, memory_s, device.peak_flops_s * self._burst, units)
+        if any_(by_head := 1 - self.framework.grouped_decode):
+            # A kernel that gives each head of each sequence one block cannot fill the chip with few of them.
+            busy_units = minimum(units, op.sequences * op.heads)
+            math_s = values * op.heads / op.kv_heads / (busy_units * constants.cache_values_s)
+            seconds = where(by_head, maximum(memory_s / rates.memory_share, math_s) + rates.latency_s, seconds)
+        return seconds + (op.kernels - TIMED_DECODE_KERNELS) * constants.kernel_latency_s

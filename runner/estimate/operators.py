@@ -38,6 +38,8 @@ class Attention(NamedTuple):
     v_dim: Values
     dropout: Values = 0.0
     kernels: Values = 1.0
+    cache_width: Values = 0.0
+    """Values that a server writes to its cache for each query, over all the rank's heads."""
 
 
 class CachedAttention(NamedTuple):
@@ -77,6 +79,10 @@ class Fused(NamedTuple):
     """Whether a gradient goes through its products."""
     attends: bool = False
     """Whether it is attention's core, to recompute."""
+    family: str = ""
+    """The field of Device that has the rates of these kernels, if they were timed."""
+    steps: Values = 0.0
+    """Tokens that it has to take one after another."""
 
 
 GemmOperator = Linear | Attention | CachedAttention
@@ -88,7 +94,7 @@ def repeated(operator: Operator, times: Values) -> Operator:
     if isinstance(operator, Pointwise):
         return Pointwise(operator.name, *(times * value for value in operator[1:]))
     if isinstance(operator, Fused):
-        sums = ("forward_bytes", "backward_bytes", "flops", "kernels")
+        sums = ("forward_bytes", "backward_bytes", "flops", "kernels", "steps")
         return operator._replace(**{name: times * getattr(operator, name) for name in sums})
     return operator._replace(kernels=times * operator.kernels)
 

@@ -49,9 +49,11 @@ class RecurrenceCost(BlockCost[R]):
                 tokens * block.token_flops(ranks),
             )
             scan = Fused("scan", moved_bytes, BACKWARD_TRAFFIC * moved_bytes, flops, self.scan_kernels, self.slowdown)
+            scan = scan._replace(family="scan", steps=work.length)
         else:  # each sequence's state is read and written
             moved_bytes = 2 * shard.sequences * block.cache_bytes(1.0, shard.tp, work.device.value_bytes)
-            scan = Fused("scan", moved_bytes, 0.0, shard.sequences * block.token_flops(shard.tp), DECODING_KERNELS)
+            flops = shard.sequences * block.token_flops(shard.tp)
+            scan = Fused("scan", moved_bytes, 0.0, flops, DECODING_KERNELS, family="scan_step")
         return [*self.projections(work), scan, Linear("scan_out", shard.tokens, block.width / shard.tp, block.hidden)]
 
     def saved(self, work: RankWork) -> Tensors:

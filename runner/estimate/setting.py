@@ -91,6 +91,9 @@ class Setting:
     arguments: ServerArguments = ServerArguments()  # noqa: RUF009 (it is frozen)
     guesses: Values = 0.0
     """How many facts about the run were unknown, and filled in."""
+    may_loop_experts: Values = 0.0
+    """Whether the run leaves it open if transformers loops over experts, as it does before version 5 and in a
+    checkpoint's own code."""
     unchecked: Unchecked = Unchecked()  # noqa: RUF009 (it is frozen)
     kernels: Callable[[Device, Framework, Constants, Values], Kernels] = Kernels
     network: Callable[[Device, Constants], Network] = Network
@@ -132,6 +135,7 @@ class Setting:
             )
         kernels_off = switch(spec, KERNELS_OFF)  # an imported run has none
         launched_as = None if kernels_off is None else framework_of(spec.engine.name, spec.workload)
+        framework = _framework(options, given_switches(given), spec.precision, spec.hardware.vendor, launched_as)
         setting = cls(
             workload=spec.workload,
             shape=decoder_shape(spec.arch, Training.of(spec)),
@@ -144,8 +148,9 @@ class Setting:
                 training=workload.has("backward"),
                 only_experts=spec.quantized == "experts",
                 block_scales=options.fp8_recipe in ("blockwise", "mxfp8"),
+                server=framework.timed_as,
             ),
-            framework=_framework(options, given_switches(given), spec.precision, spec.hardware.vendor, launched_as),
+            framework=framework,
             constants=calibration.values,
             interval_scale=interval_scale(calibration, spec.workload),
             arguments=ServerArguments.of(spec),
@@ -153,6 +158,8 @@ class Setting:
             unchecked=unchecked(spec, options.framework),
             host_limits_gib=(getattr(launcher, "memory_gib", None), getattr(launcher, "memory_gib_per_gpu", None)),
         )
+        if spec.arch.experts and setting.framework.transformers_modules and options.fusions.grouped_experts is None:
+            setting = replace(setting, may_loop_experts=1.0)
         if spec.examples:
             from runner.estimate.ragged import Ragged  # late: most estimates have no dataset
 
@@ -191,7 +198,17 @@ class Setting:
     def gathered(cls, settings: Sequence[Self]) -> Self:
         """One for many runs of a workload, to go with Layouts of as many. They share constants and kernels."""
         columns = stack_records(settings)
-        varied = ("shape", "stack", "tower", "device", "framework", "arguments", "guesses", "unchecked")
+        varied = (
+            "shape",
+            "stack",
+            "tower",
+            "device",
+            "framework",
+            "arguments",
+            "guesses",
+            "may_loop_experts",
+            "unchecked",
+        )
         rows = settings if any(setting.ragged for setting in settings) else ()
         return replace(settings[0], rows=rows, **{name: getattr(columns, name) for name in varied})
 

@@ -93,6 +93,13 @@ def stack_records(records: Sequence[T], index: Values = None) -> T:
     return cast(T, _Columns(records, np.arange(len(records)) if index is None else index))
 
 
+def with_fields(record: T, **changes: Values) -> T:
+    """As dataclasses.replace, which cannot take stacked records."""
+    changed = object.__new__(type(record))
+    vars(changed).update(vars(record), **changes)
+    return changed
+
+
 class _Columns:
     def __init__(self, records: Sequence[Any], index: Values) -> None:
         # Many rows hold the very same record, which is then read once.

@@ -47,8 +47,8 @@ class AttentionCost(BlockCost[A]):
         return [Linear("qkv", work.shard.tokens, block.hidden, width)]
 
     def decoding(self, work: RankWork, heads: Values, kv_heads: Values) -> CachedAttention:
-        cache_width = self.block.cache_bytes(tokens=1, tp=work.shard.tp, value_bytes=1)
-        return CachedAttention("decode", work.shard.sequences, work.cached_keys, heads, kv_heads, cache_width)
+        sizes = work.shard.sequences, work.cached_keys, heads, kv_heads
+        return CachedAttention("decode", *sizes, self._cache_width(work))
 
     def _attending_heads(self, work: RankWork) -> tuple[Values, Values]:
         """Query and KV heads. Under Ulysses a rank has whole sequences and a share of the heads, rounded up."""
@@ -61,7 +61,11 @@ class AttentionCost(BlockCost[A]):
         cp, cuts = work.cp, work.cp * work.cp
         sizes = work.shard.sequences, work.length / cp, work.pairs / cuts, work.square / cuts
         dims = self.block.head_dim, self.block.v_head_dim
-        return Attention("attention", *sizes, *self._attending_heads(work), *dims, work.dropout, cp)
+        cache_width = self._cache_width(work) if work.serving else 0.0
+        return Attention("attention", *sizes, *self._attending_heads(work), *dims, work.dropout, cp, cache_width)
+
+    def _cache_width(self, work: RankWork) -> Values:
+        return self.block.cache_bytes(tokens=1, tp=work.shard.tp, value_bytes=1)
 
     def saved(self, work: RankWork) -> Tensors:
         block, framework, value_bytes = self.block, work.framework, work.device.value_bytes

@@ -10,6 +10,9 @@ from runner.estimate.values import Values, any_, ceil, maximum, where
 
 M = TypeVar("M", bound=MlpBlock)
 
+LOOP_KERNELS = 8.0
+"""A row of the mask, `where`, picks of the tokens and of their weights, a third GEMM, a product, a cast and a sum."""
+
 
 class MlpCost(BlockCost[M]):
     ends_in_gemm = True
@@ -40,6 +43,7 @@ class MlpCost(BlockCost[M]):
         width, groups = maximum(width, 1.0), where(grouped, groups, 1.0)
         routed = name == "expert"
         return [
+            *(self._expert_loop(work, calls) if routed else ()),
             Linear(f"{name}_up", rows, hidden, width * (1 + gated), groups, kernels=calls, routed=routed),
             Pointwise(
                 f"{name}_activation",
@@ -49,6 +53,14 @@ class MlpCost(BlockCost[M]):
             ),
             Linear(f"{name}_down", rows, width, hidden, groups, kernels=calls, routed=routed),
         ]
+
+    def _expert_loop(self, work: RankWork, experts: Values) -> list[Operator]:
+        """What transformers' loop adds for each expert. The gradient of a pick of tokens is as large as all."""
+        framework = work.framework
+        if not any_(loops := framework.transformers_modules * (1 - framework.grouped_experts)):
+            return []
+        state_bytes = work.shard.tokens * (self.block.hidden * work.device.value_bytes)
+        return [Pointwise("expert_loop", 0.0, loops * experts * 4 * state_bytes, loops * experts * LOOP_KERNELS)]
 
     def _unfused_activation(self, work: RankWork) -> Values:
         """The factors of its own that the activation keeps, for the multiplications that it is made of."""

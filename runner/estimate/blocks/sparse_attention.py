@@ -50,7 +50,7 @@ class SparseAttentionCost(MlaCost[SparseAttentionBlock]):
         return [
             Linear("index_queries", shard.tokens, block.q_lora_rank, queries, kernels=present),
             Linear("index_keys", shard.tokens, block.hidden, keys, kernels=present),
-            Fused("index", present * moved_bytes, 0.0, flops, 8 * present, slowdown, learns=False),
+            Fused("index", present * moved_bytes, 0.0, flops, 8 * present, slowdown, learns=False, family="sparse"),
         ]
 
     def _chosen(self, work: RankWork) -> Fused:
@@ -63,7 +63,7 @@ class SparseAttentionCost(MlaCost[SparseAttentionBlock]):
         # The kernels work on 64 heads at a time, however few the rank has.
         slowdown = absorbed_dims / dims * maximum(64 * shard.tp / block.heads, 1.0)
         moved_bytes = pairs * INDEX_BYTES
-        return Fused("attention", moved_bytes, moved_bytes, flops, 1.0 * fused, slowdown, attends=True)
+        return Fused("attention", moved_bytes, moved_bytes, flops, 1.0 * fused, slowdown, attends=True, family="sparse")
 
     def decoding(self, work: RankWork, heads: Values, kv_heads: Values) -> CachedAttention:
         return super().decoding(work, heads, kv_heads)._replace(cache_width=self.block.latent_width)

@@ -137,6 +137,11 @@ class ProfiledKernels(Kernels):
         ratio, near = table.at(place, self._ranks)
         return ratio * (1 + self._measured.nudge * near)
 
+    def _cast(self, moved_bytes: Values, kernels: Values) -> Values:
+        if (STREAM, self._measured.variants.values, "forward") in self._measured.tables:
+            return self.stream(moved_bytes, kernels)
+        return super()._cast(moved_bytes, kernels)
+
     def _beside_gemms(self, op: Linear, *, backward: bool) -> Values:
         return super()._beside_gemms(op, backward=backward) * self._engine_factor(op)
 

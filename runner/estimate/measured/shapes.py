@@ -35,7 +35,7 @@ class Variants(NamedTuple):
         # On chips that FlashAttention 2 cannot fill, torch's nearest to a native kernel is cuDNN's.
         native = framework.attention_kernel == "fa3_or_cudnn" and device.portable_fraction < 1 and not device.amd
         fused = framework.flash_attention and framework.attention_kernel != "fa1"
-        plain_cache = framework.grouped_decode and not framework.only_group and device.kv_bytes == device.value_bytes
+        plain_cache = framework.grouped_decode and device.kv_bytes == device.value_bytes
         attention = f"{values} {'cudnn' if native else 'sdpa'}"
         return cls(
             values,

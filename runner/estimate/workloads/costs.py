@@ -26,6 +26,8 @@ class Costs(NamedTuple):
     least_bytes: dict[str, Values] | None = None
     """The parts with which it could still run, where its work can wait for room."""
     host: HostBytes = HostBytes()
+    slower_s: dict[str, Values] | None = None
+    """The breakdown on a much slower path that the software may take. The interval reaches as far as that one's."""
 
 
 def slowed(setting: Setting, times_s: dict[str, Values]) -> dict[str, Values]:

@@ -189,7 +189,8 @@ def _with_cache(rows: pd.DataFrame, cache: str) -> pd.DataFrame:
 
 
 def _decode_rows(tables: Tables, cache: str) -> pd.DataFrame:
-    rows = _attention_rows(tables, "generation_attention", cache, ENGINES)
+    engines = ENGINES if tables.preset == "a100-80gb" else ALL_ENGINES
+    rows = _attention_rows(tables, "generation_attention", cache, engines)
     keys = np.minimum(rows.step + 1, rows.window)
     return _with_cache(rows.assign(keys_read=keys, cache_width=2 * rows.kv_heads * rows.head_dim), cache)
 

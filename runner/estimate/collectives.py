@@ -10,6 +10,8 @@ from runner.estimate.values import Values, any_, floor, log, maximum, minimum, w
 PORT_OVER_SLOT = 25 / 31
 """A network card is as fast as its PCIe slot allows: 200 Gb/s in one of 31 GB/s, and 400 in one of 63."""
 WIDEST_ASSUMED_PORT_BYTES_S = 50e9
+TWO_CHANNELS_UP_TO = 32
+"""Ranks of a group in which NCCL gives a pair two of its 16 channels, and not one (ncclTopoGetNchannels)."""
 CPU_START_S = 2.3e-4
 """Sockets and threads stand in for a fast link on a CPU."""
 
@@ -129,7 +131,9 @@ class Network:
         device = self.device
         widest_bytes_s = minimum(PORT_OVER_SLOT * device.host_link_bytes_s, WIDEST_ASSUMED_PORT_BYTES_S)
         port_bytes_s = minimum(widest_bytes_s, device.network_bytes_s * device.node_gpus)
-        return maximum(port_bytes_s / group.stride, device.network_bytes_s) * self.constants.network_efficiency
+        port_bytes_s = maximum(port_bytes_s / group.stride, device.network_bytes_s) * self.constants.network_efficiency
+        channels = where(group.size > TWO_CHANNELS_UP_TO, 1.0, 2.0)
+        return where(device.cpu, port_bytes_s, minimum(port_bytes_s, channels * self.constants.send_channel_bytes_s))
 
 
 def _chosen(condition: Values, chosen: Curve, otherwise: Curve) -> Curve:

@@ -55,6 +55,8 @@ class Device:
     """Of one weight of a block, as a GEMM reads it."""
     kv_bytes: float
     quantises_inputs: float
+    any_fp8_layout: float
+    """Whether an fp8 GEMM takes its operands either way round: Transformer Engine's is_non_tn_fp8_gemm_supported."""
     only_experts: float
     """1 where routed experts alone are quantised: the share of the other linear layers that keep 16 bits."""
     dense_weight_bytes: float
@@ -142,6 +144,7 @@ def describe(
         weight_bytes=weight_bytes,
         kv_bytes=VALUE_BYTES[kv_precision or activations],
         quantises_inputs=float(block_peak > peak),
+        any_fp8_layout=float(hardware.generation == "blackwell"),
         only_experts=float(only_experts),
         dense_weight_bytes=value_bytes if only_experts else weight_bytes,
         node_gpus=hardware.gpus_per_node,

@@ -30,6 +30,9 @@ class Framework:
     """`fa1` (FlashAttention 1 and its Triton port), `fa2`, or `fa3_or_cudnn`, which are written for the chip."""
     expands_kv: bool = False
     """Whether keys and values are copied for each query head before fused attention, and kept so."""
+    eager_ring: bool = False
+    """Whether its ring is eager code that merges outputs and sends gradients in fp32, as ring-flash-attention's and
+    torch's own are."""
     fused_softmax: bool = True
     """Whether plain attention masks its scores inside the softmax's kernel, or in a pass of its own."""
     fused_norm: bool = True
@@ -110,9 +113,6 @@ class Framework:
     activation_offload: bool = False
     offloads_by_tensor: bool = False
     """Whether each offloaded tensor comes back when it is needed, and not with its whole layer."""
-    holds_gathered: bool = False
-    """Whether what a tensor-parallel group gathers stays reserved until the device catches up with the host."""
-
     tp_overlap: bool = False
     """Whether sequence-parallel collectives overlap their own GEMM, in chunks."""
     tp_backward_overlap: bool = True

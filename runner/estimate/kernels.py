@@ -191,9 +191,10 @@ class Kernels:
             read_bytes = value_bytes * (1 + finds_scale)
             cast_bytes = (read_bytes + narrow_bytes) * inputs
             if backward:
-                cast_bytes = narrow_bytes * inputs + (read_bytes + 2 * narrow_bytes) * outputs
-                if op.trainable != 1:  # the transposes are for the weight's gradient
-                    cast_bytes = cast_bytes - (1 - op.trainable) * narrow_bytes * (inputs + outputs)
+                # The transposes are for the weight's gradient. Blackwell needs none of a tensor that has one scale.
+                one_scale = (framework.fp8_recipe == "delayed") + (framework.fp8_recipe == "tensorwise")
+                transposes = op.trainable * (1 - device.any_fp8_layout * one_scale * (narrow_bytes == 1))
+                cast_bytes = (read_bytes + narrow_bytes) * outputs + transposes * narrow_bytes * (inputs + outputs)
             casts = device.quantises_inputs * (op.routed or 1 - device.only_experts)
             seconds = seconds + casts * self._cast(cast_bytes, 1.0 + finds_scale)
         return seconds

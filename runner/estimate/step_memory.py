@@ -204,11 +204,6 @@ class _StageMemory:
         later_bytes = minimum(beyond_bytes, maximum(at_step[0] - gradients_bytes, 0.0))
         # The allocator keeps the blocks of the passes, which are too small for the step's flat buffers.
         cached_bytes = minimum(activations_bytes, maximum(at_step[1] - buffers_bytes, 0.0))
-        if any_(holds := setting.framework.holds_gathered):
-            gathers = holds * constants.held_gathers * stage.layers * (step.shard.tp > 1)
-            cached_bytes = cached_bytes + gathers * step.shard.tokens * (
-                setting.shape.hidden * setting.device.value_bytes
-            )
 
         logits_bytes = minimum(stage.last * self.logits_bytes, activations_bytes)
         parts = {

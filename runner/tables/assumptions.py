@@ -110,7 +110,7 @@ def _merges_dispatch(spec: RunSpec) -> bool:
     """Whether the run leaves its dispatcher open where people use DeepEP: across nodes, in software that has it."""
     assert spec.hardware
     if (
-        spec.ep <= _link_domain(spec.hardware)
+        spec.ep <= spec.hardware.gpus_per_node
         or switch(spec, "dispatcher")
         or not WORKLOADS[spec.workload].has("passes")
     ):

@@ -127,14 +127,24 @@ class AttentionCost(BlockCost[A]):
             exchange_s = 4 * network.all_to_all(network.group(sp, tp), sent_bytes / 4)
             exposed.append(Exposed(sp=passes.total * (exchange_s + stream(4 * sent_bytes)), dispatches=12.0 * (sp > 1)))
         if ring:
-            # Liu et al. 2023: keys and values travel beside the kernels; backward, so do their gradients.
-            ring_s = (cp - 1) * network.send(network.group(cp, tp * sp), head_bytes * kv_heads)
-            merge_s = (cp - 1) * stream(1.5 * head_bytes * heads, 2.0)
-            cp_s = passes.forward * (network.exposed(ring_s, times.attention_s) + merge_s)
-            if passes.backward:
-                cp_s = cp_s + network.exposed(2 * ring_s, times.attention_backward_s) + merge_s
-            exposed.append(Exposed(cp=cp_s, dispatches=2 * (cp - 1)))
+            exposed.append(self._ring(work, passes, times, head_bytes))
         return added(exposed)
+
+    def _ring(self, work: RankWork, passes: Passes, times: Pass, head_bytes: Values) -> Exposed:
+        """Liu et al. 2023: keys and values travel beside the kernels; backward, so do their gradients."""
+        network, eager, steps = passes.network, work.framework.eager_ring, work.cp - 1
+        heads, kv_heads = self._attending_heads(work)
+        kv_heads = where(work.framework.expands_kv, heads, kv_heads)
+        ring_s = steps * network.send(network.group(work.cp, work.shard.tp * work.shard.sp), head_bytes * kv_heads)
+        # A step's output is merged with the earlier ones'. In eager code it is widened, and takes three passes in fp32.
+        merge_bytes, merge_kernels = where(eager, 9.5, 1.5) * head_bytes * heads, where(eager, 8.0, 2.0)
+        merge_s = steps * passes.kernels.stream(merge_bytes, merge_kernels)
+        cp_s = passes.forward * (network.exposed(ring_s, times.attention_s) + merge_s)
+        if passes.backward:
+            gradients_s = ring_s * where(eager, 4 / work.device.value_bytes, 1.0)
+            sums_s = steps * passes.kernels.stream(head_bytes * where(eager, 2.5, 1.5) * (heads + 2 * kv_heads), 3.0)
+            cp_s = cp_s + network.exposed(ring_s + gradients_s, times.attention_backward_s) + sums_s
+        return Exposed(cp=cp_s, dispatches=merge_kernels * steps)
 
     def prefill_values(self, work: RankWork) -> Values:
         return (1 - work.framework.flash_attention) * work.length * self.block.heads / work.shard.tp

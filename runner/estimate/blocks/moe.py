@@ -60,10 +60,10 @@ class MoeCost(MlpCost[MoeBlock]):
         else:  # an expert that no token chose is not read
             unchosen = (1 - 1 / maximum(local_experts, 1.0)) ** rows
             busy = maximum(local_experts * (1 - unchosen), minimum(rows, 1.0))
-        # Tokens are copied out by rank and sorted by expert, and both are undone. A scatter_add also reads its sum.
-        copies = where(_sharers(shard) > 1 if work.serving else shard.ep > 1, 6, 2) + 2 * (
-            1 - work.framework.fused_permutation
-        )
+        # Tokens are copied out by rank and sorted by expert, and both are undone. DeepEP's own kernels do the first.
+        by_rank = _sharers(shard) > 1 if work.serving else shard.ep > 1
+        copies = where(by_rank, where(work.framework.dispatcher == "deepep", 2, 6), 2)
+        copies = copies + 2 * (1 - work.framework.fused_permutation)  # a scatter_add also reads its sum
         moved_bytes = (rows * copies + 2 * shard.residual_tokens) * (block.hidden * work.device.value_bytes)
         routing_kernels = SERVING_ROUTING_KERNELS if work.serving else TRAINING_ROUTING_KERNELS
         operators: list[Operator] = [

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from published import Published, by_source
 
 from runner.core.errors import BadInput
-from runner.core.workloads import WORKLOADS
 from runner.estimate.constants import priors
 from runner.estimate.cost import estimate
 from runner.estimate.framework_entries import UNKNOWN, FrameworkEntry, all_entries, entry_for, lineage
@@ -114,8 +113,7 @@ def _alike(runs: Sequence[Published]) -> Iterator[list[Published]]:
             spec = one.run.spec
             groups[id(spec.engine), spec.precision, spec.workload, one.row["gpu"]].append(one)
         for group in groups.values():
-            loads = WORKLOADS[group[0].run.spec.workload].has("load")
-            yield Random(0).sample(group, min(len(group), LOADS_A_CASE) if loads else len(group))
+            yield Random(0).sample(group, min(len(group), LOADS_A_CASE) if group[0].is_load else len(group))
 
 
 def _framework(run: Run) -> object:

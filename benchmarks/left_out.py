@@ -16,8 +16,8 @@ from pathlib import Path
 import numpy as np
 from framework_users import FrameworkUsers, unwritten
 from memory_refit import MemoryRefit
-from published import Published, authors_of, by_source, published, scorer, source_weights, trusted_rows
-from uncertainty_refit import Miss, as_if_checked, extent, fitted_sigmas, interval_scales
+from published import Published, authors_of, by_source, published, scorer, source_weights, trusted_rows, with_few_loads
+from uncertainty_refit import Miss, as_if_checked, extent, fitted_sigmas, interval_scales, load_sigmas
 
 from runner.core.workloads import WORKLOADS
 from runner.estimate.checked import Checked
@@ -28,6 +28,10 @@ from runner.estimate.intervals import exposures
 from runner.estimate.layouts import Layouts
 from runner.estimate.prior import Prior
 from runner.estimate.residuals import PEAK
+from runner.estimate.serving.server import Load, Pace, Server
+from runner.estimate.serving.tangents import NUDGE
+from runner.estimate.setting import Setting
+from runner.estimate.workloads.serve import step_parts_s
 from runner.tables.csv_files import Row
 from runner.tables.predict import predict_rows
 from runner.tables.runs import run_of
@@ -40,8 +44,7 @@ class Refit:
     def __init__(self, data: Path) -> None:
         self.data, self.runs = data, published(data)
         self._timed = [one for one in self.runs if one.run.status == "ok" and one.run.measured.keys() - {PEAK}]
-        self._all = self._timed
-        self._timed = [one for one in self._timed if not WORKLOADS[one.run.spec.workload].has("load")]
+        self._all, self._timed = self._timed, with_few_loads(self._timed)
         self.memory = MemoryRefit(self.runs, priors())
         each = source_weights(self._timed)
         weights = np.array([each[one.source] for one in self._timed])
@@ -52,6 +55,7 @@ class Refit:
         self._fit, self._weights = fit.tangent_at(self._whole.log_offsets), weights[fit.runs]
         self._authors = np.array([one.authors for one in self._timed])[fit.runs]
         self.constants, self.fitted, self._misses = cache(self._constants), cache(self._fitted), cache(self._misses_of)
+        self._load_misses = cache(self._load_misses_of)
 
     @cached_property
     def users(self) -> FrameworkUsers:
@@ -103,24 +107,49 @@ class Refit:
         misses = [miss for authors in sorted(set(self._authors) - {without}) for miss in self._misses(authors)]
         sigmas, fitted = fitted_sigmas(misses), self.constants(without)
         scales = fitted.interval_scale | interval_scales(misses, sigmas)
+        loads = [miss for authors in sorted(set(self._authors) - {without}) for miss in self._load_misses(authors)]
+        sigmas |= load_sigmas(loads, sigmas, scales)
         calibration = Calibration(**fitted.model_dump() | {"interval_scale": scales})
         return calibration, self._extent(without)._replace(sigmas=sigmas)
 
     def _extent(self, without: str | None) -> Checked:
         return extent([one for one in self._all if one.authors != without])
 
-    def _misses_of(self, authors: str) -> list[Miss]:
-        """A served load has none, since its simulation carries the error of a step through to each figure."""
-        runs = [one for one in self._timed if one.authors == authors and one.time_s]
-        runs = [one for one in runs if not WORKLOADS[one.run.spec.workload].has("load")]
-        calibration, weights, misses = self.constants(authors), source_weights(runs), []
-        rows = self.users.rows_without(authors, [one.row for one in runs])
+    @contextmanager
+    def _unseen(
+        self, authors: str, runs: Sequence[Published]
+    ) -> Iterator[Iterator[tuple[Published, Setting, Layouts]]]:
+        rows, calibration = self.users.rows_without(authors, [one.row for one in runs]), self.constants(authors)
         with unwritten(self.users.written_for(authors)), as_if_checked(self._extent(authors)):
-            for one, run in zip(runs, map(run_of, rows), strict=True):
-                setting, layout = run.setting(calibration), Layouts.of(run.spec)
-                cost, family = estimate(setting, layout), WORKLOADS[run.spec.workload].calibrated_as
+            pairs = zip(runs, map(run_of, rows), strict=True)
+            yield ((one, run.setting(calibration), Layouts.of(run.spec).as_floats()) for one, run in pairs)
+
+    def _misses_of(self, authors: str) -> list[Miss]:
+        runs = [one for one in self._timed if one.authors == authors and one.time_s and not one.is_load]
+        weights, misses = source_weights(runs), []
+        with self._unseen(authors, runs) as each:
+            for one, setting, layout in each:
+                cost, family = estimate(setting, layout), WORKLOADS[setting.workload].calibrated_as
                 exposed = exposures(setting, layout, cost.breakdown_s)
                 misses.append(Miss(family, weights[one.source], math.log(cost.time_s / one.time_s), exposed))
+        return misses
+
+    def _load_misses_of(self, authors: str) -> list[tuple[str, Miss]]:
+        """By figure. The exposures are those of its steps, times the square of the power that it is of their time."""
+        runs = [one for one in self._timed if one.authors == authors and one.is_load]
+        weights, misses = source_weights(runs), []
+        with self._unseen(authors, runs) as each:
+            for one, setting, layout in each:
+                server, load = Server(setting, layout), Load.of(layout)
+                outcome, family = server.run(load), WORKLOADS[setting.workload].calibrated_as
+                figures = outcome.figures(math.inf, math.inf)
+                slower = server.run(load, Pace(*[math.exp(NUDGE)] * 3)).figures(math.inf, math.inf)
+                exposed = exposures(setting, layout, step_parts_s(server, outcome))
+                for name in (name for name in figures.keys() & one.run.measured.keys() if "_per_s" not in name):
+                    power = math.log(slower[name] / figures[name]) / NUDGE
+                    scaled = {cause: exposure * power**2 for cause, exposure in exposed.items()}
+                    error = math.log(figures[name] / one.run.measured[name])
+                    misses.append((name, Miss(family, weights[one.source], error, scaled)))
         return misses
 
 

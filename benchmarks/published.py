@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
+from random import Random
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from runner.tables.runs import read_runs, run_of
 
 RUNS_A_SOURCE = 8
 """A source's runs share a cluster and its faults, so together they count as this many independent ones."""
+LOADS_A_SOURCE = 60
 SAME_AUTHORS = {"bridge-26": "megatron-bridge", "simumax-mla": "simumax", "inferencex-aic": "inferencex"}
 """Sources that are further runs of another's cluster and software. The two are left out together."""
 
@@ -37,6 +39,10 @@ class Published(NamedTuple):
     @property
     def authors(self) -> str:
         return authors_of(self.source)
+
+    @property
+    def is_load(self) -> bool:
+        return WORKLOADS[self.run.spec.workload].has("load")
 
     @property
     def time_s(self) -> float | None:
@@ -85,6 +91,14 @@ def by_source(runs: Iterable[Published]) -> dict[str, list[Published]]:
     for one in runs:
         sources[one.source].append(one)
     return sources
+
+
+def with_few_loads(runs: Iterable[Published]) -> list[Published]:
+    """With only a seeded sample of each source's served loads, since each takes several simulations."""
+    kept = []
+    for own in by_source(runs).values():
+        kept += Random(0).sample(own, min(len(own), LOADS_A_SOURCE)) if own[0].is_load else own
+    return kept
 
 
 def source_weights(runs: Iterable[Published]) -> dict[str, float]:

@@ -11,7 +11,7 @@ from scipy.optimize import minimize
 
 from runner.core.workloads import WORKLOADS
 from runner.estimate.checked import MODEL_KINDS, Checked, checked, choices, sizes
-from runner.estimate.intervals import PRIOR_SIGMAS, Z_90
+from runner.estimate.intervals import PRIOR_SIGMAS, Z_90, load_cause
 from runner.estimate.layouts import Layouts
 from runner.estimate.prior import Floats
 from runner.estimate.setting import options_of, software
@@ -88,6 +88,20 @@ def interval_scales(misses: Sequence[Miss], sigmas: Mapping[str, float]) -> dict
         needed = np.abs([miss.log_error for miss in own]) / reaches
         scales[family] = round(quantile(needed, [miss.weight for miss in own], INSIDE), 3)
     return scales
+
+
+def load_sigmas(
+    misses: Sequence[tuple[str, Miss]], sigmas: Mapping[str, float], scales: Mapping[str, float]
+) -> dict[str, float]:
+    """For each kind of figure of a served load, the doubt of its own with which INSIDE of them lie inside."""
+    fitted = {}
+    for cause in sorted({load_cause(name) for name, _ in misses}):
+        own = [miss for name, miss in misses if load_cause(name) == cause]
+        of_steps = _exposures(own) @ np.array([sigmas[name] for name in PRIOR_SIGMAS]) ** 2
+        needed = np.array([miss.log_error / (Z_90 * scales[miss.family]) for miss in own]) ** 2 - of_steps
+        variance = quantile(needed, [miss.weight for miss in own], INSIDE)
+        fitted[cause] = round(max(variance, (PRIOR_SIGMAS[cause] / 2) ** 2) ** 0.5, 3)
+    return fitted
 
 
 def _exposures(misses: Sequence[Miss]) -> Floats:

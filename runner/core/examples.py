@@ -24,6 +24,20 @@ class Examples(Record):
     """Lengths that stand for all rows, which `core.batches` reads."""
 
 
+class RecordedRequests(Record):
+    """Of a served load's dataset."""
+
+    rows: Count
+    """In the file."""
+    kept: Count
+    """Of those, the first so many where they have times of arrival, or else a seeded sample."""
+    longest: Count
+    """Tokens in the longest kept request, prompt and output together."""
+    timed: bool
+    sample: str
+    """Their lengths and times, which `core.traffic` reads."""
+
+
 class Epoch(NamedTuple):
     """One pass over a dataset. Its last step is as short as its sequences make it."""
 

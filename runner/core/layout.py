@@ -9,6 +9,7 @@ from typing import Any, get_args
 
 from runner.core.block import kinds
 from runner.core.errors import BadInput, either
+from runner.core.model import Model
 from runner.core.overrides import format_value
 from runner.core.recompute import has_module, recomputed
 from runner.core.rule import Rule as Rule
@@ -200,6 +201,56 @@ _RECIPE_RULES = (
     ),
 )
 
+
+def has_recurrence(model: Model) -> bool:
+    return any(block.slot == "recurrence" for block, _ in model.blocks)
+
+
+def _seqs_have_tokens(s: Any) -> Any:
+    if s.max_seqs is None or s.max_batched_tokens is None:
+        return True
+    return (s.max_batched_tokens == 0) | (s.max_seqs <= s.max_batched_tokens)
+
+
+_LOAD_RULES = (
+    Rule(
+        "max_seqs",
+        "each running request needs a token of the step",
+        _seqs_have_tokens,
+        "max_seqs={s.max_seqs} is above max_batched_tokens={s.max_batched_tokens}, and each request takes a token.",
+    ),
+    Rule(
+        "prefix_len",
+        "a prompt needs a token of its own",
+        lambda s: not s.prefix_len or s.prefix_len < s.input_len,
+        "prefix_len={s.prefix_len} leaves nothing of input_len={s.input_len}, which counts the prefix too.",
+    ),
+    Rule(
+        "prefix_len",
+        "a recurrence shares no prefix",
+        lambda s: not s.prefix_len or not has_recurrence(s.arch),
+        "prefix_len={s.prefix_len} needs cached states of the recurrent layers of arch={s.arch.name}, which are "
+        "neither predicted nor measured.",
+    ),
+    Rule(
+        "arrivals",
+        "arrivals need a rate",
+        lambda s: not s.arrivals or s.rate is not None,
+        "arrivals={s.arrivals} needs rate=. Without one, each client sends a request when its last is answered.",
+    ),
+    Rule(
+        "arrivals",
+        "recorded arrivals need a dataset",
+        lambda s: s.arrivals != "recorded" or s.recorded is not None,
+        "arrivals=recorded needs dataset=, a file with times of arrival.",
+    ),
+    Rule(
+        "percentile",
+        "a percentile needs a limit",
+        lambda s: not s.percentile or bool(s.max_ttft_s or s.max_tpot_s),
+        "percentile={s.percentile:g} says how many requests keep max_ttft_s= and max_tpot_s=, and neither is given.",
+    ),
+)
 COMMON_RULES = (
     *_rules_of_blocks(),
     Rule(
@@ -209,6 +260,7 @@ COMMON_RULES = (
         lambda s: s.pp * s.vpp <= s.arch.layers + 2 * WORKLOADS[s.workload].has("passes"),
         "pp={s.pp} with vpp={s.vpp} makes more stages than the {s.arch.layers} layers.",
     ),
+    *_LOAD_RULES,
     Rule(
         "vpp",
         "virtual stages need a pipeline",

@@ -133,6 +133,8 @@ class Software(Record):
     `ep` leaves. Otherwise only those replicas share them that `ep` spans."""
     all_to_all: Annotated[bool | None, Knob("software", "decoding")] = None
     """Whether replicas that share whole experts send each token to its own, as DeepEP does, or gather all tokens."""
+    api_server: Annotated[bool | None, Knob("software", "load")] = None
+    """Whether requests come as text over HTTP, as they do unless given, or as tokens from the server's own process."""
     balanced_routing: Annotated[bool | None, Knob("software")] = None
     """Whether tokens go about evenly to the experts. Only then is there a prediction."""
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 from pydantic import Field, create_model
 
 from runner.core.call_graph import Graph
-from runner.core.examples import Examples
+from runner.core.examples import Examples, RecordedRequests
 from runner.core.hardware import Hardware
 from runner.core.knobs import Knob, divisors, knobs_of
 from runner.core.model import Model
@@ -303,8 +303,9 @@ class RunSpec(Record):
     """How many of a sequence's tokens come from images."""
     images: Annotated[Count | None, Knob("work", "sequences")] = None
     """Images in a sequence, which share its visual tokens."""
-    dataset: Annotated[str | None, Knob("work", "sequences")] = None
-    """A JSONL, CSV or Parquet file of lengths, text or chats. The examples have its lengths, cut to `seq_len`."""
+    dataset: Annotated[str | None, Knob("work", "examples")] = None
+    """A JSONL, CSV or Parquet file of lengths, text or chats. The examples have its lengths, cut to `seq_len`. A served
+    load has its prompts' and answers' lengths, and any times of arrival."""
     packing: Annotated[bool, Knob("work", "sequences")] = False
     """Packs the dataset's examples into sequences of `seq_len`. If not, a micro-batch is padded to its longest."""
     dataset_column: str | None = None
@@ -317,6 +318,8 @@ class RunSpec(Record):
     """In any currency, for the cost of an epoch."""
     examples: Examples | None = Field(None, exclude_if=lambda examples: examples is None)
     """Resolved, and never given: the dataset's lengths, frozen so that a run needs no file."""
+    recorded: RecordedRequests | None = Field(None, exclude_if=lambda recorded: recorded is None)
+    """The same for a served load."""
 
     batch: Annotated[
         Count | None, Knob("work", "batch", tries=lambda _: REPLICA_BATCHES, stage="crossed", columns=("batch_size",))
@@ -330,10 +333,15 @@ class RunSpec(Record):
     """The longest acceptable wait for a request's first token."""
     max_tpot_s: Annotated[Seconds | None, Knob("limit", "latency")] = None
     """The longest acceptable time for each later token."""
+    percentile: Annotated[Annotated[Positive, Field(ge=1, le=99.9)] | None, Knob("limit", "load")] = None
+    """The percentage of a served load's requests that must keep both limits; 95 unless given."""
     rate: Annotated[
         Annotated[Positive, Field(ge=0.001, le=1_000_000)] | None, Knob("work", "load", columns=("request_rate", "qps"))
     ] = None
     """Requests that arrive in a second, on average."""
+    arrivals: Annotated[Literal["poisson", "even", "recorded"] | None, Knob("work", "load")] = None
+    """At a `rate`, the gaps between requests are random (`poisson`, the default) or `even`. Those `recorded` in a
+    `dataset` are its default, and are stretched to any `rate` that is given."""
     concurrency: Annotated[
         Count | None,
         Knob("work", "load", tries=lambda _: REPLICA_BATCHES, stage="crossed", columns=("max_concurrency",)),
@@ -345,6 +353,17 @@ class RunSpec(Record):
     """Requests in a served load."""
     length_spread: Annotated[Annotated[float, Field(strict=True, ge=0, lt=1)] | None, Knob("work", "load")] = None
     """Served lengths are spread evenly, up to this share either side of `input_len` and `output_len`."""
+    prefix_len: Annotated[LengthOrZero | None, Knob("work", "load", columns=("random_prefix_len",))] = None
+    """The first tokens of `input_len` that all prompts share, and that the server caches once."""
+    max_seqs: Annotated[
+        Count | None, Knob("layout", "load", placed=False, blank=0, columns=("max_num_seqs", "max_running_requests"))
+    ] = None
+    """The most requests in one step of a replica. Unless given, the server's own default for the GPU."""
+    max_batched_tokens: Annotated[
+        Length | None,
+        Knob("layout", "load", placed=False, blank=0, columns=("max_num_batched_tokens", "chunked_prefill_size")),
+    ] = None
+    """The most tokens in such a step; longer prompts are cut into chunks. Unless given, the server's own default."""
 
     algorithm: Annotated[Graph | None, Knob("work", "graph")] = None
     """RLHF: ppo (the default), grpo, dpo, or a YAML file with a graph of calls. `global_batch` counts prompts."""
@@ -403,7 +422,7 @@ PLAIN_LAYOUT = {key: KNOBS[key].off for key in LAYOUT_KEYS if KNOBS[key].off is 
 WORK_KEYS = tuple(key for key, knob in KNOBS.items() if knob.role == "work")
 DATASET_KEYS = ("dataset_column", "tokenizer", "dataset_digest", "price_per_gpu_hour")
 """Those that are no knobs, and mean something only beside `dataset`."""
-LIMIT_KEYS = {key.removeprefix("max_"): key for key, knob in KNOBS.items() if knob.role == "limit"}
+LIMIT_KEYS = {key.removeprefix("max_"): key for key in KNOBS if KNOBS[key].role == "limit" and key.startswith("max_")}
 """By the metric that each bounds."""
 LOAD_KEYS, RLHF_KEYS = (tuple(key for key in KNOBS if KNOBS[key].needs == trait) for trait in ("load", "graph"))
 WORKLOAD_KEYS = {

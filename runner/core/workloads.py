@@ -6,10 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-Trait = Literal["sequences", "passes", "backward", "decoding", "latency", "batch", "load", "graph"]
+Trait = Literal["sequences", "examples", "passes", "backward", "decoding", "latency", "batch", "load", "graph"]
 """What a knob may need of a workload.
 
-`sequences`: all examples have `seq_len` tokens. `passes`: whole sequences go through the model in micro-batches.
+`sequences`: all examples have `seq_len` tokens. `examples`: a dataset may give their lengths.
+`passes`: whole sequences go through the model in micro-batches.
 `backward`: it trains. `decoding`: it generates tokens. `latency`: someone waits for them. `batch`: a fixed batch of
 requests. `load`: requests that arrive over time. `graph`: several calls on several models.
 """
@@ -18,6 +19,9 @@ USUAL_CONCURRENCY = 8
 """The clients of a served load that has neither `rate` nor `concurrency`."""
 LOAD_S = 60
 """How long requests go on arriving at a rate, unless their count is given."""
+TURNS, FEWEST_REQUESTS = 10, 50
+"""Unless their count is given, the requests of each client, and of all together."""
+USUAL_PERCENTILE = 95.0
 
 
 @dataclass(frozen=True)
@@ -57,13 +61,17 @@ WORKLOADS = {
     for workload in (
         Workload(
             "train",
-            frozenset(("sequences", "passes", "backward")),
+            frozenset(("sequences", "examples", "passes", "backward")),
             "step_time_s",
             _in_a_step,
             "runner.estimate.workloads.train",
         ),
         Workload(
-            "forward", frozenset(("sequences", "passes")), "step_time_s", _in_a_step, "runner.estimate.workloads.train"
+            "forward",
+            frozenset(("sequences", "examples", "passes")),
+            "step_time_s",
+            _in_a_step,
+            "runner.estimate.workloads.train",
         ),
         Workload(
             "generate",
@@ -76,12 +84,13 @@ WORKLOADS = {
         ),
         Workload(
             "serve",
-            frozenset(("decoding", "latency", "load")),
+            frozenset(("examples", "decoding", "latency", "load")),
             "latency_s",
             lambda s: 1.0 * s.concurrency * s.output_len,
             "runner.estimate.workloads.serve",
             framework="vllm",
             calibrated_as="generate",
+            planner="runner.planning.serving.make_plan",
         ),
         Workload(
             "rlhf",

@@ -8,15 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 
 from runner.core.batches import Document, encode
-from runner.core.errors import Malformed
 from runner.core.examples import Examples
 from runner.core.model import Model
 from runner.core.record import LARGEST_COUNT
 from runner.datasets import pixels
-from runner.datasets.files import MOST_ROW_BYTES, Numbers, RowFile, open_rows
+from runner.datasets.files import Numbers, RowFile, read_once
 from runner.datasets.forms import BadRow, Content, Form, content_of, form_of, has_images, images_of
 from runner.datasets.tokenizer import Refused, count_tokens
 
@@ -83,33 +81,15 @@ class Census:
 def census(
     path: Path, column: str | None, tokenizer: str | None, model: Model, visual_tokens: int | None, seed: int
 ) -> Census:
-    """A file is read once for all the points of a command, and again when it has changed."""
-    try:
-        stat = path.stat() if path.exists() else None
-        key = path, stat and (stat.st_mtime_ns, stat.st_size), column, tokenizer, visual_tokens, seed
-        if (known := (*key, model.family, model.vision)) not in _READ:
-            while len(_READ) >= 16:
-                del _READ[next(iter(_READ))]
-            _READ[known] = _read(open_rows(path), column, tokenizer, model, visual_tokens, seed)
-    except OSError as error:
-        raise Malformed(f"dataset={path} cannot be read: {error.strerror or 'it is damaged'}.") from None
-    except (pa.ArrowException, UnicodeError):  # their messages quote the file
-        whole = f"it is not UTF-8, has an open quote, or has a row of over {MOST_ROW_BYTES >> 20} MiB"
-        whole = "it is damaged, or is not Parquet" if path.suffix.lower() == ".parquet" else whole
-        raise Malformed(f"dataset={path} cannot be read: {whole}. Write it again.") from None
-    return _READ[known]
-
-
-_READ: dict[tuple[object, ...], Census] = {}
+    key = column, tokenizer, visual_tokens, seed, model.family, model.vision
+    return read_once(path, key, lambda file: _read(file, column, tokenizer, model, visual_tokens, seed))
 
 
 def _read(
     file: RowFile, column: str | None, tokenizer: str | None, model: Model, visual_tokens: int | None, seed: int
 ) -> Census:
-    if not file.columns:
-        raise file.fault("it has no rows.")
     form = form_of(file, column)
-    sizes = _lengths(file, form) if form.are_lengths else file.sizes(form.columns)
+    sizes = functools.reduce(np.add, length_columns(file, form)) if form.are_lengths else file.sizes(form.columns)
     if form.are_lengths and (visual_tokens == 0 or not has_images(form)):
         for row in np.flatnonzero(sizes < 1)[:1].tolist():
             raise file.fault(_EMPTY, row)
@@ -128,7 +108,7 @@ def _read(
         contents.append(content)
     documents = []
     for row, content, count, tiles in zip(
-        rows, contents, _counts(file, rows, contents, tokenizer), images, strict=True
+        rows, contents, token_counts(file, rows, contents, tokenizer), images, strict=True
     ):
         if count < 1 and not (tiles and form.are_lengths):
             raise file.fault(_EMPTY, row)
@@ -150,12 +130,12 @@ def _read(
 _EMPTY = "it has no tokens. Take the row out."
 
 
-def _lengths(file: RowFile, form: Form) -> Numbers:
+def length_columns(file: RowFile, form: Form) -> list[Numbers]:
     parts = [file.numbers(column) for column in form.parts]
     for column, part in zip(form.parts, parts, strict=True):
         for row in np.flatnonzero((part < 0) | (part > LARGEST_COUNT // 2) | (part != np.floor(part)))[:1].tolist():
             raise file.fault(f"`{column}` is {part[row]:g}, and must be a whole count of tokens.", row)
-    return functools.reduce(np.add, parts)
+    return parts
 
 
 def _sampled(sizes: Numbers, seed: int, other_sizes: Numbers | None) -> tuple[list[int], Numbers]:
@@ -176,7 +156,7 @@ def _sampled(sizes: Numbers, seed: int, other_sizes: Numbers | None) -> tuple[li
     return np.sort(rows).tolist(), weights[np.argsort(rows)]
 
 
-def _counts(file: RowFile, rows: Sequence[int], contents: Sequence[Content], tokenizer: str | None) -> list[int]:
+def token_counts(file: RowFile, rows: Sequence[int], contents: Sequence[Content], tokenizer: str | None) -> list[int]:
     texts = [place for place, content in enumerate(contents) if not isinstance(content, int)]
     if texts and tokenizer is None:
         raise file.fault(

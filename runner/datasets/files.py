@@ -6,9 +6,9 @@ import csv
 import functools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +21,7 @@ MOST_ROWS = 50_000_000
 MOST_ROW_BYTES = 2**24
 Row = dict[str, Any]
 Numbers = NDArray[Any]
+T = TypeVar("T")
 
 
 class RowFile:
@@ -34,8 +35,8 @@ class RowFile:
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def numbers(self, column: str) -> Numbers:
-        """The column of every row. Raises Malformed for the first that has no number."""
+    def numbers(self, column: str, *, whole: bool = True) -> Numbers:
+        """The column of every row. Raises Malformed for the first that has none. Counts are `whole`."""
         raise NotImplementedError
 
     def sizes(self, columns: Sequence[str]) -> Numbers:
@@ -123,7 +124,7 @@ class JsonLines(RowFile):
                     raise self.fault("it is not a JSON object. JSONL has one whole object on each line.", row)
                 yield value
 
-    def numbers(self, column: str) -> Numbers:
+    def numbers(self, column: str, *, whole: bool = True) -> Numbers:
         from pyarrow import json as arrow_json
 
         only = arrow_json.ParseOptions(pa.schema([(column, pa.float64())]), unexpected_field_behavior="ignore")
@@ -163,10 +164,10 @@ class _Columnar(RowFile):
             yield first, batch
             first += len(batch)
 
-    def numbers(self, column: str) -> Numbers:
+    def numbers(self, column: str, *, whole: bool = True) -> Numbers:
         parts = [np.zeros(0)]
         for first, batch in self._batches([column]):
-            parts.append(_floats(batch.column(0)))
+            parts.append(_floats(batch.column(0), whole=whole))
             for row in np.flatnonzero(np.isnan(parts[-1]))[:1].tolist():
                 raise self._no_number(column, first + row)
         return np.concatenate(parts)
@@ -194,9 +195,9 @@ class Csv(_Columnar):
     def place(self, row: int) -> str:
         return f"row {row + 1:,} below the header"
 
-    def numbers(self, column: str) -> Numbers:
-        numbers = super().numbers(column)
-        if len(numbers) > 5 and 0 < numbers[-1] == numbers[:-1].sum():
+    def numbers(self, column: str, *, whole: bool = True) -> Numbers:
+        numbers = super().numbers(column, whole=whole)
+        if whole and len(numbers) > 5 and 0 < numbers[-1] == numbers[:-1].sum():
             raise self.fault("it is the sum of all the rows above it. Take the total out.", len(numbers) - 1)
         return numbers
 
@@ -245,21 +246,21 @@ class Parquet(_Columnar):
         yield from self._reader.iter_batches(rows, range(metadata.num_row_groups), leaves, use_threads=False)
 
 
-def _floats(array: Any) -> Numbers:
+def _floats(array: Any, *, whole: bool = True) -> Numbers:
     """NaN where a cell is no number. Arrow's own `to_numpy` would import pandas."""
     if not array.null_count and (pa.types.is_integer(array.type) or pa.types.is_floating(array.type)):
         return np.from_dlpack(array).astype(float)
     with contextlib.suppress(pa.ArrowException):
         if not array.null_count and not pa.types.is_boolean(array.type):
             return np.from_dlpack(array.cast(pa.int64())).astype(float)
-    return np.array([_float(str(cell)) for cell in array.to_pylist()], float)
+    return np.array([_float(str(cell), whole) for cell in array.to_pylist()], float)
 
 
 @functools.lru_cache(maxsize=2**16)
-def _float(cell: str) -> float:
-    """2.000 could be two or two thousand."""
+def _float(cell: str, whole: bool) -> float:
+    """As a count, 2.000 could be two or two thousand."""
     try:
-        return np.nan if re.fullmatch(r"\s*\d{1,3}\.\d00\s*", cell) else float(cell)
+        return np.nan if whole and re.fullmatch(r"\s*\d{1,3}\.\d00\s*", cell) else float(cell)
     except ValueError:
         return np.nan
 
@@ -298,3 +299,25 @@ def open_rows(path: Path) -> RowFile:
             f"dataset={path} is larger than {MOST_FILE_GIB} GiB, the most for a dataset. Give a part of it."
         )
     return FORMATS[path.suffix.lower()](path)
+
+
+def read_once(path: Path, key: Hashable, read: Callable[[RowFile], T]) -> T:
+    """A file is read once for all the points of a command that agree in `key`, and again when it has changed."""
+    try:
+        stat = path.stat() if path.exists() else None
+        if (known := (path, stat and (stat.st_mtime_ns, stat.st_size), key)) not in _READ:
+            while len(_READ) >= 16:
+                del _READ[next(iter(_READ))]
+            if not (file := open_rows(path)).columns:
+                raise file.fault("it has no rows.")
+            _READ[known] = read(file)
+    except OSError as error:
+        raise Malformed(f"dataset={path} cannot be read: {error.strerror or 'it is damaged'}.") from None
+    except (pa.ArrowException, UnicodeError):  # their messages quote the file
+        whole = f"it is not UTF-8, has an open quote, or has a row of over {MOST_ROW_BYTES >> 20} MiB"
+        whole = "it is damaged, or is not Parquet" if path.suffix.lower() == ".parquet" else whole
+        raise Malformed(f"dataset={path} cannot be read: {whole}. Write it again.") from None
+    return cast(T, _READ[known])
+
+
+_READ: dict[Hashable, object] = {}

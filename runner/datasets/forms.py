@@ -10,7 +10,10 @@ from runner.datasets.files import Row, RowFile
 from runner.datasets.tokenizer import MAY_BE_PLAIN
 
 LENGTH_COLUMNS = ("length", "len", "tokens", "num_tokens", "n_tokens", "token_count", "seq_len", "total_tokens")
-SPLIT_LENGTHS = (("input_len", "output_len"), ("prompt_tokens", "completion_tokens"), ("input_tokens", "output_tokens"))
+SPLIT_LENGTHS = (
+    *(("input_len", "output_len"), ("prompt_tokens", "completion_tokens"), ("input_tokens", "output_tokens")),
+    *(("input_length", "output_length"), ("request_tokens", "response_tokens"), ("contexttokens", "generatedtokens")),
+)
 """A request's two lengths. To train on it is to train on their sum."""
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 PAIRS = (

@@ -72,6 +72,8 @@ class Device:
     """One device's share of its node's."""
     host_link_bytes_s: float
     host_speed: float
+    dependent_launches: float
+    """Whether it can start a kernel while the one before it ends."""
 
 
 def describe(
@@ -155,4 +157,5 @@ def describe(
         network_bytes_s=hardware.internode_gbps_per_node * 1e9 / 8 / hardware.gpus_per_node,
         host_link_bytes_s=hardware.host_link_gb_s * 1e9,
         host_speed=hardware.host_speed,
+        dependent_launches=float(hardware.vendor == "nvidia" and hardware.capability >= (9, 0)),
     )

@@ -17,7 +17,7 @@ from runner.core.metrics import metric_of
 from runner.core.workloads import WORKLOADS
 from runner.estimate.constants import Calibration, definitions
 from runner.estimate.cost import Estimate, estimate
-from runner.estimate.intervals import PART_SIGMA
+from runner.estimate.intervals import PART_SIGMA, Z_90, load_sigma
 from runner.estimate.layouts import Layouts
 from runner.estimate.predict import figures
 from runner.estimate.prior import Floats, Prior, nudged
@@ -32,8 +32,6 @@ PART_SHARE = 0.4
 """Times a part's own sigma and its share of the time: runs that are mostly communication scatter more."""
 SIGMA_RUNS = 8
 """These sigmas count as so many runs, against the spread that the runs themselves show."""
-LOAD_SIGMA = 0.2
-"""What a served load adds, whose queue the cost model takes to be in a steady state. It is a guess."""
 FAR_SIGMAS = 5.0
 INDEPENDENT_RUNS = 25
 """The model errs alike on like runs, so past this many the weight of all grows only as the root of their count."""
@@ -89,7 +87,8 @@ class Fit:
         self.reach = np.array(reaches, float).reshape(-1, 2).T
         """How far the 90% interval of each measurement goes below and above, in logarithms, before the fit."""
         time_sigmas = np.array([_time_sigma(*pair) for pair in zip(observations, before, strict=True)])
-        self._sigmas = np.where(self._timed, time_sigmas[self.runs], MEMORY_SIGMA)
+        of_loads = [_load_sigma(runs[run], before[run], name) for run, name in self._residuals.labels]
+        self._sigmas = np.where(self._timed, np.hypot(time_sigmas[self.runs], of_loads), MEMORY_SIGMA)
         # Repeats share their layout's error, and a latency is made of the first token's time and the others'.
         alike = list(zip((self.runs if self._weighted else self.layouts).tolist(), self._timed.tolist(), strict=True))
         counts = Counter(alike)
@@ -217,8 +216,14 @@ def _reach(run: Run, cost: Estimate, name: str) -> tuple[float, float]:
 
 
 def _time_sigma(observation: Observation, cost: Estimate) -> float:
-    of_load = LOAD_SIGMA * WORKLOADS[observation.run.spec.workload].has("load")
-    return math.hypot(TIME_SIGMA, observation.noise, PART_SHARE * math.hypot(*part_sigmas(cost)), of_load)
+    return math.hypot(TIME_SIGMA, observation.noise, PART_SHARE * math.hypot(*part_sigmas(cost)))
+
+
+def _load_sigma(run: Run, cost: Estimate, name: str) -> float:
+    """What a served load's figure adds. Near saturation a small error in a step is a large one in the waits."""
+    if not WORKLOADS[run.spec.workload].has("load"):
+        return 0.0
+    return math.hypot(load_sigma(name), PART_SHARE * sum(_reach(run, cost, name)) / (2 * Z_90))
 
 
 def _variance(squares: Floats, scale: Floats, tails: float) -> Floats:

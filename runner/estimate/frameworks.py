@@ -50,6 +50,8 @@ class Framework:
     """Whether experts' outputs are summed as they are read, or by a scatter_add, as in Megatron's `unpermute`."""
     fused_accumulation: bool = True
     """Whether the GEMM that gives a weight's gradient also adds it to the sum over micro-batches."""
+    fused_cast: bool = False
+    """Whether a server's norms and activations write their output narrow, so that a dense GEMM needs no cast."""
     dropout: bool = False
     """Whether models of GPT's kind, which have a plain MLP and no RoPE, train with dropout."""
     dispatches: float = 1.0
@@ -142,6 +144,21 @@ class Framework:
     scheduler: str = "overlapped"
     """Between two steps the device waits for `python`, which builds the batch anew and detokenises; for Python that
     updates a `persistent` batch; or for `native` code. An `overlapped` one is persistent, and works during the step."""
+    api_server: bool = True
+    """Whether a request passes through a process that reads HTTP and tokenises it."""
+    chunks_prompts: bool = True
+    """Whether a prompt that a step has no room for is cut, or waits whole."""
+    prompts_first: bool = False
+    """Whether a step that has any prompt holds no decoding request."""
+    admission: str = "prompt"
+    """A request is let in when the KV cache has room for its `prompt`; for that, its output and a `share` of the
+    others' outputs; or for the `whole` of every request, so that none is ever preempted."""
+    caches_prefixes: bool = True
+    """Whether blocks that were computed before are used again."""
+    dependent_launches: bool = False
+    """Whether, from Hopper on, a kernel starts while the one before it ends: CUDA's programmatic dependent launch."""
+    shared_experts_beside: bool = False
+    """Whether a replayed step runs the shared experts on a stream of their own, beside the routed ones."""
     fused_all_reduce: bool = False
     """Whether a small all-reduce also does the residual sum and the norm that follow it."""
     dp_attention: bool = False

@@ -17,6 +17,8 @@ from runner.estimate.step_memory import context_bytes
 from runner.estimate.values import GIB, Values, any_, ceil, floor, maximum, minimum, where
 
 MIB = 2.0**20
+LEAST_STATIC_SHARE = 0.75
+"""SGLang's rule leaves less only beside huge chunks, for which people give the share themselves."""
 LATENT_CONTEXT_TOKENS = 65536.0
 """Latent attention widens so many cached tokens at once, at most (vllm/model_executor/layers/attention)."""
 
@@ -155,7 +157,7 @@ class GenerationMemory:
         sized_bytes = share * capacity_bytes - tensors_bytes - (self._communicators_bytes - outside_bytes)
         if any_(static := framework.cache_sizing == "static"):
             static_bytes = share * (capacity_bytes - self._communicators_bytes) - self.weights_bytes
-            sized_bytes = where(static, static_bytes, sized_bytes)
+            sized_bytes, free_bytes = (where(static, static_bytes, other) for other in (sized_bytes, free_bytes))
         sized_bytes = where(framework.cache_sizing == "free", share * free_bytes, sized_bytes)
         sized_bytes = minimum(minimum(sized_bytes, free_bytes), framework.most_cache_share * capacity_bytes)
         blocks_bytes = args.num_gpu_blocks_override * self.paging.block_bytes
@@ -180,7 +182,9 @@ class GenerationMemory:
             + 128 * layouts.tp * ranks * layouts.pp
             + (ranks > 1) * graphs * ranks * (3 + 1.5 * (graphs > 300))
         )
-        return where(share, share, 1 - maximum(reserve_mib / 1024, 10.0 * (gib > 60)) / gib)
+        return where(
+            share, share, maximum(1 - maximum(reserve_mib / 1024, 10.0 * (gib > 60)) / gib, LEAST_STATIC_SHARE)
+        )
 
     def _blocks(self, requests: Values) -> Values:
         """vLLM keeps one block of its pool empty."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from runner.core.workloads import WORKLOADS
 from runner.estimate.checked import checked, doublings
 from runner.estimate.layouts import Layouts
+from runner.estimate.rates import OTHER_ARCHITECTURE, SAME_ARCHITECTURE
 from runner.estimate.setting import Setting
 from runner.estimate.values import Values, exp, maximum
 from runner.estimate.workloads.costs import QUEUE, Costs
@@ -46,7 +47,8 @@ def exposures(
         "common": 1.0,
         "throttle": lacking * lacking * unsampled,
         "low_precision": (device.weight_bytes < device.value_bytes) * unsampled,
-        "amd": device.amd * unsampled,
+        "same_architecture": (device.borrowed == SAME_ARCHITECTURE) * unsampled,
+        "other_architecture": (device.borrowed == OTHER_ARCHITECTURE) * unsampled,
         "cpu": device.cpu * unsampled,
         "profiled_cpu": device.cpu * sampled * sampled,
         "experts": setting.shape.experts > 0,
@@ -68,12 +70,24 @@ def sigma(
     return sum([fitted.get(cause, PRIOR_SIGMAS[cause]) ** 2 * exposure for cause, exposure in exposed]) ** 0.5
 
 
+def load_sigma(figure: str) -> float:
+    """What a served load's time has besides the doubt about its steps: how requests meet is not known exactly."""
+    cause = load_cause(figure)
+    return checked().sigmas.get(cause, PRIOR_SIGMAS[cause])
+
+
+def load_cause(figure: str) -> str:
+    return f"load_{'ttft' if figure.startswith('ttft') else 'tpot'}{'_tail' * ('p99' in figure)}"
+
+
 def interval(setting: Setting, layouts: Layouts, costs: Costs, profiled_share: Values = None) -> tuple[Values, Values]:
     """90% of runs should lie inside."""
+    if costs.interval_s is not None:
+        return costs.interval_s[0], costs.interval_s[1]
 
     def around(breakdown_s: Mapping[str, Values]) -> tuple[Values, Values]:
         time_s, of_parts = sum(breakdown_s.values()), sigma(setting, layouts, breakdown_s, profiled_share)
-        factor = exp(Z_90 * setting.interval_scale * (of_parts * of_parts + costs.sigma**2) ** 0.5)
+        factor = exp(Z_90 * setting.interval_scale * of_parts)
         return time_s / factor, time_s * factor
 
     low_s, high_s = around(costs.breakdown_s)

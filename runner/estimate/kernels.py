@@ -195,7 +195,7 @@ class Kernels:
                 one_scale = (framework.fp8_recipe == "delayed") + (framework.fp8_recipe == "tensorwise")
                 transposes = op.trainable * (1 - device.any_fp8_layout * one_scale * (narrow_bytes == 1))
                 cast_bytes = (read_bytes + narrow_bytes) * outputs + transposes * narrow_bytes * (inputs + outputs)
-            casts = device.quantises_inputs * (op.routed or 1 - device.only_experts)
+            casts = device.quantises_inputs * (op.routed or (1 - device.only_experts) * (1 - framework.fused_cast))
             seconds = seconds + casts * self._cast(cast_bytes, 1.0 + finds_scale)
         return seconds
 

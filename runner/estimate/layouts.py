@@ -19,9 +19,9 @@ _NOT_SIZES = (
     "images",
     "dataset",
     "packing",
-    "length_spread",
+    *("length_spread", "prefix_len", "arrivals"),
 )
-"""The Setting holds all but the last, and no estimate depends on that."""
+"""The Setting holds these."""
 _SIZES = [knob for knob in KNOBS.values() if knob.role == "work" and knob.needs != "graph"]
 _FIELDS = {knob.name: knob for knob in (*LAYOUT_KNOBS, *_SIZES) if knob.key not in _NOT_SIZES}
 

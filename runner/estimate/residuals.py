@@ -1,6 +1,6 @@
 """How far the cost model is from some runs' measurements, at many values of the constants at once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +17,7 @@ from runner.estimate.runs import MEMORY_KEYS, Run, stack_runs
 from runner.estimate.setting import Setting
 from runner.estimate.values import Values
 
-OOM, PEAK = "oom", "peak_memory_gib"
+OOM, PEAK, RATE = "oom", "peak_memory_gib", "tokens_per_s"
 OOM_LOAD = 1.04
 """A run that was out of memory is fitted as needing this much at least, which puts it clearly past the limit."""
 RANK_TIME = "rank_compute_s"
@@ -28,6 +28,7 @@ class Residuals:
     """log(predicted / measured) for each measurement of some runs.
 
     A run that was out of memory has the one residual `oom`: how far its predicted memory falls short of OOM_LOAD.
+    A throughput's is that of its time.
     """
 
     def __init__(self, runs: Sequence[Run], calibration: Calibration) -> None:
@@ -45,22 +46,24 @@ class Residuals:
                     targets.setdefault((name, figure), []).append((column, value))
             self.labels += [(positions[column], name) for (name, _), pairs in targets.items() for column, _ in pairs]
             arrays = {key: [np.array(side) for side in zip(*pairs, strict=True)] for key, pairs in targets.items()}
-            self._groups.append((*stack_runs(group, [settings[place] for place in positions]), len(group), arrays))
+            self._groups.append((_predictor(group, [settings[place] for place in positions]), len(group), arrays))
 
     def at(self, constants: Constants, trials: int = 1) -> Floats:
         """A row for each trial; a constant that differs among the trials is a column of as many values."""
         residuals = [np.empty((trials, 0))]
-        for setting, layouts, count, targets in self._groups:
-            predicted = _figures(replace(setting, constants=constants), layouts)
+        for predictor, count, targets in self._groups:
+            predicted = predictor(constants, trials)
             for (name, figure), (columns, measured) in targets.items():
                 residual = np.log(np.broadcast_to(predicted[figure], (trials, count))[:, columns] / measured)
-                residuals.append(np.minimum(residual, 0) if name == OOM else residual)
+                residuals.append(np.minimum(residual, 0) if name == OOM else -residual if name == RATE else residual)
         return np.concatenate(residuals, axis=1)
 
 
 def fitted_names(run: Run) -> list[str]:
-    """Those of its measurements that a fit uses."""
-    return [name for name in (*fitted_metrics(run.spec.workload), RANK_TIME) if name in run.measured]
+    """Those of its measurements that a fit uses. A closed loop's throughput is one, and is no other's inverse."""
+    closed_loop = WORKLOADS[run.spec.workload].has("load") and not run.spec.rate
+    names = (*fitted_metrics(run.spec.workload), RANK_TIME, *[RATE] * closed_loop)
+    return [name for name in names if name in run.measured]
 
 
 def figure_of(run: Run, name: str) -> str:
@@ -71,8 +74,18 @@ def figure_of(run: Run, name: str) -> str:
 def _targets(run: Run) -> list[tuple[str, str, float]]:
     """Each measurement's name, the figure that predicts it, and its value."""
     if run.status != "ok":
-        return [(OOM, OOM, OOM_LOAD)] * (run.status == OOM)
+        # A server that is short of room makes requests wait, so a load's failure says nothing of a size.
+        return [(OOM, OOM, OOM_LOAD)] * (run.status == OOM and not WORKLOADS[run.spec.workload].has("load"))
     return [(name, figure_of(run, name), run.measured[name]) for name in fitted_names(run)]
+
+
+def _predictor(runs: Sequence[Run], settings: Sequence[Setting]) -> Callable[[Constants, int], dict[str, Values]]:
+    if WORKLOADS[settings[0].workload].has("load"):
+        from runner.estimate.serving.tangents import Tangents  # late: most fits have no load
+
+        return Tangents(runs, settings).figures
+    setting, layouts = stack_runs(runs, settings)
+    return lambda constants, _: _figures(replace(setting, constants=constants), layouts)
 
 
 def _figures(setting: Setting, layouts: Layouts) -> dict[str, Values]:

@@ -1,4 +1,4 @@
-"""What a run's `engine.args` tell its server about memory. The names are vLLM's, and 0 stands for one not given."""
+"""What a run's `engine.args` tell its server about memory. The names are vLLM's, and 0 stands for a size not given."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -16,6 +16,7 @@ class ServerArguments:
     num_gpu_blocks_override: float = 0.0
     block_size: float = 0.0
     language_model_only: float = 0.0
+    enable_prefix_caching: float = 1.0
     on_a100: float = 0.0
     """vLLM tells this GPU by its name, and gives it the limits of a small one."""
 

@@ -24,8 +24,8 @@ def limits(setting: Setting, layouts: Layouts) -> Limits:
         if any_(chosen := framework.usual_limits == name):
             usual = choose(setting, layouts)
             seqs, tokens = where(chosen, usual.max_seqs, seqs), where(chosen, usual.max_batched_tokens, tokens)
-    given_seqs = _first(vars(layouts).get("max_seqs", 0.0), args.max_num_seqs)
-    given_tokens = _first(vars(layouts).get("max_batched_tokens", 0.0), args.max_num_batched_tokens)
+    given_seqs = _first(layouts.max_seqs, args.max_num_seqs)
+    given_tokens = _first(layouts.max_batched_tokens, args.max_num_batched_tokens)
     # Each running sequence takes a token of every step, so the one that is not given yields to the other.
     tokens = _first(given_tokens, maximum(tokens, given_seqs))
     return Limits(_first(given_seqs, minimum(seqs, tokens)), tokens)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from runner.core.block import attended_pairs
 from runner.estimate.block import NO_COLLECTIVES, BlockCost, Passes, RankWork
 from runner.estimate.layouts import Layouts
-from runner.estimate.operators import Attention, CachedAttention, Fused, LocalBatch, Operator
+from runner.estimate.operators import Attention, CachedAttention, Fused, Linear, LocalBatch, Operator
 from runner.estimate.setting import Setting
 from runner.estimate.step import busiest_load
 from runner.estimate.values import Values, added, any_, ceil, maximum, minimum, smooth_maximum, where
@@ -105,11 +105,12 @@ class ServerStep:
         if batch.mean_tokens is not None:
             work = work._replace(expert_load=work.expert_load * batch.mean_tokens / work.shard.tokens)
         passes, exposed, mixers = Passes(network, self.kernels), [NO_COLLECTIVES], []
-        compute_s = kernels = reductions = 0.0
+        compute_s = beside_s = kernels = reductions = 0.0
         for cost, count in shape.served_blocks:
             operators = cost.operators(work)
             shared = [operator for operator in operators if not _mixes_tokens(operator)]
             times = self.kernels.run(shared, backward=False)
+            beside_s = beside_s + count * self._beside_s(shared)
             compute_s, kernels = compute_s + count * times.forward_s, kernels + count * times.kernels
             reductions = reductions + count * cost.all_reduces(work)
             mixers += [(cost, count)] * (len(shared) < len(operators))
@@ -124,15 +125,27 @@ class ServerStep:
         tp_s = others.tp + reductions * network.all_reduce(self._tp_group, state_bytes, one_kernel)
         tp_s = tp_s + network.all_gather(self._tp_group, shard.sequences * shape.vocab * device.value_bytes)
         pp_s = (layouts.pp - 1) * network.send(network.group(layouts.pp, layouts.tp), state_bytes / shard.tp)
-        device_s = {"compute": compute_s + prompts_s + decodes_s, "tp": tp_s, "ep": others.ep, "pp": pp_s}
 
         graphs = 1 - maximum(self.framework.eager, device.cpu)
         replayed = graphs * (batch.prompts == 0) * (batch.decodes <= self.framework.graph_requests)
+        early_s = self.framework.dependent_launches * device.dependent_launches * self.setting.constants.early_start_s
+        compute_s = compute_s - replayed * minimum(beside_s + early_s * (kernels + decode_kernels), compute_s / 2)
+        device_s = {"compute": compute_s + prompts_s + decodes_s, "tp": tp_s, "ep": others.ep, "pp": pp_s}
         # Between two attentions, a piecewise graph is one launch.
         piecewise = graphs * (batch.tokens <= self.framework.piecewise_tokens)
         between = where(piecewise, sum(count for _, count in mixers), kernels + reductions + others.dispatches)
         host = self._host(batch.requests, (1 - replayed) * (between + prompt_kernels + decode_kernels))
         return StepTime(device_s, prompts_s, decodes_s, host, replayed)
+
+    def _beside_s(self, operators: Iterable[Operator]) -> Values:
+        """What a second stream hides of the shared experts: all but the reading of their weights."""
+        if not any_(beside := self.framework.shared_experts_beside):
+            return 0.0
+        shared = [operator for operator in operators if operator.name.startswith("shared_")]
+        weights = sum(op.inputs * op.outputs * op.kernels for op in shared if isinstance(op, Linear))
+        device = self.setting.device
+        reading_s = weights * device.dense_weight_bytes / device.memory_bytes_s
+        return beside * maximum(self.kernels.run(shared, backward=False).forward_s - reading_s, 0.0)
 
     def _mixing(
         self, blocks: Iterable[tuple[BlockCost[Any], Values]], requests: Values, work: RankWork

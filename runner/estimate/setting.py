@@ -1,5 +1,6 @@
 """All that an estimate depends on besides the layout."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,6 +12,7 @@ from runner.core.knobs import Knob
 from runner.core.software import FUSIONS, KERNELS_OFF, ROUTER, Software, switch
 from runner.core.spec import KNOBS, LAYOUT_KNOBS, RunSpec
 from runner.core.stages import Stack
+from runner.core.traffic import Traffic
 from runner.core.training import Training
 from runner.core.workloads import WORKLOADS
 from runner.estimate.checked import Unchecked, unchecked
@@ -103,6 +105,9 @@ class Setting:
     ragged: "Ragged | None" = None
     epoch: Epoch | None = None
     """With `ragged`, of its dataset, whose lengths then take the place of a layout's `seq_len` and of `tower`."""
+    traffic: Traffic | None = None
+    latency_limits_s: tuple[float, float] = (math.inf, math.inf)
+    """With `traffic`, of a served load: the limits on its TTFT and its TPOT."""
     rows: Sequence["Setting"] = ()
     """Those that it was gathered from, where any has a dataset."""
 
@@ -160,6 +165,9 @@ class Setting:
         )
         if spec.arch.experts and setting.framework.transformers_modules and options.fusions.grouped_experts is None:
             setting = replace(setting, may_loop_experts=1.0)
+        if workload.has("load"):
+            limits_s = spec.max_ttft_s or math.inf, spec.max_tpot_s or math.inf
+            setting = replace(setting, traffic=Traffic.of(vars(spec)), latency_limits_s=limits_s)
         if spec.examples:
             from runner.estimate.ragged import Ragged  # late: most estimates have no dataset
 
@@ -198,19 +206,11 @@ class Setting:
     def gathered(cls, settings: Sequence[Self]) -> Self:
         """One for many runs of a workload, to go with Layouts of as many. They share constants and kernels."""
         columns = stack_records(settings)
-        varied = (
-            "shape",
-            "stack",
-            "tower",
-            "device",
-            "framework",
-            "arguments",
-            "guesses",
-            "may_loop_experts",
-            "unchecked",
-        )
+        varied = ("shape", "stack", "tower", "device", "framework", "arguments", "guesses", "unchecked")
         rows = settings if any(setting.ragged for setting in settings) else ()
-        return replace(settings[0], rows=rows, **{name: getattr(columns, name) for name in varied})
+        return replace(
+            settings[0], rows=rows, **{name: getattr(columns, name) for name in (*varied, "may_loop_experts")}
+        )
 
 
 def options_of(spec: RunSpec) -> dict[str, Any]:

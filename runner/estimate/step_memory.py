@@ -193,7 +193,7 @@ class _StageMemory:
         self, stage: Stage, held: StageParameters, trained: StageParameters
     ) -> tuple[dict[str, Values], Values, Values, Values]:
         """The tensors by part, their sum, the allocator's reserve, and what is on the host."""
-        step, setting = self.step, self.step.setting
+        setting = self.step.setting
         constants, on_gpu = setting.constants, 1 - setting.device.cpu
         state, passes = self.state.of(stage, held, trained, self.weight), self._activations(stage)
         activations_bytes, gradients_bytes, buffers_bytes = self._peak(stage, passes, state.moments)

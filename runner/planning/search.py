@@ -4,7 +4,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,6 @@ from runner.estimate.memory_load import memory_load
 from runner.estimate.predict import predicted, tokens_per_s
 from runner.estimate.setting import Setting, capacity_gib
 from runner.estimate.values import Values
-from runner.estimate.workloads.serve import copies_for
 from runner.planning.beam import Costed, Standing, beam_rows, pooled
 from runner.planning.candidates import Candidates, joined
 from runner.planning.plan import TRAINING_HEADROOM
@@ -101,7 +100,7 @@ class Search:
     tight: Ranked
     """They keep the limits, and are only just likely to fit."""
     slow: Ranked
-    """They fit, and break a limit on TTFT or TPOT, or fall short of the rate."""
+    """They fit, and break a limit on TTFT or TPOT."""
     may_fit: Ranked
     """They are not likely to fit, and the low end of their memory's interval does."""
     leanest: Ranked
@@ -199,9 +198,6 @@ class _Tally:
             kept &= holds
         faults[TIGHT] = kept & ~is_roomy(setting, layouts, cost)
         scores = gpu_s_per_token(setting, layouts, cost)
-        if space.rate:  # the fewest GPUs, and on those the lowest latency
-            copies = np.where(kept, copies_for(space.rate, cost.requests_per_s), 1)
-            scores = layouts.gpus * copies + cost.time_s / (1 + cost.time_s)
         free, parts = headroom(setting, layouts, cost), cost.memory_gib
         savable_gib = SAVABLE_SHARE * parts["activations"] + parts["weights"] / 2
         in_reach = free + savable_gib / capacity_gib(setting, layouts.gpus) >= TRAINING_HEADROOM
@@ -229,8 +225,8 @@ class _Tally:
             del dropped[TIGHT]
         return Search(
             self._space,
-            safe=self._at_the_rate(self.safe.ranked(self._setting)),
-            tight=self._at_the_rate(self._tight.ranked(self._setting)),
+            safe=self.safe.ranked(self._setting),
+            tight=self._tight.ranked(self._setting),
             slow=self._slow.ranked(self._setting),
             may_fit=self._may_fit.ranked(self._setting),
             leanest=self._leanest.ranked(self._setting),
@@ -238,14 +234,6 @@ class _Tally:
             dropped=dropped,
             savers=tuple(knob.key for knob in self._savers),
         )
-
-    def _at_the_rate(self, ranked: Ranked) -> Ranked:
-        """Each with as many copies as the space's rate needs, if it has one."""
-        if not self._space.rate:
-            return ranked
-        layouts, copies = ranked.layouts, copies_for(self._space.rate, ranked.estimate.requests_per_s).astype(int)
-        copied = layouts.replace(dp=layouts.dp * copies, concurrency=layouts.concurrency * copies)
-        return replace(ranked, layouts=copied)
 
 
 def _demands(space: SearchSpace, cost: Estimate) -> dict[str, Values]:
@@ -257,20 +245,12 @@ def _demands(space: SearchSpace, cost: Estimate) -> dict[str, Values]:
         demands |= {TOO_LARGE: cost.fits | ~cost.would_prune, MAY_FIT: cost.fits}
     for metric, key in LIMIT_KEYS.items():
         if limit := getattr(space.spec, key):
-            demands[f"would break {key}={limit:g}"] = limited_figure(cost, metric) <= limit
-    if space.rate and space.fixed.keys() & {"gpus", "dp", "concurrency"}:
-        demands[f"would not keep up with rate={space.rate:g}"] = copies_for(space.rate, cost.requests_per_s) <= 1
+            demands[f"would break {key}={limit:g}"] = cost.metrics[metric] <= limit
     return demands
 
 
 def fits_the_host(cost: Estimate) -> Values:
     return cost.host_gib <= LARGE_HOST_GIB if cost.host_fits is None else cost.host_fits
-
-
-def limited_figure(cost: Estimate, metric: str) -> Values:
-    """What a limit on a metric applies to. A served load must keep it in the median and in the mean."""
-    mean = cost.metrics.get(f"{metric.removesuffix('_s')}_mean_s", 0.0)
-    return np.maximum(cost.metrics[metric], mean)
 
 
 def refuse_invalid(found: Search) -> None:

@@ -7,7 +7,7 @@ from runner.core.overrides import format_overrides
 from runner.core.spec import DEGREES, WORKLOAD_KEYS
 from runner.estimate.setting import capacity_gib
 from runner.planning.measuring import own_keys
-from runner.planning.search import Search, fits_the_host, has_safe, limited_figure, node_gpus
+from runner.planning.search import Search, fits_the_host, has_safe, node_gpus
 from runner.planning.space import MOST_GPUS, SearchSpace
 
 MOST_GROWTH = 4096
@@ -65,7 +65,7 @@ def suggestions(found: Search, *rivals: Search) -> list[str]:
     spaces = [one.space for one in (found, *rivals)]
     if len(found.slow) and not len(found.tight):
         slow = found.slow
-        ttft_s, tpot_s = (limited_figure(slow.estimate, metric).min() for metric in ("ttft_s", "tpot_s"))
+        ttft_s, tpot_s = (slow.estimate.metrics[metric].min() for metric in ("ttft_s", "tpot_s"))
         rate = (slow.layouts.gpus / slow.gpu_s_per_token / slow.layouts.output_len).max()
         sentences.append(
             f"Of the layouts that fit, the quickest first token takes {ttft_s:.3g} s, "

@@ -1,6 +1,7 @@
 """Freezes a run's dataset into its spec, and chooses the sizes that follow from it."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,17 +30,53 @@ def fill_dataset(settings: dict[str, Any]) -> None:
     whole = -(-found.longest // SEQ_LEN_STEP) * SEQ_LEN_STEP
     whole = max(whole, model.typical.seq_len) if settings.get("packing") else whole
     examples = found.examples(settings.setdefault("seq_len", min(whole, model.context or whole)))
-    if (digest := settings.get("dataset_digest", found.digest)) != found.digest:
-        raise Malformed(
-            f"dataset={path} has changed: its lengths have the digest {found.digest}, not dataset_digest={digest}. "
-            "Give the file as it was, or leave dataset_digest out."
-        )
+    _refuse_changed(settings, path, found.digest)
     settings |= {"dataset": str(path), "examples": examples, "dataset_digest": found.digest}
     settings |= {"dataset_column": found.column, "tokenizer": tokenizer if found.tokenized else None}
     if "global_batch" not in settings:
         settings.setdefault("micro_batch", 1)
         usual = usual_global_batch({"packing": False, "seed": 0} | settings, settings["gpus"])
         settings["global_batch"] = math.lcm(usual, settings["dp"] * settings["micro_batch"])
+
+
+def fill_requests(settings: dict[str, Any]) -> None:
+    """`settings` has a `dataset`, of a served load. Its lengths become the means, and its times give the rate."""
+    from runner.datasets.requests import read_requests  # late: it needs numpy and pyarrow
+
+    model, path = settings["arch"], Path(settings["dataset"]).expanduser().absolute()
+    tokenizer = _tokenizer(settings.get("tokenizer"), model)
+    for key in (key for key in ("length_spread", "price_per_gpu_hour") if settings.get(key)):
+        raise BadInput(f"{key}={settings[key]} means nothing to a served load from dataset={path}. Leave it out.")
+    closed_loop = settings.get("concurrency") and not settings.get("rate")
+    timed = settings.get("arrivals") == "recorded" or not (settings.get("arrivals") or closed_loop)
+    output_len, column = settings.get("output_len") or model.typical.output_len, settings.get("dataset_column")
+    found = read_requests(
+        path, column, tokenizer, output_len, settings.get("requests"), settings.get("seed", 0), timed=timed
+    )
+    _refuse_changed(settings, path, found.digest)
+    for key, mean in (("input_len", found.input_len), ("output_len", found.output_len)):
+        if settings.setdefault(key, mean) != mean:
+            raise BadInput(f"{key}={settings[key]} contradicts dataset={path}, whose mean is {mean}. Leave it out.")
+    if (settings.get("prefix_len") or 0) >= found.shortest_prompt:
+        raise BadInput(
+            f"prefix_len={settings['prefix_len']} leaves nothing of a prompt of dataset={path}, which has "
+            f"{found.shortest_prompt} tokens. Give a shorter one."
+        )
+    if found.recorded.timed:
+        settings |= {"arrivals": "recorded", "rate": settings.get("rate") or found.own_rate()}
+        settings.setdefault("requests", found.recorded.kept)
+    elif settings.get("arrivals") == "recorded":
+        raise BadInput(f"arrivals=recorded needs times, and dataset={path} has no column `arrival_s` or `timestamp`.")
+    settings |= {"dataset": str(path), "recorded": found.recorded, "dataset_digest": found.digest}
+    settings |= {"dataset_column": found.column, "tokenizer": tokenizer if found.tokenized else None}
+
+
+def _refuse_changed(settings: Mapping[str, Any], path: Path, found: str) -> None:
+    if (digest := settings.get("dataset_digest", found)) != found:
+        raise Malformed(
+            f"dataset={path} has changed: its lengths have the digest {found}, not dataset_digest={digest}. "
+            "Give the file as it was, or leave dataset_digest out."
+        )
 
 
 def usual_global_batch(spec: dict[str, Any], gpus: int) -> int:

@@ -98,8 +98,8 @@ def _variables(env: Any) -> Any:
 
 
 def _refuse_stray_dataset_keys(given: Mapping[str, Any]) -> None:
-    if "examples" in given:
-        raise Malformed("examples follows from dataset=FILE, and cannot be given. Leave it out.")
+    for key in sorted(given.keys() & {"examples", "recorded"}):
+        raise Malformed(f"{key} follows from dataset=FILE, and cannot be given. Leave it out.")
     for key in (key for key in DATASET_KEYS if key in given and "dataset" not in given):
         plan = ", or use `plan`" * (key == "price_per_gpu_hour")
         raise Malformed(f"{key}={given[key]} means nothing to a run with no dataset. Leave it out{plan}, or give one.")

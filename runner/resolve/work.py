@@ -7,8 +7,9 @@ from runner.core.errors import BadInput
 from runner.core.images import image_tokens
 from runner.core.spec import RLHF_KEYS, WORKLOAD_KEYS
 from runner.core.training import fill_training
+from runner.core.workloads import USUAL_CONCURRENCY, WORKLOADS
 from runner.engines.base import load_engine
-from runner.resolve.dataset import fill_dataset
+from runner.resolve.dataset import fill_dataset, fill_requests
 
 
 def described(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -27,7 +28,7 @@ def imply_recompute(settings: dict[str, Any]) -> None:
 
 def _read_dataset(settings: dict[str, Any]) -> bool:
     """Not for an engine that is about to refuse it."""
-    if "examples" in settings:
+    if settings.keys() & {"examples", "recorded"}:
         return True  # a stored spec keeps what it froze
     if "dataset" not in settings:
         if settings.get("packing"):
@@ -35,7 +36,7 @@ def _read_dataset(settings: dict[str, Any]) -> bool:
         return False
     if "dataset" not in load_engine(settings["engine"].name).knobs:
         return False
-    fill_dataset(settings)
+    (fill_requests if WORKLOADS[settings["workload"]].has("load") else fill_dataset)(settings)
     return True
 
 
@@ -62,6 +63,8 @@ def fill_work(settings: dict[str, Any]) -> None:
     for key in type(typical).model_fields:
         if key in keys and key not in ("micro_batch", "visual_tokens"):  # these two follow from others, below
             settings.setdefault(key, getattr(typical, key))
+    if "rate" in keys and not settings.get("rate"):
+        settings.setdefault("concurrency", USUAL_CONCURRENCY)
     if "micro_batch" in keys:
         total = settings.get("global_batch")
         if total and settings.get("vpp", 1) > 1:  # the interleaved schedule cannot run a step of one pass

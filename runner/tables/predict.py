@@ -43,6 +43,10 @@ def predict_rows(rows: Sequence[Row], calibration: Calibration | None = None) ->
             if (workload := WORKLOADS[run.spec.workload]).has("graph"):
                 cells[index] = _answer(run, workload.load("cost").predict_iteration(run.spec, chosen), remarks)
                 continue
+            if workload.has("load"):  # each takes a simulation of its own
+                block = figures(workload.name, evaluate(run.setting(chosen), Layouts.of(run.spec)))
+                cells[index] = _answer(run, block, remarks)
+                continue
             key = (*run.setting_key(), id(chosen.values))
             setting = settings[key] = settings.get(key) or run.setting(chosen)
             groups[setting.workload, id(setting.constants), setting.kernels].append((index, run, setting, remarks))

@@ -75,8 +75,10 @@ def run_of_result(result: Result) -> Run:
 def _single_run(given: Mapping[str, Any], status: str = "estimated") -> Run:
     foreign = foreign_keys(given["workload"])
     missing = [name for name in _NEEDED if name not in given and name not in foreign]
-    missing = [name for name in missing if name != "seq_len" or "dataset" not in given]
-    missing += ["rate or concurrency"] * ("rate" not in foreign and not given.keys() & {"rate", "concurrency"})
+    missing = [name for name in missing if not name.endswith("_len") or "dataset" not in given]
+    missing += ["rate or concurrency"] * (
+        "rate" not in foreign and not given.keys() & {"rate", "concurrency", "dataset"}
+    )
     if missing:
         raise BadInput(f"The row needs {', '.join(missing)}.")
     groups: dict[str, list[tuple[str, Any]]] = {"": [], "arch": [], "hardware": [], "engine": []}

@@ -22,7 +22,6 @@ _TRUTH |= dict.fromkeys(("false", "f", "no", "n", "0", "0.0", "off"), False)
 _UNSTATED = frozenset(("", "-", "n/a", "#n/a", "na", "null", "nan", "unknown", "auto"))
 _OFF = frozenset((*(word for word, truth in _TRUTH.items() if not truth), "none", "disabled"))
 _AS_MODELLED = {
-    "arrivals": ("poisson",),
     "pipeline_schedule": ("1f1b",),
 }
 """Settings that we have no key for, at the values that the estimator takes for granted."""

@@ -19,7 +19,7 @@ from runner.planning.search import gpu_s_per_token
 Columns = Mapping[str, Any]
 """An array for each key that tells one layout from another."""
 
-CLUSTER_CONSTANTS = ("network_efficiency", "link_efficiency", "pcie_efficiency", "dispatch_s", "inference_dispatch_s")
+CLUSTER_CONSTANTS = ("network_efficiency", "link_speed", "pcie_speed", "dispatch_s", "inference_dispatch_s")
 CLUSTER_SIGMA = 0.35
 """The least for those constants: a site's links and hosts are within twice or half of the preset, 19 times in 20."""
 SECANT_SIGMAS = 2.0

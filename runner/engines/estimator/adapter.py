@@ -7,7 +7,7 @@ from runner.core.errors import BadInput, suggest
 from runner.core.layout import RING_NEEDS_TRANSFORMER_ENGINE, Rule
 from runner.core.software import Precision, Software
 from runner.core.spec import KNOBS, RunSpec
-from runner.core.workloads import USUAL_CONCURRENCY, WORKLOADS
+from runner.core.workloads import WORKLOADS
 from runner.engines.base import Engine, EngineOptions
 from runner.estimate.framework_entries import UNKNOWN
 from runner.estimate.framework_rules import framework_rules, untried_knobs
@@ -35,9 +35,7 @@ class Estimator(Engine):
                 f"engine.framework={framework} is not described. {suggest(framework, frameworks())} "
                 "engine.framework=unknown stands for any other."
             )
-        is_load = WORKLOADS[given.get("workload", self.workloads[0])].has("load")
-        load = {"concurrency": USUAL_CONCURRENCY} if is_load and "rate" not in given else {}
-        return {**super().defaults(given, typed), **load}
+        return super().defaults(given, typed)
 
     def pinned(self, spec: RunSpec) -> RunSpec:
         """Megatron Core, the usual framework, has no 4-bit weights."""

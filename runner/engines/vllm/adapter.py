@@ -12,8 +12,8 @@ from runner.core.layout import Rule
 from runner.core.quantisation import QUANTISED
 from runner.core.result import Measurement, Result
 from runner.core.software import Precision
-from runner.core.spec import WORKLOAD_KEYS, RunSpec
-from runner.core.workloads import LOAD_S, USUAL_CONCURRENCY
+from runner.core.spec import DATASET_KEYS, WORKLOAD_KEYS, RunSpec
+from runner.core.workloads import FEWEST_REQUESTS, TURNS
 from runner.engines.base import FIRST_BLOCKS, Command, Engine, Resources, as_typed, interpreter
 from runner.engines.vllm import arguments, checkpoint, export, installed, measurement, unmodelled
 from runner.engines.vllm.capacity import Demand, over_limits
@@ -22,15 +22,11 @@ from runner.engines.vllm.rules import RULES, limit_rules, width_rules
 
 CPU_HEAD_WIDTHS = (32, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)
 USUAL_SPREAD = 0.5
-FEWEST_REQUESTS = 50
-CPU_LOAD_S = 10
-"""In place of LOAD_S, on a CPU."""
-TURNS = 10
-"""Requests for each of the concurrent clients, unless their count is given."""
 MOST_TOKENS = 10**9
 SHARED_STEP_TOKENS = 16384
 """vLLM's largest default for max_num_batched_tokens."""
 _OF_THE_CASE = {*WORKLOAD_KEYS["generate"], *WORKLOAD_KEYS["serve"], "iters", "warmup", "budget_s", "time_limit_s"}
+_OF_THE_CASE |= {"recorded", *DATASET_KEYS}
 _CACHED_BYTES = {"fp8": 1, "int8": 1, "int4": 0.5}
 
 
@@ -41,7 +37,8 @@ class Vllm(Engine):
     knobs = frozenset(
         (
             *("tp", "pp", "ep", "dp", "precision", "batch", "input_len", "output_len", "max_ttft_s", "max_tpot_s"),
-            *("rate", "concurrency", "requests", "length_spread"),
+            *("rate", "arrivals", "concurrency", "requests", "length_spread", "prefix_len", "dataset", "percentile"),
+            *("max_seqs", "max_batched_tokens"),
         )
     )
     blocks = FIRST_BLOCKS | {
@@ -59,9 +56,16 @@ class Vllm(Engine):
             defaults["arch"] = checkpoint.located(given["arch"])
         if given.get("device") == "cpu" and given["arch"].delta_net:
             defaults["precision"] = "bf16"
-        if given.get("workload") == "serve":
-            defaults |= _usual_load(given)
+        if given.get("workload") == "serve" and "dataset" not in given:
+            defaults["length_spread"] = USUAL_SPREAD
         return defaults
+
+    def pinned(self, spec: RunSpec) -> RunSpec:
+        """A measured load has an end."""
+        if spec.workload != "serve" or spec.requests:
+            return spec
+        requests = math.ceil(spec.rate * spec.budget_s) if spec.rate else TURNS * (spec.concurrency or 1)
+        return spec.model_copy(update={"requests": min(max(requests, FEWEST_REQUESTS), 10**6)})
 
     def all_rules(self, spec: RunSpec) -> tuple[Rule, ...]:
         return (*super().all_rules(spec), *width_rules(spec), *limit_rules(spec))
@@ -76,7 +80,7 @@ class Vllm(Engine):
         options, demand = VllmOptions.of(spec), _demand(spec)
         installed.check(interpreter(spec), list(options.args))
         arguments.check(spec, options)
-        if fault := over_limits(demand, options.args):
+        if fault := over_limits(demand, arguments.engine_arguments(spec, options)):
             raise BadInput(fault)
         if (tokens := demand.length * (spec.requests or spec.batch or 1) * options.n) > MOST_TOKENS:
             raise BadInput(f"The requests hold {tokens:,} tokens, and a run takes at most {MOST_TOKENS:,}. Try fewer.")
@@ -138,7 +142,7 @@ def _loading_arguments(spec: RunSpec, options: VllmOptions) -> dict[str, Any]:
 
 
 def _demand(spec: RunSpec) -> Demand:
-    return Demand.of(spec.model_dump(include={*_OF_THE_CASE, "workload", "engine"}))
+    return Demand.of(spec.model_dump(include={*_OF_THE_CASE, "workload", "engine", "seed"}))
 
 
 def _check_on_cpu(spec: RunSpec, options: VllmOptions) -> None:
@@ -165,16 +169,6 @@ def _check_on_cpu(spec: RunSpec, options: VllmOptions) -> None:
             f"On a CPU vLLM has no attention for heads that are {width} wide. "
             f"Try arch.head_dim={either(CPU_HEAD_WIDTHS)}."
         )
-
-
-def _usual_load(given: Mapping[str, Any]) -> dict[str, Any]:
-    if "rate" in given:
-        seconds = given.get("budget_s") or (CPU_LOAD_S if given.get("device") == "cpu" else LOAD_S)
-        load = {"requests": math.ceil(given["rate"] * seconds)}
-    else:
-        concurrency = given.get("concurrency", USUAL_CONCURRENCY)
-        load = {"concurrency": concurrency, "requests": TURNS * concurrency}
-    return load | {"requests": min(max(load["requests"], FEWEST_REQUESTS), 10**6), "length_spread": USUAL_SPREAD}
 
 
 def _cache_bytes(spec: RunSpec, options: VllmOptions) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from runner.core.errors import BadInput, Malformed, either
+from runner.core.layout import has_recurrence
 from runner.core.spec import RunSpec
 from runner.engines.vllm.options import VllmOptions
 
@@ -15,6 +16,8 @@ _COUNTS = (
     *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "max_num_active_seqs", "max_num_scheduled_tokens"),
     *("kv_cache_memory_bytes", "num_gpu_blocks_override", "block_size"),
 )
+LOAD_LIMITS = {"max_seqs": "max_num_seqs", "max_batched_tokens": "max_num_batched_tokens"}
+"""The keys of a served load that are arguments of vLLM's."""
 _CONTEXT_OVERRIDES = ("max_position_embeddings", "rope_parameters", "rope_scaling", "rope_theta")
 _HAS_A_KEY = {
     "tensor_parallel_size": "tp",
@@ -58,6 +61,13 @@ def check(spec: RunSpec, options: VllmOptions) -> None:
         raise BadInput(f"engine.args.load_format={args['load_format']} contradicts engine.weights={options.weights}.")
     if "model_loader_extra_config" in args and options.weights == "dummy":
         raise BadInput("engine.args.model_loader_extra_config means nothing to engine.weights=dummy. Leave it out.")
+    for key, name in LOAD_LIMITS.items():
+        if (own := getattr(spec, key)) and args.get(name, own) != own:
+            raise BadInput(f"engine.args.{name}={args[name]} contradicts {key}={own}. Give one.")
+    if spec.prefix_len and not engine_arguments(spec, options)["enable_prefix_caching"]:
+        raise BadInput(
+            f"prefix_len={spec.prefix_len} needs engine.args.enable_prefix_caching. Leave one of the two out."
+        )
     _check_precisions(spec, options)
     _check_routing(spec, options)
 
@@ -143,7 +153,9 @@ def engine_arguments(spec: RunSpec, options: VllmOptions) -> dict[str, Any]:
         "seed": spec.seed,
         "enforce_eager": is_eager(spec, options),
         "enable_chunked_prefill": options.chunked_prefill,
-        "enable_prefix_caching": False,
+        # As under `vllm serve`, a preempted request finds its blocks again. A repeated batch must not.
+        "enable_prefix_caching": spec.workload == "serve" and not has_recurrence(spec.arch),
+        **{name: limit for key, name in LOAD_LIMITS.items() if (limit := getattr(spec, key))},
         "skip_tokenizer_init": not (options.beam_search or options.detokenize),
         "generation_config": "vllm",  # a checkpoint's own can cap the output
         "disable_log_stats": False,  # or requests do not count their preemptions

@@ -1,6 +1,6 @@
 """What a case needs of an engine, how an engine is sized for its cases, and why a case does not fit.
 
-The adapter and the worker both use this, so it needs the standard library alone.
+The adapter and the worker both use this, so it needs numpy at most.
 """
 
 import math
@@ -8,16 +8,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from runner.core.traffic import Traffic
+
 GIB = 2**30
 CPU_BLOCK_TOKENS = 128
 """vLLM's block size on a CPU."""
 Values = Mapping[str, Any]
-
-
-def length_range(mean: int, spread: float | None) -> tuple[int, int]:
-    """The shortest and longest of lengths that are spread evenly about a mean."""
-    reach = int(mean * (spread or 0))
-    return mean - reach, mean + reach
 
 
 @dataclass(frozen=True)
@@ -37,10 +33,11 @@ class Demand:
     def of(cls, spec: Values) -> "Demand":
         """Of a dumped RunSpec."""
         options = spec["engine"]
-        prompt, output = (length_range(spec[key], spec["length_spread"])[1] for key in ("input_len", "output_len"))
+        prompt, output = spec["input_len"], spec["output_len"]
         if spec["workload"] == "serve":
+            longest = Traffic.of(spec).longest
             most = min(spec["concurrency"] or spec["requests"], spec["requests"]) * options["n"]
-            return cls(prompt + output, options["n"], most, 0, 1 if options["chunked_prefill"] else prompt + output)
+            return cls(longest, options["n"], most, 0, 1 if options["chunked_prefill"] else longest)
         sequences = spec["batch"] * options["n"]
         if options["beam_search"]:  # for each token, vLLM submits every beam again as a prompt
             tokens = sequences * (prompt + output - 1)

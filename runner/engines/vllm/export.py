@@ -27,7 +27,7 @@ _NODES = "on each of {nodes} nodes, with --nnodes {nodes} --node-rank N --master
 def files(spec: RunSpec) -> dict[str, str]:
     options = VllmOptions.of(spec)
     # vLLM would not start if the model's whole context did not fit its cache.
-    arguments = {"max_num_seqs": spec.batch or spec.concurrency, "max_model_len": "auto"}
+    arguments = {"max_num_seqs": spec.batch, "max_model_len": "auto"}
     notes = [f"Each replica takes {spec.gpus} GPU{'s' * (spec.gpus > 1)}. Start one with", f"    {_SERVE}"]
     if spec.hardware and (nodes := math.ceil(spec.gpus / spec.hardware.gpus_per_node)) > 1 and spec.device != "cpu":
         notes.append(_NODES.format(nodes=nodes))

@@ -102,7 +102,7 @@ def _add_load_rates(measured: Measurement, spec: RunSpec, requests: Timed) -> No
     measured.metrics.update(requests_per_s=len(requests) / duration_s, tokens_per_s=output_tokens / duration_s)
     for time in ("ttft", "tpot"):
         if figures := measured.statistics.get(f"{time}_s"):
-            measured.metrics[f"{time}_p99_s"] = figures["p99"]
+            measured.metrics.update({f"{time}_{name}_s": figures[name] for name in ("mean", "p99")})
     for name in ("arrival_s", "input_len", "output_len"):
         measured.samples[name] = [request[name] for request in requests]
 

@@ -27,6 +27,8 @@ class VllmOptions(EngineOptions):
     """For fixed batches only. It has a latency, and no token times."""
     detokenize: bool = False
     """Also turn the tokens into text, on the clock."""
+    api_server: Literal[False] = False
+    """Requests are given to the engine as tokens, so no API server's time is measured."""
     profile: bool = False
     """Save a trace of one more, untimed batch."""
     args: dict[str, Any] = Field(default_factory=dict)

@@ -19,7 +19,7 @@ HARMLESS = {
         *("served_model_name", "tokenizer", "tokenizer_mode", "tokenizer_revision", "renderer_num_workers"),
         *("max_logprobs", "logprobs_mode"),
     ),
-    "prompts are random, so they share no prefix": (
+    "prompts share no tokens but those of prefix_len": (
         *("enable_prefix_caching", "prefix_caching_hash_algo", "prefix_cache_retention_interval"),
         *("prefix_match_unit", "disable_cascade_attn"),
     ),
@@ -72,6 +72,10 @@ def settings(spec: RunSpec) -> Iterator[tuple[str, Any]]:
 
 
 def _is_described(spec: RunSpec, name: str, value: Any) -> bool:
+    if spec.workload == "serve" and name in arguments.LOAD_LIMITS.values():
+        return True
+    if spec.workload == "serve" and name in STEP_LIMITS:
+        return False
     if name in SEQUENCE_LIMITS:  # a fixed batch that is too large for it is refused, and a load would queue
         in_flight = spec.concurrency or spec.requests
         return spec.workload != "serve" or (type(value) is int and in_flight is not None and in_flight <= value)

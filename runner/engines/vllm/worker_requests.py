@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from runner.core.statistics import summary
-from runner.engines.vllm.capacity import length_range
 from runner.engines.worker_protocol import RunFailed
 
 MOST_GAPS = 200_000
@@ -47,23 +46,18 @@ class Requests:
 
     def __init__(self, spec: Mapping[str, Any], stream: int = 0) -> None:
         self._spec, self._options = spec, spec["engine"]
-        self._lengths, self._tokens = np.random.default_rng([spec["seed"], stream]).spawn(2)
+        _, self._tokens = np.random.default_rng([spec["seed"], stream]).spawn(2)
+        self._prefix = self._drawn(spec.get("prefix_len") or 0)
 
-    def draw(self) -> TimedRequest:
-        input_len, output_len = (
-            int(self._lengths.integers(*length_range(self._spec[key], self._spec["length_spread"]), endpoint=True))
-            for key in ("input_len", "output_len")
-        )
-        prompt = self._tokens.integers(self._spec["arch"]["vocab"], size=input_len).tolist()
-        return TimedRequest(
-            prompt, output_len, [array("d") for _ in range(self._options["n"])], self._options["detokenize"]
-        )
+    def _drawn(self, count: int) -> list[int]:
+        tokens: list[int] = self._tokens.integers(self._spec["arch"]["vocab"], size=count).tolist()
+        return tokens
 
-
-def arrivals_s(count: int, rate: float, seed: int) -> list[float]:
-    """A Poisson process from time zero, scaled so that its mean gap is exactly 1 / rate."""
-    times = np.concatenate([[0.0], np.random.default_rng([seed, 2]).exponential(size=count - 1).cumsum()])
-    return [float(time) for time in times * ((count - 1) / rate / (times[-1] or 1))]
+    def draw(self, input_len: int | None = None, output_len: int | None = None) -> TimedRequest:
+        """Of the spec's own lengths, unless others are given."""
+        prompt = self._prefix + self._drawn((input_len or self._spec["input_len"]) - len(self._prefix))
+        times = [array("d") for _ in range(self._options["n"])]
+        return TimedRequest(prompt, output_len or self._spec["output_len"], times, self._options["detokenize"])
 
 
 def gaps_s(requests: Iterable[TimedRequest]) -> "array[float]":

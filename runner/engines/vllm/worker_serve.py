@@ -5,11 +5,11 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from runner.core.traffic import Traffic
 from runner.engines.vllm.worker_engine import LoadedEngine
 from runner.engines.vllm.worker_requests import (
     Requests,
     TimedRequest,
-    arrivals_s,
     gap_statistics,
     gaps_s,
     request_times,
@@ -31,9 +31,10 @@ def measure_load(case: Worker, engine: LoadedEngine) -> None:
     case.phase("warming up")
     for _ in range(spec["warmup"]):
         run_untimed()
-    source = Requests(spec)
-    requests = [source.draw() for _ in range(spec["requests"])]
-    most_in_flight = serve(case, engine, requests, spec)
+    source, (input_lens, output_lens, due) = Requests(spec), Traffic.of(spec).requests(spec["requests"])
+    requests = [source.draw(*lengths) for lengths in zip(input_lens.tolist(), output_lens.tolist(), strict=True)]
+    offsets_s = (due / spec["rate"]).tolist() if spec["rate"] else [0.0] * len(requests)
+    most_in_flight = serve(case, engine, requests, offsets_s, spec)
     for request in requests:
         request.check()
     if spec["engine"]["profile"]:
@@ -56,10 +57,15 @@ def measure_load(case: Worker, engine: LoadedEngine) -> None:
     case.emit("measured", timed=timed, statistics=gap_statistics(gaps_s(requests)), ranks=engine.ranks)
 
 
-def serve(case: Worker, engine: LoadedEngine, requests: Sequence[TimedRequest], spec: Mapping[str, Any]) -> int:
+def serve(
+    case: Worker,
+    engine: LoadedEngine,
+    requests: Sequence[TimedRequest],
+    offsets_s: Sequence[float],
+    spec: Mapping[str, Any],
+) -> int:
     """Runs them all, and gives the most that were in flight at once."""
     count, room = len(requests), spec["concurrency"] or math.inf
-    offsets_s = arrivals_s(count, spec["rate"], spec["seed"]) if spec["rate"] else [0.0] * count
     sent = most_in_flight = 0
     started_s = told_s = time.perf_counter()
     while sent < count or engine.in_flight:

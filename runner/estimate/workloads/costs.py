@@ -21,8 +21,8 @@ class Costs(NamedTuple):
     """Its other figures, under the names of core/metrics.py."""
     device_s: Callable[[Setting], Values]
     """The time of the same work under another setting, before any slowdown."""
-    sigma: Values = 0.0
-    """The uncertainty that its own formula adds, as a standard deviation of the time's logarithm."""
+    interval_s: Values = None
+    """Its low and high end, where they do not follow from the breakdown."""
     least_bytes: dict[str, Values] | None = None
     """The parts with which it could still run, where its work can wait for room."""
     host: HostBytes = HostBytes()

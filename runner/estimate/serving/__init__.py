@@ -1,0 +1,1 @@
+"""A served load, simulated step by step: continuous batching, on the cost model's step times."""

@@ -1,0 +1,135 @@
+"""The cost model's time for any step of one server, as lists that a simulation can read in a microsecond.
+
+A step is a sum: the layers' GEMMs and collectives by its tokens, the head by its requests, the reads of the KV cache by
+its decoding requests and their context, and each chunk's attention. Each term is costed on a grid, in one call.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from runner.core.traffic import Times, Traffic
+from runner.estimate.server_limits import Limits
+from runner.estimate.server_step import Batch, ServerStep
+from runner.estimate.serving.scheduler import Chunk, Scheduler
+from runner.estimate.serving.simulation import Timer
+from runner.estimate.values import smooth_maximum
+
+_POINTS_AN_OCTAVE = 4
+_MANY_CHUNKS = 8
+_TILE = 128
+"""A GEMM pays for part-filled tiles of so many rows, and a grid's larger points are at their middles."""
+
+
+def _grid(most: float, *edges: float) -> Times:
+    """From 1 to `most`, with a point on each side of every edge at which a cost jumps."""
+    points = np.round(2 ** np.arange(0, np.log2(most), 1 / _POINTS_AN_OCTAVE))
+    points = np.where(points > 4 * _TILE, points // _TILE * _TILE + _TILE / 2, points)
+    return np.unique(np.minimum([*points, most, *(edge + side for edge in edges for side in (0, 1) if edge)], most))
+
+
+def _dense(grid: Times, values: Times) -> list[float]:
+    """For each whole number from 0."""
+    dense: list[float] = np.interp(np.arange(grid[-1] + 1), grid, values).tolist()
+    return dense
+
+
+class StepTable:
+    def __init__(self, step: ServerStep, limits: Limits, traffic: Traffic) -> None:
+        """It holds for any lower limits too."""
+        framework, longest = step.framework, traffic.longest
+        most_tokens = min(limits.max_batched_tokens, limits.max_seqs * longest)
+        most_tokens = most_tokens if framework.chunks_prompts else most_tokens + longest
+        tokens, seqs = _grid(most_tokens, framework.piecewise_tokens), _grid(limits.max_seqs, framework.graph_requests)
+        lengths = _grid(min(most_tokens, longest))
+        short, long = traffic.input_len, traffic.input_len + traffic.output_len
+        cached = max(traffic.prefix_len or 0, traffic.input_len / 2)
+        series = {
+            "body": Batch(1.0, tokens),
+            "fullest": Batch(1.0, tokens if step.sharers > 1 else tokens[:1], mean_tokens=1.0),
+            "one prompt": Batch(1.0, seqs),
+            "beside": Batch(1.0, 1.0, decodes=seqs, context=short),
+            "short": Batch(decodes=seqs, context=short),
+            "long": Batch(decodes=seqs, context=long),
+            "chunk": Batch(1.0, lengths),
+            "chunks": Batch(_MANY_CHUNKS, _MANY_CHUNKS * lengths),
+            "later chunk": Batch(1.0, lengths, cached),
+        }
+        columns = [np.broadcast_arrays(*batch[:-1], batch.mean_tokens or batch.tokens) for batch in series.values()]
+        timed = step.time(Batch(*map(np.concatenate, zip(*columns, strict=True))))
+        edges = np.cumsum([len(column[0]) for column in columns])
+        # A stage that has more than its share of the layers holds up the whole pipeline.
+        scale = step.setting.constants.slowdown * step.layouts.pp * step.stage_share
+
+        def by_series(seconds: Times) -> dict[str, Times]:
+            return dict(zip(series, np.split(np.broadcast_to(seconds * scale, edges[-1]), edges[:-1]), strict=True))
+
+        prompts_s, reads_s = by_series(timed.prompt_attention_s), by_series(timed.decode_attention_s)
+        rest_s = by_series(sum(timed.device_s.values()) - timed.prompt_attention_s - timed.decode_attention_s)
+        self._body_s = _dense(tokens, rest_s["body"])
+        self._experts_s = _dense(tokens, rest_s["body"] - rest_s["fullest"]) if step.sharers > 1 else []
+        """The part of that which ranks share, and which so goes by their mean tokens."""
+        self._head_s = _dense(seqs, rest_s["short"] - rest_s["one prompt"])
+        token_s = (reads_s["long"] - reads_s["short"]) / (long - short)
+        self._reads_s = [0.0, *_dense(seqs, reads_s["short"] - token_s * short)[1:]]
+        self._cached_token_s = _dense(seqs, token_s / seqs)
+        further_s = (prompts_s["chunks"] - prompts_s["chunk"]) / (_MANY_CHUNKS - 1)
+        self._chunk_s, self._first_chunk_s = _dense(lengths, further_s), _dense(lengths, prompts_s["chunk"] - further_s)
+        self._earlier_token_s = _dense(lengths, (prompts_s["later chunk"] - prompts_s["chunk"]) / cached)
+        self._host = [
+            (
+                _dense(seqs, host_s["short"]),
+                _dense(tokens, host_s["body"]),
+                float(host_s["beside"][0] - host_s["body"][0]),
+                float(host_s["short"][1] - host_s["short"][0]) if len(seqs) > 1 else 0.0,
+            )
+            for host_s in map(by_series, (timed.host.launch_s + timed.host.overlapped_s, timed.host.serial_s))
+        ]
+        """Beside the device, and before it: by requests if all decode, by tokens, for a mix, and for a request."""
+
+    def seconds(self, decodes: int, context: float, chunks: Sequence[Chunk] = ()) -> float:
+        """Of a step in which all ranks are alike."""
+        return self._with_host(*self._device(decodes, context, chunks), decodes, len(chunks))
+
+    def _device(self, decodes: int, context: float, chunks: Sequence[Chunk]) -> tuple[float, int]:
+        """With the step's tokens."""
+        device_s = max(self._reads_s[decodes] + self._cached_token_s[decodes] * context, 0.0)
+        tokens = decodes
+        if chunks:
+            for _, new, before in chunks:
+                device_s, tokens = device_s + self._chunk_s[new] + self._earlier_token_s[new] * before, tokens + new
+            device_s += self._first_chunk_s[chunks[0][1]]
+        return device_s + self._body_s[tokens] + self._head_s[decodes + len(chunks)], tokens
+
+    def _with_host(self, device_s: float, tokens: int, decodes: int, prompts: int) -> float:
+        beside, before = self._host
+        if not prompts:
+            return float(smooth_maximum(device_s, beside[0][decodes])) + before[0][decodes]
+        mixed, more = decodes > 0, decodes + prompts - 1 - (decodes > 0)
+        beside_s = beside[1][tokens] + mixed * beside[2] + more * beside[3]
+        return float(smooth_maximum(device_s, beside_s)) + before[1][tokens] + mixed * before[2] + more * before[3]
+
+    def timer(self, decoding: float = 1.0, prefilling: float = 1.0) -> Timer:
+        """With a factor on the steps that only decode, and one on those that have a prompt."""
+        device, with_host, experts_s = self._device, self._with_host, self._experts_s
+
+        def of_one(ranks: Sequence[Scheduler], steps: int) -> float:
+            rank = ranks[0]
+            decodes, chunks = rank.decodes, rank.chunks
+            device_s, tokens = device(decodes, decodes and rank.context + decodes * (steps - 1) / 2, chunks)
+            return with_host(device_s, tokens, decodes, len(chunks)) * (prefilling if chunks else decoding)
+
+        def of_many(ranks: Sequence[Scheduler], steps: int) -> float:
+            """They meet at each layer's experts, so all go at the pace of the fullest."""
+            slowest_s = all_tokens = 0.0
+            for rank in ranks:
+                decodes = rank.decodes
+                own_s, tokens = device(decodes, decodes and rank.context + decodes * (steps - 1) / 2, rank.chunks)
+                own_s, all_tokens = own_s - experts_s[tokens], all_tokens + tokens
+                if tokens and own_s > slowest_s:
+                    slowest_s, sizes = own_s, (tokens, decodes, len(rank.chunks))
+            below, part = divmod(all_tokens / len(ranks), 1)
+            shared_s = experts_s[int(below)] * (1 - part) + (part and experts_s[int(below) + 1] * part)
+            return with_host(slowest_s + shared_s, *sizes) * (prefilling if sizes[2] else decoding)
+
+        return of_many if experts_s else of_one

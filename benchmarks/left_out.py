@@ -142,8 +142,8 @@ class Refit:
             for one, setting, layout in each:
                 server, load = Server(setting, layout), Load.of(layout)
                 outcome, family = server.run(load), WORKLOADS[setting.workload].calibrated_as
-                figures = outcome.figures(math.inf, math.inf)
-                slower = server.run(load, Pace(*[math.exp(NUDGE)] * 3)).figures(math.inf, math.inf)
+                figures = outcome.figures()
+                slower = server.run(load, Pace(*[math.exp(NUDGE)] * 3)).figures()
                 exposed = exposures(setting, layout, step_parts_s(server, outcome))
                 for name in (name for name in figures.keys() & one.run.measured.keys() if "_per_s" not in name):
                     power = math.log(slower[name] / figures[name]) / NUDGE

@@ -10,5 +10,6 @@ chunked_prefill: true  # false prefills a fixed batch in one step
 n: 1                   # sequences for each prompt, or the beam's width
 beam_search: false
 detokenize: false      # also turn the tokens into text, on the clock
+api_server: false      # requests go to the engine as tokens; true is not measured
 profile: false         # save a trace of one more, untimed batch
 args: {}               # any other engine argument: engine.args.max_num_seqs=64

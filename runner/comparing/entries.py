@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from runner.core.errors import BadInput
+from runner.core.limits import LatencyLimits
 from runner.core.metrics import metric_of
 from runner.core.overrides import format_overrides
 from runner.core.result import SUCCESSES, Result
@@ -185,9 +186,12 @@ class Entry:
     @property
     def keeps_limits(self) -> bool:
         """Whether its figures are within the limits of its spec, and it keeps up with its load."""
+        keeps_up = bool(self.figures.get("keeps_up", self.first.method.get("kept_up", True)))
+        if self.has("load") and "within_limits_share" in self.figures:
+            return LatencyLimits.of(self.spec).kept(self.figures["within_limits_share"], keeps_up=keeps_up)
         limits = {name: self.spec.get(key) for name, key in LIMIT_KEYS.items() if name in self.figures}
         within = all(self.figures[name] <= limit for name, limit in limits.items() if limit)
-        return within and self.figures.get("keeps_up", True)
+        return within and keeps_up
 
     @property
     def memory_kind(self) -> str:

@@ -8,7 +8,7 @@ from runner.comparing.entries import PREDICTED, STEPS, Entry, entries_by, groupe
 from runner.core.result import Result
 from runner.core.spec import KNOBS
 
-_RANKED_ACROSS = frozenset(("precision", "global_batch", "rate", "requests"))
+_RANKED_ACROSS = frozenset(("precision", "global_batch", "rate", "concurrency", "requests"))
 """Tokens a second compare across these, and across what a search chooses. Other knobs of the work part a ranking."""
 
 
@@ -52,12 +52,12 @@ def of_unknown_sizes(groups: Iterable[list[Entry]]) -> str | None:
 
 
 def _by_goodput(loads: list[Entry]) -> list[Entry]:
-    """Waits grow with the speed, so a load gets no place. A prediction serves all its requests in time, or none."""
+    """Waits grow with the speed, so a load gets no place. Those that keep their limits come first."""
 
-    def served(entry: Entry) -> float:
-        return entry.keeps_limits if entry.kind is PREDICTED else entry.figures.get("goodput_per_s", 0)
+    def order(entry: Entry) -> tuple[bool, float, float]:
+        return entry.keeps_limits, entry.figures.get("goodput_per_s", 0), entry.rate
 
-    return sorted(loads, key=lambda entry: (-served(entry), -entry.rate))
+    return sorted(loads, key=order, reverse=True)
 
 
 def _placed(group: list[Entry]) -> list[Entry]:

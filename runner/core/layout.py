@@ -212,6 +212,12 @@ def _seqs_have_tokens(s: Any) -> Any:
     return (s.max_batched_tokens == 0) | (s.max_seqs <= s.max_batched_tokens)
 
 
+ARRIVALS_AT_A_RATE = Rule(
+    "arrivals",
+    "arrivals need a rate",
+    lambda s: not s.arrivals or s.rate is not None,
+    "arrivals={s.arrivals} needs rate=. Without one, each client sends a request when its last is answered.",
+)
 _LOAD_RULES = (
     Rule(
         "max_seqs",
@@ -232,12 +238,7 @@ _LOAD_RULES = (
         "prefix_len={s.prefix_len} needs cached states of the recurrent layers of arch={s.arch.name}, which are "
         "neither predicted nor measured.",
     ),
-    Rule(
-        "arrivals",
-        "arrivals need a rate",
-        lambda s: not s.arrivals or s.rate is not None,
-        "arrivals={s.arrivals} needs rate=. Without one, each client sends a request when its last is answered.",
-    ),
+    ARRIVALS_AT_A_RATE,
     Rule(
         "arrivals",
         "recorded arrivals need a dataset",

@@ -342,10 +342,7 @@ class RunSpec(Record):
     arrivals: Annotated[Literal["poisson", "even", "recorded"] | None, Knob("work", "load")] = None
     """At a `rate`, the gaps between requests are random (`poisson`, the default) or `even`. Those `recorded` in a
     `dataset` are its default, and are stretched to any `rate` that is given."""
-    concurrency: Annotated[
-        Count | None,
-        Knob("work", "load", tries=lambda _: REPLICA_BATCHES, stage="crossed", columns=("max_concurrency",)),
-    ] = None
+    concurrency: Annotated[Count | None, Knob("work", "load", columns=("max_concurrency",))] = None
     """The most requests in flight. With no `rate`, each answer brings the next request at once."""
     requests: Annotated[
         Annotated[Amount, Field(le=1_000_000)] | None, Knob("work", "load", columns=("num_prompts",))
@@ -411,6 +408,7 @@ LAYOUT_KNOBS = tuple(
 """All that a search may choose: the layout keys, and the switches of the software that it tries."""
 SEARCHED_KNOBS = tuple(knob for knob in KNOBS.values() if knob.tries or knob.key == "dp")
 """With the requests in flight, and without a layout key that declares nothing to try."""
+IN_FLIGHT_KEYS = ("batch", "concurrency")
 DEGREES = tuple(key for key, knob in KNOBS.items() if knob.role == "degree")
 """Their product is `gpus`."""
 LAYOUT_KEYS = tuple(knob.key for knob in LAYOUT_KNOBS if knob.role != "software")
@@ -424,7 +422,10 @@ DATASET_KEYS = ("dataset_column", "tokenizer", "dataset_digest", "price_per_gpu_
 """Those that are no knobs, and mean something only beside `dataset`."""
 LIMIT_KEYS = {key.removeprefix("max_"): key for key in KNOBS if KNOBS[key].role == "limit" and key.startswith("max_")}
 """By the metric that each bounds."""
-LOAD_KEYS, RLHF_KEYS = (tuple(key for key in KNOBS if KNOBS[key].needs == trait) for trait in ("load", "graph"))
+LOAD_KEYS, RLHF_KEYS = (
+    tuple(key for key, knob in KNOBS.items() if knob.needs == trait and knob.role != "software")
+    for trait in ("load", "graph")
+)
 WORKLOAD_KEYS = {
     name: tuple(key for key, knob in KNOBS.items() if knob.needs and knob.role != "software" and knob.serves(name))
     for name in WORKLOADS
@@ -446,8 +447,8 @@ def foreign_keys(workload: str) -> frozenset[str]:
 
 @functools.cache
 def in_flight_key(workload: str) -> str | None:
-    """The key that counts the requests in flight, which a search chooses too. None where there are no requests."""
-    return next((knob.key for knob in SEARCHED_KNOBS if knob.role == "work" and knob.serves(workload)), None)
+    """The key that counts the requests in flight. None where there are no requests."""
+    return next((key for key in IN_FLIGHT_KEYS if KNOBS[key].serves(workload)), None)
 
 
 class _OwnPlacement(Record):

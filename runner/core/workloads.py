@@ -21,7 +21,6 @@ LOAD_S = 60
 """How long requests go on arriving at a rate, unless their count is given."""
 TURNS, FEWEST_REQUESTS = 10, 50
 """Unless their count is given, the requests of each client, and of all together."""
-USUAL_PERCENTILE = 95.0
 
 
 @dataclass(frozen=True)

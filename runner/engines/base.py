@@ -182,6 +182,14 @@ class Engine:
     def check_tunable(self, spec: RunSpec, given: Mapping[str, Any]) -> None:
         """Raises BadInput where `tune` could not compare its layouts. `given` is the composed config."""
 
+    def server_command(self, spec: RunSpec) -> str | None:
+        """The one line that starts a real server with this layout, where its engine has one."""
+        return None
+
+    def further_loads(self, spec: RunSpec, folder: Path) -> Sequence[tuple[float, Measurement]]:
+        """By rate, those that a served load went on to, under the option `rate_search`. `tune` reads them."""
+        return ()
+
     def searchable(self, spec: RunSpec) -> Collection[str]:
         """The knobs that reach what it runs. A search leaves the others off, or it would rank noise."""
         return implemented(self)

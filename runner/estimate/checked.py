@@ -64,8 +64,11 @@ def unchecked(spec: RunSpec, framework: str | None) -> Unchecked:
 
 
 def sizes(workload: str, layouts: Layouts) -> dict[str, Values]:
-    lengths = ("input_len", "output_len") if WORKLOADS[workload].has("decoding") else ("seq_len",)
-    return {"gpus": layouts.gpus} | {key: getattr(layouts, key) for key in (*_SPLITS, *lengths)}
+    lengths: Sequence[str] = ("seq_len",)
+    gpus = layouts.gpus
+    if WORKLOADS[workload].has("decoding"):  # replicas that share nothing add no doubt
+        lengths, gpus = ("input_len", "output_len"), maximum(layouts.tp, layouts.ep) * layouts.pp
+    return {"gpus": gpus} | {key: getattr(layouts, key) for key in (*_SPLITS, *lengths)}
 
 
 def doublings(setting: "Setting", layouts: Layouts) -> Values:

@@ -98,7 +98,11 @@ def evaluate(setting: Setting, layouts: Layouts) -> Estimate:
     """In one piece, so the setting may hold arrays too. A value that all layouts share may stay a plain number."""
     layouts = layouts.as_floats()
     setting = with_timings(setting).switched(layouts)
-    costs: Costs = WORKLOADS[setting.workload].load("cost").cost(setting, layouts)
+    return estimate_of(setting, layouts, WORKLOADS[setting.workload].load("cost").cost(setting, layouts))
+
+
+def estimate_of(setting: Setting, layouts: Layouts, costs: Costs) -> Estimate:
+    """From what a workload's module gives, with the setting's timings built."""
     time_s = sum(costs.breakdown_s.values())
     profiled_share = _profiled_share(setting, costs) if setting.profiled else None
     low_s, high_s = interval(setting, layouts, costs, profiled_share)

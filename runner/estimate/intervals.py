@@ -77,7 +77,9 @@ def load_sigma(figure: str) -> float:
 
 
 def load_cause(figure: str) -> str:
-    return f"load_{'ttft' if figure.startswith('ttft') else 'tpot'}{'_tail' * ('p99' in figure)}"
+    return (
+        f"load_{'ttft' if figure.startswith('ttft') else 'tpot'}{'_tail' * figure.endswith(('p99_s', 'percentile_s'))}"
+    )
 
 
 def interval(setting: Setting, layouts: Layouts, costs: Costs, profiled_share: Values = None) -> tuple[Values, Values]:

@@ -65,7 +65,7 @@ class _Link(NamedTuple):
 
 
 def curves_of(device: Device) -> Curves:
-    if type(device.link_bytes_s) is not np.ndarray and type(device.pcie) is not np.ndarray:
+    if np.ndim(device.link_bytes_s) == np.ndim(device.pcie) == 0:
         return _nearest(device.pcie, device.link_bytes_s)
     kinds, index = np.unique(np.broadcast_arrays(device.pcie, device.link_bytes_s), axis=1, return_inverse=True)
     table = np.array([_nearest(*kind) for kind in kinds.T.tolist()])[index.reshape(-1)]

@@ -107,4 +107,4 @@ def blend(share: Values, first: R, second: R) -> R:
     """The first for that share of the work, and the second for the rest. A flag chooses between them."""
     if type(share) is not ndarray and share in (0, 1):
         return first if share else second
-    return first._make(share * a + (1 - share) * b for a, b in zip(first, second, strict=True))
+    return type(first)(*(share * a + (1 - share) * b for a, b in zip(first, second, strict=True)))

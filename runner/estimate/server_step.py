@@ -115,7 +115,7 @@ class ServerStep:
             reductions = reductions + count * cost.all_reduces(work)
             mixers += [(cost, count)] * (len(shared) < len(operators))
             if (own := cost.collectives(work, passes, times)) is not NO_COLLECTIVES:
-                exposed.append(own._make(count * value for value in own))
+                exposed.append(type(own)(*(count * value for value in own)))
         prompts_s, prompt_kernels = self._mixing(mixers, batch.prompts, self._prompts(batch))
         decodes_s, decode_kernels = self._mixing(mixers, batch.decodes, self._decodes(batch))
 

@@ -1,6 +1,5 @@
 """All that an estimate depends on besides the layout."""
 
-import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 from runner.core.errors import BadInput, either
 from runner.core.examples import Epoch
 from runner.core.knobs import Knob
+from runner.core.limits import NO_LIMITS, LatencyLimits
 from runner.core.software import FUSIONS, KERNELS_OFF, ROUTER, Software, switch
 from runner.core.spec import KNOBS, LAYOUT_KNOBS, RunSpec
 from runner.core.stages import Stack
@@ -106,8 +106,8 @@ class Setting:
     epoch: Epoch | None = None
     """With `ragged`, of its dataset, whose lengths then take the place of a layout's `seq_len` and of `tower`."""
     traffic: Traffic | None = None
-    latency_limits_s: tuple[float, float] = (math.inf, math.inf)
-    """With `traffic`, of a served load: the limits on its TTFT and its TPOT."""
+    latency_limits: LatencyLimits = NO_LIMITS
+    """With `traffic`, of a served load."""
     rows: Sequence["Setting"] = ()
     """Those that it was gathered from, where any has a dataset."""
 
@@ -166,8 +166,7 @@ class Setting:
         if spec.arch.experts and setting.framework.transformers_modules and options.fusions.grouped_experts is None:
             setting = replace(setting, may_loop_experts=1.0)
         if workload.has("load"):
-            limits_s = spec.max_ttft_s or math.inf, spec.max_tpot_s or math.inf
-            setting = replace(setting, traffic=Traffic.of(vars(spec)), latency_limits_s=limits_s)
+            setting = replace(setting, traffic=Traffic.of(vars(spec)), latency_limits=LatencyLimits.of(vars(spec)))
         if spec.examples:
             from runner.estimate.ragged import Ragged  # late: most estimates have no dataset
 

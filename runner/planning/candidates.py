@@ -13,7 +13,7 @@ from runner.core.errors import BadInput
 from runner.core.knobs import Knob, top_level, with_keys
 from runner.core.layout import WHOLE_ROUNDS, Rule
 from runner.core.record import PluginConfig
-from runner.core.spec import PLAIN_LAYOUT, SEARCHED_KNOBS, RunSpec, foreign_keys, in_flight_key
+from runner.core.spec import PLAIN_LAYOUT, SEARCHED_KNOBS, RunSpec, foreign_keys
 from runner.core.workloads import WORKLOADS
 from runner.estimate.layouts import Layouts, take
 
@@ -205,12 +205,9 @@ class Candidates:
     def _own_rules(self) -> Iterator[Rule]:
         """Of layouts that could run, but that no plan should offer."""
         spec = self._spec
-        if key := in_flight_key(spec.workload):
-            fault = f"{key}={{s.{key}}} leaves some of the dp={{s.dp}} replicas with no request."
-            yield Rule(key, "each replica needs a request", lambda s: getattr(s, key) >= s.dp, fault)
-        if spec.requests and "concurrency" not in self._held:
-            fault = "concurrency={s.concurrency} is more than requests={s.requests}."
-            yield Rule("concurrency", "each client needs a request", lambda s: s.concurrency <= s.requests, fault)
+        if WORKLOADS[spec.workload].has("batch"):
+            fault = "batch={s.batch} leaves some of the dp={s.dp} replicas with no request."
+            yield Rule("batch", "each replica needs a request", lambda s: s.batch >= s.dp, fault)
         if WORKLOADS[spec.workload].has("backward") and "vpp" not in self._held:
             yield WHOLE_ROUNDS
 

@@ -21,12 +21,7 @@ def searches(asked: SearchSpace) -> tuple[list[Search], list[str]]:
     """One for the chosen engine, or for each that can run the work, or else for the estimator and with the reason."""
     if asked.chosen:
         return [runnable_search(placed(sized(asked)))], []
-    spaces, objections = {}, {}
-    for name in measuring_engines(asked.spec.workload):
-        try:
-            spaces[name] = _space_of(asked, name)
-        except BadInput as error:
-            objections[name] = briefly_told(error, name)
+    spaces, objections = engine_spaces(asked)
     while spaces:
         found = []
         rivals = list(spaces.values())
@@ -38,10 +33,21 @@ def searches(asked: SearchSpace) -> tuple[list[Search], list[str]]:
                 del spaces[name]
         if found and (len(found) == len(rivals) or "gpus" in asked.fixed):  # or a dropout may have decided the GPUs
             return found, []
-    return [runnable_search(sized(asked))], [_why_estimated(asked, objections)]
+    return [runnable_search(sized(asked))], [why_estimated(asked, objections)]
 
 
-def _why_estimated(asked: SearchSpace, objections: Mapping[str, str]) -> str:
+def engine_spaces(asked: SearchSpace) -> tuple[dict[str, SearchSpace], dict[str, str]]:
+    """By the names of the engines that measure its workload: the work as each would run it, or its objection."""
+    spaces, objections = {}, {}
+    for name in measuring_engines(asked.spec.workload):
+        try:
+            spaces[name] = _space_of(asked, name)
+        except BadInput as error:
+            objections[name] = briefly_told(error, name)
+    return spaces, objections
+
+
+def why_estimated(asked: SearchSpace, objections: Mapping[str, str]) -> str:
     framework = asked.switches.get("engine.framework")
     if framework and all("engine.framework" in asked.lacking(name) for name in objections):
         return f"No engine here runs engine.framework={framework}, so each command estimates its layout."

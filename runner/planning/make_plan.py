@@ -6,9 +6,9 @@ from pathlib import Path
 from runner.core.errors import BadInput
 from runner.core.examples import Epoch
 from runner.core.knobs import top_level
-from runner.core.spec import KNOBS, LOAD_KEYS
-from runner.core.workloads import WORKLOADS
+from runner.core.spec import KNOBS
 from runner.engines.base import model_facts
+from runner.estimate.checked import beyond_checks
 from runner.planning.adapters import lighter_work
 from runner.planning.contenders import searches
 from runner.planning.export import export_winner
@@ -46,13 +46,12 @@ def make_plan(asked: SearchSpace) -> tuple[Plan, Ranking]:
     best = _picks(rows, tokens)
     points = list({str(run.values): run.values for _, run in best}.values())
     to_beat = rows[0].score / (1 + NOTABLE_SHARE) if rows else float("inf")
-    tight = ranking.tight.distinct(1) if ranking.is_safe and not space.rate else []
+    tight = ranking.tight.distinct(1) if ranking.is_safe else []
     risky, may_fit = (
         [pick for pick, _ in _picks([row for row in some if row.score < to_beat], tokens)]
         for some in (tight, ranking.may_fit.distinct(MOST_UNSURE))
     )
-    front = ranking.ranked.front() if space.in_flight_key and not space.rate else []
-    load = {key: value for key in LOAD_KEYS if (value := space.request.values.get(key)) is not None}
+    front = ranking.ranked.front() if space.in_flight_key else []
     # A layout leaves out the knobs that it leaves blank, so the spec must not have the winner's.
     layout = top_level(best[0][0].layout if best else space.held)
     layout = {key: value for key, value in layout.items() if key not in KNOBS or KNOBS[key].blank is None}
@@ -62,8 +61,7 @@ def make_plan(asked: SearchSpace) -> tuple[Plan, Ranking]:
         engines={one.space.spec.engine.name: one.space.spec.engine.model_dump(mode="json") for one in found},
         model=model_facts(space.spec),
         fixed=dict(asked.fixed),
-        load=load if WORKLOADS[space.spec.workload].has("load") else None,
-        assumptions=[*remarks, *_assumptions(asked, lead)],
+        assumptions=[*remarks, *_assumptions(asked, lead), *_unchecked(rows)],
         total_tokens=tokens,
         price_per_gpu_hour=space.options.price_per_gpu_hour,
         considered=ranking.considered,
@@ -110,15 +108,17 @@ def _pick(row: Row, tokens: float) -> tuple[Candidate, LayoutRun]:
     ), run
 
 
+def _unchecked(rows: list[Row]) -> list[str]:
+    """Of the best layout."""
+    sentences = (beyond_checks(ranked.setting, ranked.layouts.take(0)) for _, ranked in rows[:1])
+    return [sentence for sentence in sentences if sentence]
+
+
 def _assumptions(asked: SearchSpace, found: Search) -> list[str]:
     space, sentences = found.space, []
     spec, fixed = space.spec, space.fixed
-    if WORKLOADS[spec.workload].has("load"):
-        sentences.append("For a server in its steady state: TTFT and TPOT are medians. Limits bind the means too.")
     if "gpus" not in asked.fixed:
-        if space.rate:
-            outcome = f"layouts are ranked by the GPUs that rate={space.rate:g} needs"
-        elif space.in_flight_key:
+        if space.in_flight_key:
             outcome = "this sizes one replica; more replicas add throughput in proportion"
         else:
             outcome = f"this is for gpus={fixed['gpus']}: one node, or the fewest that will do"

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from runner.core.errors import BadInput
 from runner.core.knobs import with_keys
 from runner.core.overrides import format_overrides, switched_on
+from runner.core.rate_search import rounded
 from runner.core.record import PluginConfig
 from runner.core.spec import KNOBS, LAYOUT_KEYS, RunSpec
 from runner.launch.base import LauncherOptions
@@ -43,12 +44,13 @@ def _measured_part(space: SearchSpace, layout: Mapping[str, Any]) -> Mapping[str
     if not (key := space.in_flight_key) or not space.engine.measures or layout["ep"] > layout["tp"]:
         return layout
     replicas = layout["dp"]
-    return {**layout, "dp": 1, "gpus": layout["gpus"] // replicas, key: -(-layout[key] // replicas)}
+    each = {name: -(-layout[name] // replicas) for name in (key, "requests") if layout.get(name)}
+    each |= {"rate": rounded(layout["rate"] / replicas)} if layout.get("rate") else {}
+    return {**layout, "dp": 1, "gpus": layout["gpus"] // replicas, **each}
 
 
 def _values(space: SearchSpace, layout: Mapping[str, Any]) -> dict[str, Any]:
-    """A run at no rate shows the most that a replica can serve."""
-    return with_keys({**space.request.values, "workload": space.spec.workload, "rate": None}, layout)
+    return with_keys({**space.request.values, "workload": space.spec.workload}, layout)
 
 
 def briefly_told(objection: BadInput, engine: str) -> str:
@@ -87,7 +89,7 @@ def briefly(space: SearchSpace, layout: Mapping[str, Any]) -> dict[str, Any]:
 
 def shared_overrides(space: SearchSpace, gpus: int) -> list[str]:
     """The user's overrides that hold for every layout, and a launcher where the GPUs lie on several nodes."""
-    of_a_point = {*LAYOUT_KEYS, "gpus", "rate", space.in_flight_key or "global_batch"}
+    of_a_point = {*LAYOUT_KEYS, "gpus", "rate", "requests", space.in_flight_key or "global_batch"}
     overrides = space.request.overrides_but(of_a_point if space.chosen else {*of_a_point, "workload", "engine"})
     return overrides + [f"launcher={ACROSS_NODES}"] * _needs_a_launcher(space, gpus)
 

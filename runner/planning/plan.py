@@ -70,7 +70,7 @@ class Plan(BasePlan):
     """The `engine` group of each that was searched. A candidate's takes the place of the one in `spec`."""
     fixed: dict[str, Any]
     load: dict[str, Any] | None = None
-    """The keys of a served load that were given."""
+    """The keys of a served load that hold for every layout."""
     considered: int
     dropped: dict[str, int]
     """How many of those considered are not ranked, by reason."""
@@ -86,6 +86,10 @@ class Plan(BasePlan):
     """Only in an older plan, of whose best few could be run: the best of an engine that runs the model."""
     front: list[Candidate] = Field(default_factory=list)
     """The Pareto front of generation, from the lowest latency to the highest throughput for each GPU."""
+    curve: list[dict[str, float]] = Field(default_factory=list)
+    """Of a served load's best layout: its figures at loads from light to too heavy, each with its `rate` or clients."""
+    server_command: str | None = None
+    """Starts one replica of that layout."""
     sweep_overrides: list[str] = Field(default_factory=list)
     """With `-m points=FILE`, these run the `points`, which are the `best` in their order."""
     points: list[dict[str, Any]] = Field(default_factory=list)

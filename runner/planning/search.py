@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -255,14 +255,17 @@ def fits_the_host(cost: Estimate) -> Values:
 
 def refuse_invalid(found: Search) -> None:
     """Raises BadInput, in the words of the rule at fault, if the fixed keys leave no valid layout."""
-    if found.any_valid:
-        return
-    space = found.space
-    broken = [rule for rule in space.rules(space.spec) if found.dropped[rule.summary] and rule.key in space.fixed]
-    if len(found.dropped) == 1:
+    if not found.any_valid:
+        refuse_without_layouts(found.space, found.dropped)
+
+
+def refuse_without_layouts(space: SearchSpace, dropped: Counter[str]) -> NoReturn:
+    """`dropped` counts the layouts that broke each rule."""
+    broken = [rule for rule in space.rules(space.spec) if dropped[rule.summary] and rule.key in space.fixed]
+    if len(+dropped) == 1:
         enforce(broken, space.spec.model_copy(update=top_level(space.fixed)))
     fixed = " ".join(format_overrides(space.fixed))
-    reasons = "; ".join(reason for reason, _ in found.dropped.most_common(3)) or "the degrees must multiply to gpus"
+    reasons = "; ".join(reason for reason, _ in (+dropped).most_common(3)) or "the degrees must multiply to gpus"
     raise BadInput(f"No layout of arch={space.spec.arch.name} has {fixed}: {reasons}. Change one, or leave it out.")
 
 
@@ -292,10 +295,14 @@ def _held_and_sizes(space: SearchSpace) -> tuple[Mapping[str, Any], list[int]]:
     """Replicas serve alike, so with no `gpus` it is one replica that is sized."""
     if "gpus" in space.fixed:
         return space.held, [space.fixed["gpus"]]
+    return {"dp": 1, **space.held}, replica_sizes(space)
+
+
+def replica_sizes(space: SearchSpace) -> list[int]:
     fewest, node = space.fewest_gpus(), node_gpus(space)
     on_cpu = space.spec.device == "cpu"
     sizes = {*divisors(node), *range(node, node * (1 if on_cpu else MOST_REPLICA_NODES) + 1, node)}
-    return {"dp": 1, **space.held}, sorted({math.lcm(size, fewest) for size in sizes})
+    return sorted({math.lcm(size, fewest) for size in sizes})
 
 
 class _Best:

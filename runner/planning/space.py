@@ -10,7 +10,7 @@ from pydantic import Field
 
 from runner.core.errors import BadInput
 from runner.core.knobs import Knob, dotted
-from runner.core.layout import Rule
+from runner.core.layout import ARRIVALS_AT_A_RATE, Rule
 from runner.core.overrides import switched_on
 from runner.core.plugins import registered
 from runner.core.presets import default_option
@@ -19,6 +19,7 @@ from runner.core.secrets import refuse_secrets
 from runner.core.software import Software
 from runner.core.spec import DEGREES, LAYOUT_KEYS, SEARCHED_KNOBS, RunSpec, in_flight_key
 from runner.core.spelling import Spelled, amount
+from runner.core.workloads import WORKLOADS
 from runner.engines.base import Engine, engines_by_preference, load_engine, refuse_unimplemented, why_unpredicted
 from runner.resolve.dataset import usual_global_batch
 from runner.resolve.freeze import Cluster
@@ -91,18 +92,20 @@ class SearchSpace:
         return 1 if knob.off is None and knob.role == "layout" else knob.off
 
     def rules(self, spec: RunSpec) -> tuple[Rule, ...]:
-        """For its spec with any switches. A server that the plan chose may have replicas, though a run has one."""
-        has_replicas = self.in_flight_key and not self.chosen
-        return tuple(rule for rule in self.engine.all_rules(spec) if not (has_replicas and rule.key == "dp"))
+        """For its spec with any switches, less those that hold only for a run: a plan is for a whole deployment."""
+        rules = self.engine.all_rules(spec)
+        if not WORKLOADS[spec.workload].has("load"):
+            return tuple(rule for rule in rules if self.chosen or not self.in_flight_key or rule.key != "dp")
+        # It finds the rate. Where it also chose the engine, ranks may share experts, which that would not measure.
+        waived = ("dp", "arrivals") if self.chosen else ("dp", "arrivals", "ep")
+        own = self.engine.rules if self.engine.measures else ()
+        return tuple(
+            rule for rule in rules if rule.key not in waived or not (rule in own or rule is ARRIVALS_AT_A_RATE)
+        )
 
     @property
     def in_flight_key(self) -> str | None:
         return in_flight_key(self.spec.workload)
-
-    @property
-    def rate(self) -> float | None:
-        """The requests a second to keep up with. `spec` has none, since each layout is costed at its full load."""
-        return self.request.values.get("rate")
 
     def holding(self, **values: Any) -> Self:
         """With more keys held fixed; None sets one free."""
@@ -253,9 +256,13 @@ def work_of(request: Request) -> RunSpec:
     refuse_unimplemented(load_engine(spec.engine.name), spec)
     if reason := why_unpredicted(spec):
         raise BadInput(f"No layout can be predicted, since {reason}. Change that, or measure layouts with a sweep.")
-    if spec.rate:
-        return spec.model_copy(update={"rate": None, "requests": None, "concurrency": spec.concurrency or 1})
-    return spec.model_copy(update={"requests": None}) if spec.requests and not values.get("requests") else spec
+    return _open_load(spec, values) if WORKLOADS[spec.workload].has("load") else spec
+
+
+def _open_load(spec: RunSpec, values: Mapping[str, Any]) -> RunSpec:
+    """Without what an engine fills in to measure a load: a plan is for the lengths as given, and for a steady state."""
+    keys = ("concurrency", "length_spread", *["requests"] * (spec.arrivals != "recorded"))
+    return spec.model_copy(update={key: None for key in keys if values.get(key) is None})
 
 
 def _usual_global_batch(spec: RunSpec, gpus: int, fixed: Mapping[str, Any]) -> int:

@@ -10,6 +10,8 @@ from runner.reporting.console import count, figure, printable
 
 def dataset_words(spec: Mapping[str, Any]) -> list[str]:
     """No sentences for a run that has none."""
+    if recorded := spec.get("recorded"):
+        return [_requests_words(spec, recorded)]
     if (epoch := Epoch.of(spec)) is None:
         return []
     examples, seq_len = spec["examples"], spec["seq_len"]
@@ -23,6 +25,15 @@ def dataset_words(spec: Mapping[str, Any]) -> list[str]:
         f"An epoch is {steps:,} step{'s' * (steps > 1)} at global_batch={spec['global_batch']}. "
         + (cut_words(spec) or f"seq_len={seq_len} cuts nothing off."),
     ]
+
+
+def _requests_words(spec: Mapping[str, Any], recorded: Mapping[str, Any]) -> str:
+    rows, kept = recorded["rows"], recorded["kept"]
+    used = f", of which {'the first' if recorded['timed'] else 'a sample of'} {kept:,} are used" * (kept < rows)
+    return (
+        f"The dataset has {rows:,} requests{used}: {spec['input_len']:,} tokens in and {spec['output_len']:,} out on "
+        f"average, and {recorded['longest']:,} together in the longest."
+    )
 
 
 def cut_words(spec: Mapping[str, Any]) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 from rich.text import Text
 
+from runner.core.limits import LatencyLimits
 from runner.core.metrics import METRICS
 from runner.core.result import Result
 from runner.core.spec import LIMIT_KEYS
@@ -75,13 +76,23 @@ def show_estimate(result: Result) -> None:
     for sentence in dataset_words(result.spec):
         console.print(sentence)
     console.print(_fit(result.spec, predicted))
-    for name, key in LIMIT_KEYS.items():
-        if (limit := result.spec.get(key)) and predicted.get(name, 0) > limit:
-            console.print(f"It would break {key}={limit:g}.", style="yellow")
+    for sentence in _breaches(result):
+        console.print(sentence, style="yellow")
     if overload := overload_words(result):
         console.print(overload, style="yellow")
     console.print(_bottleneck(predicted["breakdown_s"]))
     console.print(profile_words(predicted, "the", result.spec.get("profile")), style="dim")
+
+
+def _breaches(result: Result) -> list[str]:
+    predicted, limits = result.predicted, LatencyLimits.of(result.spec)
+    if (share := predicted.get("within_limits_share")) is not None:
+        short = f"It would keep the limits for {share:.1%} of requests, short of {limits.percentile:g}%."
+        return [short] * (not limits.kept(share, keeps_up=True))
+    given = ((name, key, result.spec.get(key)) for name, key in LIMIT_KEYS.items())
+    return [
+        f"It would break {key}={limit:g}." for name, key, limit in given if limit and predicted.get(name, 0) > limit
+    ]
 
 
 def _figures(result: Result) -> Table[str]:
@@ -89,7 +100,8 @@ def _figures(result: Result) -> Table[str]:
     figures = result.predicted | {each: result.predicted["tokens_per_s"] / result.spec["gpus"]}
 
     def interval(name: str) -> str:
-        return span(name, [figures[end] for end in (f"{name}_low", f"{name}_high") if end in figures])
+        ends = [figures[end] for end in (f"{name}_low", f"{name}_high") if end in figures]
+        return span(name, ends) if len({quantity(name, end) for end in ends}) > 1 else ""
 
     columns: list[Column[str]] = [
         Column("", lambda name: _MEMORY_ROWS.get(name) or label_of(name), left=True),

@@ -8,10 +8,8 @@ from runner.core.knobs import Role
 from runner.core.overrides import format_overrides, switched_on
 from runner.core.result import Rehearsal, Result
 from runner.core.software import lacks_transformer_engine, own_engine
-from runner.core.spec import KNOBS, LAYOUT_KNOBS, SEARCHED_KNOBS
+from runner.core.spec import IN_FLIGHT_KEYS, KNOBS, LAYOUT_KNOBS
 from runner.reporting.console import count, gibibytes, printable, span
-
-IN_FLIGHT_KEYS = tuple(knob.key for knob in SEARCHED_KNOBS if knob.role == "work")
 
 
 def layout_words(spec: Mapping[str, Any]) -> list[str]:

@@ -16,6 +16,7 @@ from runner.core.workloads import WORKLOADS
 from runner.estimate.setting import software
 from runner.planning.plan import BasePlan, Candidate, Plan
 from runner.reporting.heading import layout_name
+from runner.reporting.served_plan import is_simulated, replica_words
 from runner.rlhf.planning.plan import RlhfPlan
 from runner.tables.csv_files import read_table
 
@@ -31,6 +32,8 @@ def candidate_entry(plan: Plan, candidate: Candidate) -> Entry:
     asked = _of_engine(plan, candidate.engine).model_copy(update={"reason": candidate.remark})
     entry = _layout_entry(plan, asked, candidate.layout, candidate.predicted | figures)
     entry.overrides = candidate.overrides
+    if is_simulated(plan):
+        entry.name = replica_words(candidate.layout)
     return entry
 
 
@@ -73,7 +76,7 @@ def placement_entries(plan: RlhfPlan) -> list[Entry]:
 
 def listed_entries(plan: Plan, folder: Path) -> list[Entry]:
     """The layouts in the plan's table, which goes deeper than its candidates. A spreadsheet may have saved it since."""
-    if not plan.best or not (path := folder / TABLE_FILE).exists():
+    if not plan.best or is_simulated(plan) or not (path := folder / TABLE_FILE).exists():
         return []
     like = plan.best[0]
     time = candidate_entry(plan, like).time_key

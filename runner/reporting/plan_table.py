@@ -8,7 +8,7 @@ from string import ascii_lowercase
 from runner.comparing.entries import Entry, engine_of
 from runner.core.errors import either
 from runner.core.examples import Epoch
-from runner.core.spec import LOAD_KEYS
+from runner.core.spec import IN_FLIGHT_KEYS, LOAD_KEYS
 from runner.core.sweep import TABLE_FILE
 from runner.core.workloads import WORKLOADS
 from runner.planning.export import WINNER_FOLDER
@@ -16,8 +16,9 @@ from runner.planning.plan import PLAN_FILE, POINTS_FILE, Candidate, Plan
 from runner.reporting.columns import COSTS, further_metrics, metric_column
 from runner.reporting.console import command, console, count, figure, gibibytes, printable
 from runner.reporting.dataset_words import dataset_words
-from runner.reporting.heading import IN_FLIGHT_KEYS, model_words, profile_words, work_words
+from runner.reporting.heading import model_words, profile_words, work_words
 from runner.reporting.plan_rows import ALL_TIGHT, candidate_entry, commands_do, unsure
+from runner.reporting.served_plan import capacity_words, deployment_words, is_simulated, served_columns, waits_words
 from runner.reporting.table import Column, Table
 
 MOST_FRONT_ROWS = 12
@@ -35,6 +36,8 @@ def show_plan(plan: Plan, folder: Path, flags: Sequence[str] = ()) -> None:
     if not plan.best:
         verdict = "keeps the limits" if plan.limited else "is likely to fit" if others else "fits"
         console.print(f"\nNo layout {verdict}.", style="bold yellow")
+    elif is_simulated(plan):
+        _show_deployment(plan)
     if shown := labelled | others:
         console.print()
         _show_table(plan, shown)
@@ -70,9 +73,18 @@ def _waits(plan: Plan) -> bool:
     return WORKLOADS[plan.spec["workload"]].has("latency")
 
 
+def _show_deployment(plan: Plan) -> None:
+    best = plan.best[0]
+    console.print(f"\nBest: {deployment_words(best.layout)}", style="bold green")
+    console.print(" ".join([*capacity_words(plan), waits_words(plan, best)]))
+    if plan.server_command:
+        console.print(printable(f"To start a replica:\n    {plan.server_command}"))
+
+
 def _show_table(plan: Plan, candidates: Mapping[str, Candidate]) -> None:
     labelled = {candidate_entry(plan, candidate): label for label, candidate in candidates.items()}
-    figures = [replace(column, wraps=False) for column in _figures(plan, next(iter(labelled)))]
+    columns = served_columns(plan) if is_simulated(plan) else _figures(plan, next(iter(labelled)))
+    figures = [replace(column, wraps=False) for column in columns]
     label = Column[Entry]("#", labelled.get, left=True, wraps=False)
     layout = Column[Entry]("layout", _marked_name, left=True, style=lambda entry: "yellow" * bool(_mark(entry)))
     table = Table([label, *figures], list(labelled))
@@ -123,11 +135,9 @@ def _show_verdict(plan: Plan, unsure_labels: Sequence[str]) -> None:
     lasting = f"{figure(hours / 24)} days" if hours > 48 else f"{figure(hours)} hours"
     epoch = Epoch.of(plan.spec)
     whole = "an epoch of " * bool(epoch and epoch.tokens == plan.total_tokens)
-    console.print(
-        f"GPU-hours{' and cost' * bool(price)} are for {whole}{count(plan.total_tokens)}{generated} tokens{price}, "
-        f"which the first layout gets through in {lasting}.",
-        style="dim",
-    )
+    through = f", which the first layout gets through in {lasting}" * (not is_simulated(plan) or bool(best.days))
+    what = f"{whole}{count(plan.total_tokens)}{generated} tokens{price}"
+    console.print(f"GPU-hours{' and cost' * bool(price)} are for {what}{through}.", style="dim")
     console.print(profile_words(best.predicted, "its", plan.spec.get("profile")), style="dim")
     if best.tight:
         console.print(ALL_TIGHT, style="yellow")

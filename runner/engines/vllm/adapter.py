@@ -103,6 +103,9 @@ class Vllm(Engine):
     def export(self, spec: RunSpec, result: Result | None) -> Mapping[str, str]:
         return export.files(spec)
 
+    def server_command(self, spec: RunSpec) -> str:
+        return export.serve_command(spec)
+
     def describe(self, spec: RunSpec) -> dict[str, Any]:
         return super().describe(spec.model_copy(update={"arch": spec.arch.model_copy(update={"vision": None})}))
 
@@ -132,6 +135,9 @@ class Vllm(Engine):
 
     def collect(self, spec: RunSpec, folder: Path) -> Measurement:
         return measurement.collect(spec, folder)
+
+    def further_loads(self, spec: RunSpec, folder: Path) -> Sequence[tuple[float, Measurement]]:
+        return measurement.further_loads(spec, folder)
 
 
 def _loading_arguments(spec: RunSpec, options: VllmOptions) -> dict[str, Any]:

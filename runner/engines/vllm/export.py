@@ -20,11 +20,29 @@ _OF_THE_BENCHMARK = frozenset(
     )
 )
 """vLLM's arguments that make a measurement fair, and would harm a server."""
-_SERVE = "xargs vllm serve MODEL < vllm_arguments.txt"
+ARGUMENTS_FILE = "vllm_arguments.txt"
+_SERVE = f"xargs vllm serve MODEL < {ARGUMENTS_FILE}"
 _NODES = "on each of {nodes} nodes, with --nnodes {nodes} --node-rank N --master-addr HOST, and --headless where N > 0."
 
 
+_USUAL = {"pipeline_parallel_size": 1, "enable_expert_parallel": False, "kv_cache_dtype": "auto"}
+_USUAL |= {"tensor_parallel_size": 1, "enforce_eager": False, "enable_chunked_prefill": True}
+"""vLLM's own defaults, which a command need not repeat."""
+
+
 def files(spec: RunSpec) -> dict[str, str]:
+    arguments, notes = _described(spec)
+    return {ARGUMENTS_FILE: shlex.join(_argv(arguments)), NOTES_FILE: "\n".join(notes)}
+
+
+def serve_command(spec: RunSpec) -> str:
+    """Of one replica."""
+    unusual = {name: value for name, value in _described(spec)[0].items() if _USUAL.get(name) != value}
+    return shlex.join(["vllm", "serve", spec.arch.source or "MODEL", *_argv(unusual)])
+
+
+def _described(spec: RunSpec) -> tuple[dict[str, Any], list[str]]:
+    """The server's arguments, and notes on them."""
     options = VllmOptions.of(spec)
     # vLLM would not start if the model's whole context did not fit its cache.
     arguments = {"max_num_seqs": spec.batch, "max_model_len": "auto"}
@@ -37,9 +55,9 @@ def files(spec: RunSpec) -> dict[str, str]:
             notes.append("It quantises the weights as it loads them. For an fp8 checkpoint, leave --quantization out.")
         else:
             notes.append(f"MODEL must be a checkpoint that is quantised to {spec.precision}.")
-    arguments |= engine_arguments(spec, options)
+    arguments |= engine_arguments(spec, options) | ({"data_parallel_size": spec.dp} if spec.dp > 1 else {})
     kept = {name: value for name, value in arguments.items() if name in options.args or name not in _OF_THE_BENCHMARK}
-    return {"vllm_arguments.txt": shlex.join(_argv(kept)), NOTES_FILE: "\n".join(notes)}
+    return kept, notes
 
 
 def _argv(arguments: Mapping[str, Any]) -> Iterator[str]:

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from runner.core.limits import LatencyLimits
 from runner.core.result import Measurement
 from runner.core.spec import RunSpec
-from runner.core.statistics import PERCENTILES
+from runner.core.statistics import PERCENTILES, percentile
 from runner.core.store import write_atomically
-from runner.engines.collect import reported, with_times
+from runner.engines.collect import Events, reported, with_times
 from runner.engines.vllm import arguments
 from runner.engines.vllm.options import VllmOptions
 from runner.engines.worker_protocol import RunFailed, read_events
@@ -24,13 +25,29 @@ Timed = Sequence[Mapping[str, float]]
 
 def collect(spec: RunSpec, folder: Path) -> Measurement:
     events = read_events(folder)
-    outcome = next((event for event in events.get(0, ()) if event["event"] == "measured"), None)
-    if outcome is None:
+    if not (outcomes := _outcomes(events)):
         raise RunFailed("crashed", "The run ended before its measurement did.")
+    measured = _measurement(spec, events, outcomes[0])
+    if spec.workload != "serve":
+        _write_as_vllm_bench(folder / BENCH_FILE, spec, measured)
+    return measured
+
+
+def further_loads(spec: RunSpec, folder: Path) -> list[tuple[float, Measurement]]:
+    events = read_events(folder)
+    return [(outcome["rate"], _measurement(spec, events, outcome)) for outcome in _outcomes(events)[1:]]
+
+
+def _outcomes(events: Events) -> list[Mapping[str, Any]]:
+    return [event for event in events.get(0, ()) if event["event"] == "measured"]
+
+
+def _measurement(spec: RunSpec, events: Events, outcome: Mapping[str, Any]) -> Measurement:
     timed: Timed = outcome["timed"]
     series = {name: samples for name in _TIMES if (samples := [times[name] for times in timed if name in times])}
     measured = with_times(reported(events), series)
     measured.statistics.update(outcome["statistics"])
+    measured.method.update(outcome.get("method", {}))
     measured.metrics.update(
         {name: max(rank[name] for rank in outcome["ranks"]) for name in _on_every(outcome["ranks"])}
     )
@@ -38,7 +55,6 @@ def collect(spec: RunSpec, folder: Path) -> Measurement:
         _add_load_rates(measured, spec, timed)
     else:
         _add_batch_rates(measured, spec)
-        _write_as_vllm_bench(folder / BENCH_FILE, spec, measured)
     if spec.max_ttft_s or spec.max_tpot_s:
         _add_share_within_limits(measured, spec, timed)
     _add_conditions(measured, spec)
@@ -103,6 +119,8 @@ def _add_load_rates(measured: Measurement, spec: RunSpec, requests: Timed) -> No
     for time in ("ttft", "tpot"):
         if figures := measured.statistics.get(f"{time}_s"):
             measured.metrics.update({f"{time}_{name}_s": figures[name] for name in ("mean", "p99")})
+            at_percentile = percentile(sorted(measured.samples[f"{time}_s"]), LatencyLimits.of(vars(spec)).percentile)
+            measured.metrics[f"{time}_percentile_s"] = at_percentile
     for name in ("arrival_s", "input_len", "output_len"):
         measured.samples[name] = [request[name] for request in requests]
 
@@ -110,8 +128,7 @@ def _add_load_rates(measured: Measurement, spec: RunSpec, requests: Timed) -> No
 def _add_share_within_limits(measured: Measurement, spec: RunSpec, timed: Timed) -> None:
     if "ttft_s" not in measured.metrics:
         return
-    limits = {name: limit for name, limit in (("ttft_s", spec.max_ttft_s), ("tpot_s", spec.max_tpot_s)) if limit}
-    share = sum(all(times.get(name, 0) <= limit for name, limit in limits.items()) for times in timed) / len(timed)
+    share = LatencyLimits.of(vars(spec)).share_within(timed)
     measured.metrics["within_limits_share"] = share
     if "requests_per_s" in measured.metrics:
         measured.metrics["goodput_per_s"] = share * measured.metrics["requests_per_s"]

@@ -4,9 +4,20 @@ from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
-from runner.core.record import Count
+from runner.core.record import Count, Record
 from runner.core.software import Precision, Share
 from runner.engines.base import EngineOptions
+
+
+class RateSearch(Record):
+    """What `tune` asks of a load: to go on to further rates, as `core.rate_search` chooses them."""
+
+    verdicts: tuple[tuple[float, bool], ...] = ()
+    """Of the rates that earlier runs measured."""
+    margin: float
+    loads: Count
+    seconds: float
+    """With `loads`, the most that it may take."""
 
 
 class VllmOptions(EngineOptions):
@@ -31,6 +42,8 @@ class VllmOptions(EngineOptions):
     """Requests are given to the engine as tokens, so no API server's time is measured."""
     profile: bool = False
     """Save a trace of one more, untimed batch."""
+    rate_search: RateSearch | None = Field(None, exclude_if=lambda search: search is None)
+    """Set by `tune` alone."""
     args: dict[str, Any] = Field(default_factory=dict)
     """Any other of vLLM's engine arguments."""
 

@@ -53,7 +53,11 @@ class LoadedEngine:
             raise RunFailed("oom", fault)
         if fault := over_limits(demand, settings):
             raise RunFailed("invalid", fault)
-        if settings["enable_prefix_caching"]:  # an earlier case had the same seed
+        self.forget_prefixes()
+
+    def forget_prefixes(self) -> None:
+        """An earlier load had the same seed."""
+        if self._config.cache_config.enable_prefix_caching:
             self._llm.reset_prefix_cache()
 
     def settings(self) -> dict[str, Any]:

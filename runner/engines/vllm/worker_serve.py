@@ -5,6 +5,8 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from runner.core.limits import LatencyLimits, kept_up
+from runner.core.rate_search import next_rate
 from runner.core.traffic import Traffic
 from runner.engines.vllm.worker_engine import LoadedEngine
 from runner.engines.vllm.worker_requests import (
@@ -22,6 +24,7 @@ PROGRESS_S = 2.0
 
 
 def measure_load(case: Worker, engine: LoadedEngine) -> None:
+    """Under `tune` it goes on to further rates, on the same loaded model."""
     spec = case.spec
     untimed = Requests(spec | {"output_len": min(spec["output_len"], WARMUP_OUTPUT_LEN)}, stream=1)
 
@@ -31,30 +34,49 @@ def measure_load(case: Worker, engine: LoadedEngine) -> None:
     case.phase("warming up")
     for _ in range(spec["warmup"]):
         run_untimed()
-    source, (input_lens, output_lens, due) = Requests(spec), Traffic.of(spec).requests(spec["requests"])
-    requests = [source.draw(*lengths) for lengths in zip(input_lens.tolist(), output_lens.tolist(), strict=True)]
-    offsets_s = (due / spec["rate"]).tolist() if spec["rate"] else [0.0] * len(requests)
-    most_in_flight = serve(case, engine, requests, offsets_s, spec)
-    for request in requests:
-        request.check()
+    verdicts: list[tuple[float, bool]] = []
+    search = spec["engine"].get("rate_search") or {}
+    rate, source, started_s = spec["rate"], Requests(spec), time.perf_counter()
+    while True:
+        timed = _measure_at(rate, case, engine, source)
+        if not search:
+            break
+        limits = LatencyLimits.of(spec)
+        verdicts.append((rate, limits.kept(limits.share_within(timed), keeps_up=kept_up(timed))))
+        rate = next_rate([*search["verdicts"], *verdicts], search["margin"])
+        if rate is None or len(verdicts) >= search["loads"]:
+            break
+        if time.perf_counter() - started_s + spec["requests"] / rate > search["seconds"]:
+            break
+        engine.forget_prefixes()
     if spec["engine"]["profile"]:
         with engine.traced(case):
             run_untimed()
 
+
+def _measure_at(rate: float | None, case: Worker, engine: LoadedEngine, source: Requests) -> list[dict[str, float]]:
+    """Every rate gets the same lengths and the same pattern of arrivals, so a higher one is never luckier."""
+    input_lens, output_lens, due = Traffic.of(case.spec).requests(case.spec["requests"])
+    requests = [source.draw(*lengths) for lengths in zip(input_lens.tolist(), output_lens.tolist(), strict=True)]
+    most_in_flight = serve(case, engine, requests, (due / rate).tolist() if rate else [0.0] * len(requests), case.spec)
+    for request in requests:
+        request.check()
     started_s = requests[0].arrival_s
-    method = {
-        "duration_s": max(request.last_token_s for request in requests) - started_s,
-        "most_in_flight": most_in_flight,
-        "preemptions": sum(request.preemptions for request in requests),
-        "cached_prompt_tokens": sum(request.cached_tokens for request in requests),
-    }
     timed = [
         request_times(served)
         | {"arrival_s": served.arrival_s - started_s, "input_len": len(served.prompt), "output_len": served.output_len}
         for served in requests
     ]
-    case.report(method=method)
-    case.emit("measured", timed=timed, statistics=gap_statistics(gaps_s(requests)), ranks=engine.ranks)
+    method = {
+        "duration_s": max(request.last_token_s for request in requests) - started_s,
+        "most_in_flight": most_in_flight,
+        "preemptions": sum(request.preemptions for request in requests),
+        "cached_prompt_tokens": sum(request.cached_tokens for request in requests),
+        **({"kept_up": kept_up(timed)} if rate else {}),
+    }
+    statistics = gap_statistics(gaps_s(requests))
+    case.emit("measured", rate=rate, timed=timed, method=method, statistics=statistics, ranks=engine.ranks)
+    return timed
 
 
 def serve(

@@ -79,10 +79,8 @@ class ProfiledNetwork(Network):
         super().__init__(device, constants)
         self._measured, self._shape = measured, Network(device, shipped().values)
 
-    def all_gather(self, group: Group, whole_bytes: Values, calls: Values = 1.0, halved: Values = 0.0) -> Values:
+    def all_gather(self, group: Group, whole_bytes: Values, calls: Values = 1.0) -> Values:
         """The model's gathers and scatters come in pairs, so each is costed as their mean."""
-        if any_(halved):
-            return super().all_gather(group, whole_bytes, calls, halved)
         analytic_s, each_bytes = super().all_gather(group, whole_bytes, calls), whole_bytes / maximum(calls, 1.0)
         kinds = "all_gather", "reduce_scatter"
         return sum(self._timed(kind, group, each_bytes, analytic_s, calls) for kind in kinds) / 2

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from runner.core.limits import NO_LIMITS, LatencyLimits
 from runner.core.traffic import Counts, Times
 from runner.estimate.server_step import Batch
 from runner.estimate.serving.simulation import Served
@@ -27,20 +28,21 @@ class Outcome:
         self.tpot_s = (last_s - first_s) / np.maximum(self._outputs - 1, 1)
         """0 for a request with one token."""
 
-    def over_limits(self, max_ttft_s: float, max_tpot_s: float) -> Times:
+    def over_limits(self, limits: LatencyLimits) -> Times:
         """Each request's worse time, over its limit."""
-        return np.maximum(self.ttft_s / max_ttft_s, self.tpot_s / max_tpot_s)
+        return np.maximum(self.ttft_s / limits.ttft_s, self.tpot_s / limits.tpot_s)
 
-    def figures(self, max_ttft_s: float, max_tpot_s: float) -> dict[str, float]:
+    def figures(self, limits: LatencyLimits = NO_LIMITS) -> dict[str, float]:
         per_s = self._per_s
         figures = {"latency_s": np.median(self.latency_s), "requests_per_s": per_s}
         figures["tokens_per_s"] = per_s * self._outputs.mean()
         for name, times_s in (("ttft", self.ttft_s), ("tpot", self.tpot_s[self._outputs > 1])):
             if len(times_s):
-                median_s, tail_s = np.percentile(times_s, (50, 99))
-                figures |= {f"{name}_s": median_s, f"{name}_mean_s": times_s.mean(), f"{name}_p99_s": tail_s}
-        if min(max_ttft_s, max_tpot_s) < np.inf:
-            share = (self.over_limits(max_ttft_s, max_tpot_s) <= 1).mean()
+                names = f"{name}_s", f"{name}_p99_s", f"{name}_percentile_s"
+                figures |= dict(zip(names, np.percentile(times_s, (50, 99, limits.percentile)), strict=True))
+                figures[f"{name}_mean_s"] = times_s.mean()
+        if limits.any:
+            share = (self.over_limits(limits) <= 1).mean()
             figures |= {"within_limits_share": share, "goodput_per_s": share * per_s}
         return {name: float(value) for name, value in figures.items()}
 
@@ -48,10 +50,10 @@ class Outcome:
     def usual_steps(self) -> UsualSteps:
         steps = self._served.steps
         mixed = steps.prompts > 0
-        weights = np.array([~mixed, mixed]) * (steps.count * (steps.decodes + steps.prompts))
+        weights = np.array([~mixed, mixed]) * (steps.repeats * (steps.decodes + steps.prompts))
         met = weights.sum(axis=1)
         means = weights / np.maximum(met[:, None], 1)
-        context = steps.context / np.maximum(steps.decodes, 1) + (steps.count - 1) / 2
+        context = steps.context / np.maximum(steps.decodes, 1) + (steps.repeats - 1) / 2
         cached = steps.cached / np.maximum(steps.prompts, 1)
         columns = steps.prompts, steps.prompt_tokens, cached, steps.decodes, context
         return UsualSteps(Batch(*(means @ column for column in columns)), met / met.sum())

@@ -1,6 +1,7 @@
 """One layout of a server: its scheduler's rules, its cache and its step times, and how it answers a load."""
 
 import math
+from bisect import bisect_left
 from functools import cached_property
 from typing import NamedTuple
 
@@ -51,6 +52,16 @@ class Pace(NamedTuple):
 AS_COSTED = Pace()
 
 
+class Steady(NamedTuple):
+    per_s: float
+    """Requests, of all replicas."""
+    tpot_s: float
+    prompt_s: float
+    """The steps of one prompt."""
+    prefilling_share: float
+    """Of the time."""
+
+
 class Server:
     """Replicas that share nothing are alike, so one is simulated. So is one of the batches that a pipeline holds."""
 
@@ -64,6 +75,7 @@ class Server:
         self._ranks = round(self.step.sharers)
         self._lanes = round(layout.dp * layout.pp / self._ranks)
         """Groups of schedulers that step apart, each with an equal share of the requests."""
+        self.schedulers: int = self._lanes * self._ranks
         rules = framework.chunks_prompts, framework.prompts_first, framework.admission
         self.policy = Policy(math.ceil(self.limits.max_seqs / layout.pp), int(self.limits.max_batched_tokens), *rules)
 
@@ -133,8 +145,8 @@ class Server:
         each_blocks = paging.held(traffic.input_len + share * traffic.output_len) - shared_blocks
         return int(min(self.policy.max_seqs, max((pool.blocks - shared_blocks) // max(each_blocks, 1), 1)))
 
-    def steady(self, running: int, pace: Pace = AS_COSTED) -> tuple[float, float]:
-        """Requests a second, and seconds a token, with so many always running on each scheduler: a fluid's limit.
+    def steady(self, running: int, pace: Pace = AS_COSTED) -> Steady:
+        """With so many requests always running on each scheduler, taken as a fluid.
 
         Prompts come one at a time. Each takes whole steps of the budget that decoding leaves, and a last for its rest.
         """
@@ -156,12 +168,13 @@ class Server:
         with_prompts = steps / together
         plain = max((traffic.output_len - 1) - with_prompts * beside, 0.0) / running
         each_s = with_prompts * mixed_s + plain * plain_s
-        return self._lanes * self._ranks / each_s, each_s * (running - (running > 1) * 0.5) / later_tokens
+        tpot_s = each_s * (running - (running > 1) * 0.5) / later_tokens
+        return Steady(self.schedulers / each_s, tpot_s, steps * mixed_s, with_prompts * mixed_s / each_s)
 
     def saturation_per_s(self, pace: Pace = AS_COSTED, concurrency: float = math.inf) -> float:
         """The most requests a second that all replicas answer, however long those wait."""
-        running = int(min(self.most_running, max(concurrency / (self._lanes * self._ranks), 1)))
-        answered = self.steady(running, pace)[0]
+        running = int(min(self.most_running, max(concurrency / self.schedulers, 1)))
+        answered = self.steady(running, pace).per_s
         constants, traffic = self.setting.constants, self.traffic
         reading_s = pace.reading * (constants.api_request_s + constants.api_token_s * traffic.input_len)
         read = self._lanes * self.setting.device.host_speed / (reading_s * constants.slowdown)
@@ -169,8 +182,5 @@ class Server:
 
     def running_at(self, rate: float, pace: Pace = AS_COSTED) -> int:
         """The fewest requests on each scheduler with which the server keeps up, or else the most that it can run."""
-        few, enough = 0, self.most_running
-        while enough - few > 1:
-            middle = (few + enough) // 2
-            few, enough = (few, middle) if self.steady(middle, pace)[0] >= rate else (middle, enough)
-        return enough
+        counts = range(1, self.most_running)
+        return 1 + bisect_left(counts, rate, key=lambda running: self.steady(running, pace).per_s)

@@ -29,7 +29,7 @@ class Clients(NamedTuple):
 class Steps(NamedTuple):
     """Each array has a number for each run of like steps, of the fullest scheduler."""
 
-    count: Times
+    repeats: Times
     each_s: Times
     decodes: Times
     context: Times
@@ -100,8 +100,8 @@ def simulate(ranks: Sequence[Scheduler], timer: Timer, clients: Clients, *, plan
                 first_s[request] = now_s
         for request in ended:
             last_s[request] = now_s
-    times_s = (np.array(each) for each in (arrival_s, admitted_s, first_s, last_s))
-    return Served(*times_s, Steps(*np.frombuffer(log).reshape(-1, 7).T), sum(rank.preemptions for rank in ranks))
+    logged, preemptions = Steps(*np.frombuffer(log).reshape(-1, 7).T), sum(rank.preemptions for rank in ranks)
+    return Served(np.array(arrival_s), np.array(admitted_s), np.array(first_s), np.array(last_s), logged, preemptions)
 
 
 def _in_flight(rank: Scheduler) -> int:

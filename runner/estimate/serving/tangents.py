@@ -66,6 +66,6 @@ class Tangents:
         outcome = server.run(load)
         self._batches[:, :, place] = np.array(outcome.usual_steps.batches[:5]).T
         nudged = [server.run(load, Pace(*np.exp(NUDGE * row))) for row in np.eye(3)[: 2 + setting.framework.api_server]]
-        each = [one.figures(math.inf, math.inf) for one in (outcome, *nudged)]
+        each = [one.figures() for one in (outcome, *nudged)]
         logs = np.log([[figures.get(name, 1.0) for name in FIGURES] for figures in each])
         self._logs[:, place], self._powers[: len(nudged), :, place] = logs[0], (logs[1:] - logs[0]) / NUDGE

@@ -82,7 +82,7 @@ def step_factor(server: Server, outcome: Outcome) -> float:
 
 
 def _figures(server: Server, load: Load, outcome: Outcome, pace: Pace) -> dict[str, float]:
-    figures = outcome.figures(*server.setting.latency_limits_s)
+    figures = outcome.figures(server.setting.latency_limits)
     if load.rate < math.inf:
         figures["utilisation"] = load.rate / server.saturation_per_s(pace, load.concurrency)
     return figures

@@ -33,7 +33,7 @@ def cost(setting: Setting, layouts: Layouts) -> Costs:
         fits=sum(memory_bytes.values()) <= capacity_gib(setting, layouts.gpus) * GIB,
         metrics=ragged.metrics(sum(breakdown_s.values())) if ragged else {},
         device_s=lambda other: sum(breakdown_under(other).values()),
-        slower_s=looping and slowed(setting, breakdown_under(looping)),
+        slower_s=slowed(setting, breakdown_under(looping)) if looping else None,
     )
 
 

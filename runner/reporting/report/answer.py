@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from runner.comparing.entries import CPU, PREDICTED, STEPS, Entry
+from runner.core.limits import LatencyLimits
 from runner.core.spec import LIMIT_KEYS
 from runner.reporting.columns import MEMORY, further_metrics, label_of, tail_of
 from runner.reporting.console import command, count, figure, gibibytes, quantity, seconds, span
@@ -157,21 +158,29 @@ def _of_measurements(ranked: Sequence[Entry], tied: Sequence[Entry]) -> tuple[st
 def _of_loads(ranked: Sequence[Entry]) -> tuple[str, list[str]]:
     best, second = ranked[:2]
     unsure = "Throughput under load has no interval, so a small lead could be noise."
-    if best.kind is PREDICTED:
-        within = f" within {limits}" if (limits := _limits(best)) else ""
-        most = f"It has the highest throughput of the loads that the server keeps up with{within}."
-        return "Predicted best load", [most] * best.keeps_limits
-    if not (goodput := best.figures.get("goodput_per_s")):
+    predicted, limits = best.kind is PREDICTED, LatencyLimits.of(best.spec)
+    if "goodput_per_s" not in best.figures:
+        if predicted:  # an older prediction has no share within the limits
+            most = f"It has the highest throughput of the loads that the server keeps up with{_within(best)}."
+            return "Predicted best load", [most] * best.keeps_limits
         advice = "Waits grow with the load. Give max_ttft_s= or max_tpot_s= to choose by what is served in time."
-        missed = f"No load served any request within {_limits(best)}."
-        return "Highest throughput", [_margin(best, second) + ".", unsure, advice if goodput is None else missed]
-    rival = f"The next, {second.name}, serves {figure(second.figures.get('goodput_per_s', 0))}."
-    sentences = [f"It serves {figure(goodput)} requests/s within {_limits(best)}. {rival}", unsure]
-    keeping = next((entry for entry in ranked if entry.figures.get("within_limits_share", 0) >= 0.99), None)
-    if keeping is not best:
-        instead = f"The best load that does is {keeping.name}." if keeping else "No load does."
-        sentences.append(f"It does not keep the limits for 99% of requests. {instead}")
-    return "Most served within the limits", sentences
+        return "Highest throughput", [_margin(best, second) + ".", unsure, advice]
+    share = f"{limits.percentile:g}% of requests"
+    served = f"It serves {figure(best.figures['goodput_per_s'])} requests/s{_within(best)}."
+    if not best.keeps_limits:
+        return "No load keeps the limits", [
+            f"None keeps up with {share}{_within(best)}. This one comes nearest.",
+            served,
+        ]
+    failing = [entry for entry in ranked if not entry.keeps_limits and entry.rate > best.rate]
+    nearest = min(failing, key=lambda entry: entry.rate, default=None)
+    beyond = f"The next heavier load, {nearest.name}, does not." if nearest else "A heavier load may keep them too."
+    lead = "Predicted best load" if predicted else "Most served within the limits"
+    return lead, [served, f"It keeps the limits for {share}. {beyond}"]
+
+
+def _within(entry: Entry) -> str:
+    return f" within {limits}" if (limits := _limits(entry)) else ""
 
 
 def _limits(entry: Entry) -> str:

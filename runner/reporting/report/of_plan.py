@@ -6,23 +6,27 @@ from pathlib import Path
 from runner.comparing.entries import PREDICTED, Entry
 from runner.core.overrides import format_overrides
 from runner.planning.plan import POINTS_FILE, Plan
-from runner.reporting.console import command, figure, printable
+from runner.reporting.columns import label_of
+from runner.reporting.console import command, figure, printable, quantity, span
 from runner.reporting.dataset_words import dataset_words
 from runner.reporting.heading import profile_words
 from runner.reporting.plan_rows import candidate_entry, commands_do, listed_entries, tightness
 from runner.reporting.plan_table import plan_heading
 from runner.reporting.report.answer import cost_facts, facts, of_predictions, trade_offs
-from runner.reporting.report.charts import marks
-from runner.reporting.report.charts.of_ranking import charts_of
+from runner.reporting.report.charts import load, marks
+from runner.reporting.report.charts.of_ranking import breakdowns_of, charts_of, present
 from runner.reporting.report.document import Answer, Chart, Fact, Report, Section, ShellLine
 from runner.reporting.report.entries import reason_of, varying
+from runner.reporting.served_plan import capacity_words, deployment_words, highest_of, is_simulated, waits_words
 
 
 def of_plan(name: str, folder: Path, plan: Plan) -> Report:
     shortlist, front = ([candidate_entry(plan, candidate) for candidate in some] for some in (plan.best, plan.front))
     known = {entry.name: entry for entry in (*front, *shortlist)}
     listed = [known.pop(entry.name, entry) for entry in listed_entries(plan, folder)]
-    if (plan.load or {}).get("rate"):  # it ranks by the GPUs that the rate needs, so its own order stands
+    if is_simulated(plan) or (plan.load or {}).get(
+        "rate"
+    ):  # it ranks by the GPUs that the rate needs, so its own order stands
         ranked = list(dict.fromkeys([*listed, *shortlist, *known.values()]))
     else:
         ranked = sorted([*listed, *known.values()], key=lambda entry: -entry.rate)
@@ -32,7 +36,10 @@ def of_plan(name: str, folder: Path, plan: Plan) -> Report:
         if not entry.overrides:  # a plan of one layout gives the command that measures it
             entry.overrides = ["plan", *plan.overrides, *format_overrides(entry.keys)]
     what, _, work = plan_heading(plan).partition("\n")
-    charts = charts_of(ranked, shortlist) if shortlist else []
+    if is_simulated(plan):
+        charts = present([*load.of_curve(plan.curve, shortlist[0]), *breakdowns_of(shortlist)])
+    else:
+        charts = charts_of(ranked, shortlist) if shortlist else []
     kept = plan.considered - sum(plan.dropped.values())
     capped = f"The best {len(ranked):,} of {kept:,} ranked layouts; the charts draw on the same. " * (
         kept > len(ranked)
@@ -46,7 +53,7 @@ def of_plan(name: str, folder: Path, plan: Plan) -> Report:
         entries=ranked,
         charts=[_dropped(plan)] if plan.dropped else [],
         table_note=capped
-        + "The shortlist above skips layouts that are nearly the same as a better one." * bool(shortlist),
+        + "The shortlist above skips layouts that are nearly the same as a better one." * bool(listed),
         origin=[Fact("command", command(["plan", *plan.overrides]))],
     )
 
@@ -56,6 +63,8 @@ def _answer(folder: Path, plan: Plan, shortlist: Sequence[Entry], ranked: Sequen
         sentences = [*tightness(plan), *plan.ways_out, *plan.lighter_work, *plan.assumptions]
         return Answer("Nothing to rank", ["No layout will do"], PREDICTED, sentences=sentences)
     best = plan.best[0]
+    if is_simulated(plan):
+        return _deployment(folder, plan)
     certainty, sentences = of_predictions(shortlist, whole=False) if len(shortlist) > 1 else ("Not measured", [])
     sentences += trade_offs([shortlist[0], *ranked])
     sentences += tightness(plan)
@@ -66,6 +75,22 @@ def _answer(folder: Path, plan: Plan, shortlist: Sequence[Entry], ranked: Sequen
     figures += [Fact("days", figure(best.days), f"on {best.layout['gpus']:,} GPUs")] if best.days else []
     commands = _commands(folder, plan)
     return Answer("Predicted best", [shortlist[0].name], PREDICTED, certainty, False, sentences, figures, commands)
+
+
+def _deployment(folder: Path, plan: Plan) -> Answer:
+    best = plan.best[0]
+    predicted, figures = best.predicted, [Fact("GPUs", f"{best.layout['gpus']:,}")]
+    for name in (highest_of(predicted), "ttft_percentile_s", "tpot_percentile_s"):
+        if name and name in predicted:
+            ends = span(name, [predicted[f"{name}_{end}"] for end in ("low", "high")])
+            figures.append(Fact(label_of(name), quantity(name, predicted[name]), f"90%: {ends}"))
+    figures += cost_facts(best.gpu_hours, best.cost, plan.total_tokens)
+    sentences = [*capacity_words(plan), waits_words(plan, best), *plan.ways_out, *plan.assumptions]
+    sentences += [*dataset_words(plan.spec), profile_words(predicted, "its")]
+    commands = [ShellLine("Start a replica", printable(plan.server_command))] if plan.server_command else []
+    commands += _commands(folder, plan)
+    name = deployment_words(best.layout)
+    return Answer("Predicted best", [name], PREDICTED, "Not measured", False, sentences, figures, commands)
 
 
 def _commands(folder: Path, plan: Plan) -> list[ShellLine]:

@@ -3,15 +3,13 @@
 from collections.abc import Callable, Collection, Sequence
 
 from runner.comparing.entries import CPU, PREDICTED, Entry, kinds_of
-from runner.core.metrics import METRICS, Metric, metric_of
-from runner.core.spec import DEGREES, LIMIT_KEYS, LOAD_KEYS
+from runner.core.spec import DEGREES
 from runner.reporting.report.charts import marks
 from runner.reporting.report.charts.marks import Spec
 from runner.reporting.report.document import Chart
 from runner.reporting.report.entries import format_keys, varying
 
 MOST_CURVES = 6
-_WAITS = {"ttft_s": "Wait for the first token", "tpot_s": "Time for each later token"}
 Curves = dict[str, dict[float, Entry]]
 """By name, each with its entry at each x."""
 
@@ -24,9 +22,9 @@ def scaling(ranked: Sequence[Entry]) -> Chart | None:
         return None
     on_cpu, kinds = ranked[0].kind is CPU, kinds_of(ranked)
     others = [key for key in varying([entry.keys for entry in ranked]) if key not in (*DEGREES, "gpus")]
-    curves = _curves(ranked, lambda entry: entry.spec["gpus"], others)
+    curves = curves_of(ranked, lambda entry: entry.spec["gpus"], others)
     if len(curves) > MOST_CURVES or all(len(curve) == 1 for curve in curves.values()):
-        curves = _curves(ranked, lambda entry: entry.spec["gpus"], ())
+        curves = curves_of(ranked, lambda entry: entry.spec["gpus"], ())
     base, top = (max(entry.rate for entry in ranked if entry.gpus == count) for count in (counts[0], counts[-1]))
     ideal = [base * count / counts[0] for count in counts]
     data = [*_lines(curves, lambda entry: entry.rate, lambda entry: entry.rates), marks.guide("ideal", counts, ideal)]
@@ -40,43 +38,6 @@ def scaling(ranked: Sequence[Entry]) -> Chart | None:
     return Chart("Scaling", caption, kinds, marks.plot(data, marks.doubling(devices, counts), y))
 
 
-def under_load(ranked: Sequence[Entry]) -> list[Chart]:
-    """The waits of served requests, as the load grows."""
-    load = next((key for key in LOAD_KEYS[:2] if len({entry.spec.get(key) for entry in ranked} - {None}) > 1), None)
-    charts = (_wait(ranked, load, metric) for metric in METRICS.values() if load and metric.tail_of)
-    return [chart for chart in charts if chart]
-
-
-def _wait(ranked: Sequence[Entry], load: str, tail: Metric) -> Chart | None:
-    key, wait = tail.name, metric_of(tail.tail_of or "")
-    known = [entry for entry in ranked if key in entry.figures and entry.spec.get(load)]
-    if len(known) < 2:
-        return None
-    others = [name for name in varying([entry.keys for entry in known]) if name != load]
-    curves, note = _first_few(_curves(known, lambda entry: entry.spec[load], others))
-    unit, scale = marks.time_unit(max(entry.figures[key] for entry in known))
-    data = _lines(curves, lambda entry: entry.figures[key] * scale, across=lambda entry: entry.rate, unnamed="p99")
-    if len(data) == 1:
-        (curve,) = curves.values()
-        data[0] |= {
-            "mode": "lines+markers+text",
-            "text": [f"{x:g} " for x in sorted(curve)],
-            "textposition": "top left",
-        }
-        note += f" Marks are labelled with their {load}."
-    if limit_s := known[0].spec.get(LIMIT_KEYS.get(wait.name, "")):
-        data.append(marks.guide("the limit", [0, max(entry.rate for entry in known)], [limit_s * scale] * 2))
-    kinds = kinds_of(known)
-    x = marks.axis(marks.measure(kinds, "tokens/s"), rangemode="tozero")
-    y = marks.spanning(f"p99 {wait.label}, {unit}", (entry.figures[key] * scale for entry in known))
-    return Chart(
-        _WAITS.get(wait.name, wait.label),
-        f"The 99th percentile, queueing included, as {load} grows.{note}",
-        kinds,
-        marks.plot(data, x, y),
-    )
-
-
 def trends(ranked: Sequence[Entry], work_keys: Sequence[str]) -> list[Chart]:
     """Speed and memory against a number that changes the work, such as `seq_len`."""
     values = {key: {entry.keys.get(key, "") for entry in ranked} for key in work_keys}
@@ -87,9 +48,9 @@ def trends(ranked: Sequence[Entry], work_keys: Sequence[str]) -> list[Chart]:
         return []
     key = max(numeric, key=lambda key: len(values[key]))
     others = [name for name in varying([entry.keys for entry in ranked]) if name != key]
-    curves, note = _curves(ranked, lambda entry: int(entry.keys[key]), others), ""
+    curves, note = curves_of(ranked, lambda entry: int(entry.keys[key]), others), ""
     if len(curves) > MOST_CURVES:
-        curves, note = _first_few(_curves(ranked, lambda entry: int(entry.keys[key]), set(work_keys) - {key}))
+        curves, note = first_few(curves_of(ranked, lambda entry: int(entry.keys[key]), set(work_keys) - {key}))
         note = f"Each mark is the fastest layout at its {key}.{note}"
     if all(len(curve) == 1 for curve in curves.values()):
         return []
@@ -106,7 +67,7 @@ def trends(ranked: Sequence[Entry], work_keys: Sequence[str]) -> list[Chart]:
     return charts
 
 
-def _curves(entries: Sequence[Entry], x_of: Callable[[Entry], float], keys: Collection[str]) -> Curves:
+def curves_of(entries: Sequence[Entry], x_of: Callable[[Entry], float], keys: Collection[str]) -> Curves:
     """A curve for each setting of the keys, and each kind of figure. At each x the first entry counts."""
     curves: Curves = {}
     mixed, ordered = len(kinds_of(entries)) > 1, sorted(keys)
@@ -116,7 +77,7 @@ def _curves(entries: Sequence[Entry], x_of: Callable[[Entry], float], keys: Coll
     return curves
 
 
-def _first_few(curves: Curves) -> tuple[Curves, str]:
+def first_few(curves: Curves) -> tuple[Curves, str]:
     note = f" The first {MOST_CURVES} of {len(curves):,} curves are drawn." * (len(curves) > MOST_CURVES)
     return dict(list(curves.items())[:MOST_CURVES]), note
 
@@ -125,8 +86,6 @@ def _lines(
     curves: Curves,
     y_of: Callable[[Entry], float],
     interval_of: Callable[[Entry], tuple[float, float] | None] = lambda _: None,
-    across: Callable[[Entry], float] | None = None,
-    unnamed: str = "best layout",
 ) -> list[Spec]:
     lines = []
     for index, name in enumerate(sorted(curves, key=lambda name: (len(name), name))):
@@ -135,8 +94,8 @@ def _lines(
         marker, y = marks.marker(entries[0].kind, index if len(curves) > 1 else None), list(map(y_of, entries))
         line = {"color": marker["color"], "width": 2, "dash": "dot" if entries[0].kind is PREDICTED else "solid"}
         lines.append(
-            {"type": "scatter", "mode": "lines+markers", "name": marks.text(name or unnamed, 60)}
-            | {"x": list(map(across, entries)) if across else steps, "y": y, "marker": marker, "line": line}
+            {"type": "scatter", "mode": "lines+markers", "name": marks.text(name or "best layout", 60)}
+            | {"x": steps, "y": y, "marker": marker, "line": line}
             | {"error_y": marks.errors(y, list(map(interval_of, entries)), color=marker["color"])}
             | marks.hovering(entries)
         )

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from runner.comparing.entries import Entry
-from runner.reporting.report.charts import breakdowns, curves, maps, pipeline, placement, speed
+from runner.reporting.report.charts import breakdowns, curves, load, maps, pipeline, placement, speed
 from runner.reporting.report.document import Chart
 
 
@@ -15,7 +15,7 @@ def charts_of(ranked: Sequence[Entry], leading: Sequence[Entry] = ()) -> list[Ch
             speed.ranking(leading),
             curves.scaling(ranked),
             speed.latency_front(ranked),
-            *curves.under_load(ranked),
+            *load.under_load(ranked),
             speed.speed_against_memory(ranked),
             maps.landscape(ranked),
             *breakdowns_of(leading),

@@ -1,0 +1,182 @@
+"""Turns the search into a plan: how many replicas of what, with their figures, commands and cost."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from runner.core.errors import BadInput
+from runner.core.knobs import with_keys
+from runner.core.spec import LAYOUT_KEYS, LOAD_KEYS, RunSpec
+from runner.core.sweep import TABLE_FILE
+from runner.engines.base import model_facts
+from runner.estimate.checked import beyond_checks
+from runner.estimate.cost import estimate_of
+from runner.estimate.predict import predicted
+from runner.estimate.workloads.serve import cost_of
+from runner.planning.contenders import engine_spaces, why_estimated
+from runner.planning.export import export_winner
+from runner.planning.measuring import LayoutRun, briefly_told, run_of, shared_overrides, unchecked_run
+from runner.planning.plan import Candidate, Plan, write_plan_file
+from runner.planning.plan_files import write_points
+from runner.planning.search import headroom, refuse_without_layouts
+from runner.planning.serving.deployments import Deployment, deployments, served_setting
+from runner.planning.serving.search import OUTDONE, search
+from runner.planning.serving.words import assumptions, ways_out
+from runner.planning.space import SearchSpace
+from runner.tables.columns import prediction_cells, spec_row
+from runner.tables.csv_files import write_table
+
+USUAL_TOKENS = 1e6
+CURVE = (0.1, 0.4, 0.7, 0.85, 1.0, 1.15)
+"""The loads at which the best layout's latency is drawn, as shares of its highest."""
+_OF_A_LAYOUT = ("gpus", "tp", "pp", "ep", "dp", "max_seqs", "max_batched_tokens")
+
+
+class _Pick(NamedTuple):
+    candidate: Candidate
+    run: LayoutRun
+    deployment: Deployment
+
+
+def write_plan(space: SearchSpace, folder: Path) -> Plan:
+    plan, winner = make_plan(space)
+    write_plan_file(folder, plan)
+    write_points(folder, plan)
+    run = {"sweep": folder.absolute().name, "status": "estimated"}
+    rows = [_row(plan, candidate) | run for candidate in plan.best]
+    write_table(folder / TABLE_FILE, rows, rows[0] if rows else spec_row(plan.spec) | run)
+    if winner:
+        export_winner(winner, folder)
+    return plan
+
+
+def make_plan(asked: SearchSpace) -> tuple[Plan, RunSpec | None]:
+    """With the spec of one replica of the best layout, if an engine can start it."""
+    space, remarks = _runnable(asked)
+    spec, setting = space.spec, served_setting(space)
+    found = search(space, setting)
+    if not (found.replicas or found.slow or found.too_large):
+        refuse_without_layouts(space, found.dropped)
+    ranked, tokens = deployments(space, found), space.options.total_tokens or USUAL_TOKENS
+    picks = [_pick(asked, space, deployment, tokens) for deployment in ranked[: space.options.top]]
+    found.dropped[OUTDONE] += len(ranked) - len(picks)
+    best, first, winner = [pick.candidate for pick in picks], picks[0].deployment if picks else None, None
+    if first:
+        name, ends = _highest_name(first), first.highest_interval()
+        best[0].predicted.update({f"{name}_low": ends[0], f"{name}_high": ends[1]})
+        remarks += filter(None, [beyond_checks(setting, first.server.layout)])
+        winner = _one_replica(space, first) if space.engine.measures else None
+    measured = [pick.run.values for pick in picks if pick.run.spec.engine.name == spec.engine.name]
+    plan = Plan(
+        overrides=list(asked.request.overrides),
+        spec=spec.model_dump(mode="json"),
+        engines={spec.engine.name: spec.engine.model_dump(mode="json")},
+        model=model_facts(spec),
+        fixed=dict(asked.fixed),
+        load={key: value for key in LOAD_KEYS if key not in LAYOUT_KEYS and (value := getattr(spec, key)) is not None},
+        assumptions=[*remarks, *assumptions(space, setting)],
+        total_tokens=tokens,
+        price_per_gpu_hour=space.options.price_per_gpu_hour,
+        considered=found.dropped.total() + len(best),
+        dropped=dict((+found.dropped).most_common()),
+        limited=bool(found.slow or found.replicas),
+        best=best,
+        curve=list(_curve(first)) if first else [],
+        server_command=winner and space.engine.server_command(winner),
+        ways_out=ways_out(space, found, enough=bool(first and not first.falls_short)),
+        sweep_overrides=shared_overrides(space, max((point["gpus"] for point in measured), default=1)),
+        points=measured,
+    )
+    return plan, winner
+
+
+def _runnable(asked: SearchSpace) -> tuple[SearchSpace, list[str]]:
+    """The work as the chosen engine would serve it, or the first that can; or else the estimator's, with the reason."""
+    if asked.chosen:
+        _refuse_work(asked)
+        return asked, []
+    spaces, objections = engine_spaces(asked)
+    for name, space in spaces.items():
+        try:
+            _refuse_work(space)
+        except BadInput as error:
+            objections[name] = briefly_told(error, name)
+        else:
+            return space, []
+    return asked, [why_estimated(asked, objections)]
+
+
+def _refuse_work(space: SearchSpace) -> None:
+    """For what no layout would mend. The engine's rules say which layouts it takes."""
+    space.engine.check(unchecked_run(space, {"gpus": 1, "tp": 1, "pp": 1, "ep": 1, "dp": 1, "requests": 1}))
+
+
+def layout_of(deployment: Deployment) -> dict[str, Any]:
+    """With its load, by the keys that ask for them."""
+    layout, size = deployment.server.layout, deployment.size
+    load = {"concurrency": int(size)} if deployment.capacity.closed else {"rate": size}
+    return {key: int(getattr(layout, key)) for key in _OF_A_LAYOUT} | load
+
+
+def _pick(asked: SearchSpace, space: SearchSpace, deployment: Deployment, tokens: float) -> _Pick:
+    server, layout, price = deployment.server, layout_of(deployment), space.options.price_per_gpu_hour
+    cost = estimate_of(server.setting, server.layout, cost_of(server, deployment.capacity.load(deployment.size)))
+    figures = predicted(space.spec.workload, server.layout, cost) | {_highest_name(deployment): deployment.highest}
+    gpu_hours = layout["gpus"] / figures["tokens_per_s"] * tokens / 3600
+    run, remark = _run(asked, space, layout)
+    candidate = Candidate(
+        engine=space.spec.engine.name,
+        layout=layout,
+        predicted=figures,
+        headroom_share=headroom(server.setting, server.layout, cost),
+        tight=False,  # requests that find no room wait, and the simulation has them do so
+        gpu_hours=gpu_hours,
+        days=gpu_hours / layout["gpus"] / 24 if space.options.total_tokens else None,
+        cost=price and price * gpu_hours,
+        overrides=run.overrides,
+        remark=remark,
+    )
+    return _Pick(candidate, run, deployment)
+
+
+def _run(asked: SearchSpace, space: SearchSpace, layout: dict[str, Any]) -> tuple[LayoutRun, str | None]:
+    """Of the planned lengths, which an engine would otherwise spread; with how it differs from the layout."""
+    spec = space.spec
+    bounds = {key: value for key in ("concurrency", "requests") if (value := getattr(spec, key))}
+    if not space.engine.measures:
+        return run_of(space, bounds | layout), None
+    if layout["ep"] > layout["tp"]:
+        remark = f"It only estimates: engine={spec.engine.name} does not measure ranks that share experts across dp."
+        return run_of(asked, bounds | layout | {"engine.framework": space.engine.framework}), remark
+    lengths = {} if spec.length_spread is not None or spec.recorded else {"length_spread": 0}
+    run = run_of(space, bounds | layout | lengths)
+    return run, f"It measures one of the {layout['dp']} replicas." if layout["dp"] > 1 else None
+
+
+def _one_replica(space: SearchSpace, deployment: Deployment) -> RunSpec:
+    ranks = {"dp": round(deployment.server.step.sharers), "gpus": deployment.replica_gpus}
+    return unchecked_run(space, layout_of(deployment) | ranks)
+
+
+def _highest_name(deployment: Deployment) -> str:
+    return "highest_concurrency" if deployment.capacity.closed else "highest_rate_per_s"
+
+
+def _curve(deployment: Deployment) -> Iterator[dict[str, float]]:
+    capacity, server = deployment.capacity, deployment.server
+    sizes: Sequence[float] = [share * deployment.highest for share in CURVE]
+    for size in dict.fromkeys(max(round(size), 1) for size in sizes) if capacity.closed else sizes:
+        figures = server.run(capacity.load(size)).figures(server.setting.latency_limits)
+        yield {"concurrency" if capacity.closed else "rate": size} | figures
+
+
+def _row(plan: Plan, candidate: Candidate) -> dict[str, Any]:
+    figures = candidate.predicted
+    costs = {f"predicted_{name}": getattr(candidate, name) for name in ("gpu_hours", "cost", "days")}
+    return (
+        spec_row(with_keys(plan.spec, candidate.layout))
+        | prediction_cells(figures, generates=True, memory_kind=None)
+        | {"predicted_tokens_per_s_per_gpu": figures["tokens_per_s"] / candidate.layout["gpus"]}
+        | {"headroom_share": candidate.headroom_share}
+        | {name: value for name, value in costs.items() if value is not None}
+    )

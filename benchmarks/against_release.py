@@ -31,7 +31,14 @@ COMMANDS = {
 }
 
 
-def seconds(tree: Path, command: str) -> float:
+def unpack_release(folder: Path) -> Path:
+    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, check=True, capture_output=True).stdout
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    return folder
+
+
+def run_in(tree: Path, command: str) -> float:
+    """Gives its CPU seconds."""
     path = os.pathsep.join([str(tree), str(tree / "plugins")])
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, PYTHONPATH=path):
         return cost(["-m", "runner", *command.split()], folder)[0]
@@ -40,12 +47,10 @@ def seconds(tree: Path, command: str) -> float:
 def main() -> int:
     ratios = []
     with tempfile.TemporaryDirectory() as folder:
-        release = Path(folder)
-        archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, check=True, capture_output=True).stdout
-        subprocess.run(["tar", "-x", "-C", release], input=archive, check=True)
+        release = unpack_release(Path(folder))
         print(f"| command | last release | now | ratio (at most {MOST}) |\n|---|--:|--:|--:|")
         for name, command in COMMANDS.items():
-            rounds = [(seconds(release, command), seconds(ROOT, command)) for _ in range(ROUNDS)]
+            rounds = [(run_in(release, command), run_in(ROOT, command)) for _ in range(ROUNDS)]
             then, now = map(min, zip(*rounds, strict=True))
             ratios.append(now / then)
             print(f"| {name} | {then:.2f} s | {now:.2f} s | {ratios[-1]:.2f} |", flush=True)

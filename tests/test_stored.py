@@ -43,7 +43,10 @@ def holds(opened, stored):
 @pytest.mark.parametrize("name", SAMPLES)
 def test_a_sample_opens_whole(name):
     opened = SAMPLES[name](STORED / name).model_dump(mode="json")
-    assert holds(opened, json.loads((STORED / name).read_text()))
+    stored = json.loads((STORED / name).read_text())
+    if name.startswith("format-1") and name.endswith("calibration.json"):  # see tests/calibration/test_format_1.py
+        del stored["constants"], stored["interval_scale"]
+    assert holds(opened, stored)
 
 
 @pytest.mark.parametrize("path", sorted(STORED.glob("**/sweep.json")), ids=lambda path: str(path.relative_to(STORED)))

@@ -127,9 +127,8 @@ class Calibrated:
 def calibrate(observations: Sequence[Observation], base: Calibration) -> Calibrated:
     """The runs are all of CPUs or all of GPUs."""
     hardware = observations[0].run.spec.hardware
-    fit = Fit(
-        observations, Prior.around(base, cpu=hardware is not None and hardware.vendor == "cpu", runs=len(observations))
-    )
+    prior = Prior.around(base, cpu=hardware is not None and hardware.vendor == "cpu", runs=len(observations))
+    fit = Fit(observations, prior.of_one_site())
     return Calibrated(observations, fit, fit.posterior())
 
 

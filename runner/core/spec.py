@@ -353,12 +353,13 @@ class RunSpec(Record):
     prefix_len: Annotated[LengthOrZero | None, Knob("work", "load", columns=("random_prefix_len",))] = None
     """The first tokens of `input_len` that all prompts share, and that the server caches once."""
     max_seqs: Annotated[
-        Count | None, Knob("layout", "load", placed=False, blank=0, columns=("max_num_seqs", "max_running_requests"))
+        Count | None,
+        Knob("layout", "scheduler", placed=False, blank=0, columns=("max_num_seqs", "max_running_requests")),
     ] = None
     """The most requests in one step of a replica. Unless given, the server's own default for the GPU."""
     max_batched_tokens: Annotated[
         Length | None,
-        Knob("layout", "load", placed=False, blank=0, columns=("max_num_batched_tokens", "chunked_prefill_size")),
+        Knob("layout", "scheduler", placed=False, blank=0, columns=("max_num_batched_tokens", "chunked_prefill_size")),
     ] = None
     """The most tokens in such a step; longer prompts are cut into chunks. Unless given, the server's own default."""
 
@@ -376,6 +377,8 @@ class RunSpec(Record):
     """RLHF: training passes over an iteration's samples."""
     output_spread: Annotated[Annotated[float, Field(strict=True, ge=0, le=3)] | None, Knob("work", "graph")] = None
     """RLHF: the standard deviation of the logarithm of an answer's length, whose mean is `output_len`."""
+    group_correlation: Annotated[Annotated[float, Field(strict=True, ge=0, le=1)] | None, Knob("work", "graph")] = None
+    """RLHF: the correlation of the lengths of a prompt's answers, where the trainer sends them all to one replica."""
     max_output_len: Annotated[Length | None, Knob("work", "graph")] = None
     """RLHF: the length at which an answer is cut off; twice `output_len` unless given."""
     asynchronous: Annotated[bool | None, Knob("work", "graph")] = None
@@ -422,9 +425,9 @@ DATASET_KEYS = ("dataset_column", "tokenizer", "dataset_digest", "price_per_gpu_
 """Those that are no knobs, and mean something only beside `dataset`."""
 LIMIT_KEYS = {key.removeprefix("max_"): key for key in KNOBS if KNOBS[key].role == "limit" and key.startswith("max_")}
 """By the metric that each bounds."""
-LOAD_KEYS, RLHF_KEYS = (
-    tuple(key for key, knob in KNOBS.items() if knob.needs == trait and knob.role != "software")
-    for trait in ("load", "graph")
+SCHEDULER_KEYS, LOAD_KEYS, RLHF_KEYS = (
+    tuple(key for key, knob in KNOBS.items() if knob.needs in traits and knob.role != "software")
+    for traits in (("scheduler",), ("load", "scheduler"), ("graph",))
 )
 WORKLOAD_KEYS = {
     name: tuple(key for key, knob in KNOBS.items() if knob.needs and knob.role != "software" and knob.serves(name))

@@ -6,13 +6,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-Trait = Literal["sequences", "examples", "passes", "backward", "decoding", "latency", "batch", "load", "graph"]
+Trait = Literal[
+    "sequences", "examples", "passes", "backward", "decoding", "latency", "batch", "load", "scheduler", "graph"
+]
 """What a knob may need of a workload.
 
 `sequences`: all examples have `seq_len` tokens. `examples`: a dataset may give their lengths.
 `passes`: whole sequences go through the model in micro-batches.
 `backward`: it trains. `decoding`: it generates tokens. `latency`: someone waits for them. `batch`: a fixed batch of
-requests. `load`: requests that arrive over time. `graph`: several calls on several models.
+requests. `load`: requests that arrive over time. `scheduler`: requests that take turns on a server.
+`graph`: several calls on several models.
 """
 
 USUAL_CONCURRENCY = 8
@@ -83,7 +86,7 @@ WORKLOADS = {
         ),
         Workload(
             "serve",
-            frozenset(("examples", "decoding", "latency", "load")),
+            frozenset(("examples", "decoding", "latency", "load", "scheduler")),
             "latency_s",
             lambda s: 1.0 * s.concurrency * s.output_len,
             "runner.estimate.workloads.serve",
@@ -93,7 +96,7 @@ WORKLOADS = {
         ),
         Workload(
             "rlhf",
-            frozenset(("passes", "backward", "decoding", "graph")),
+            frozenset(("passes", "backward", "decoding", "scheduler", "graph")),
             "step_time_s",
             lambda s: 1.0 * s.global_batch * s.samples * (s.input_len + s.output_len),
             "runner.rlhf.cost.predict",

@@ -13,18 +13,16 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from runner.core.errors import BadInput, suggest
-from runner.core.record import CountOrZero, Positive, Record
+from runner.core.record import Count, CountOrZero, Positive, Record
 from runner.core.store import read_versioned, write_atomically
+from runner.estimate import format_1
 
-FORMAT = 1
+FORMAT = 2
+"""A constant that is removed or changes its meaning needs a new format, and a migration as in format_1.py."""
 LARGEST_BYTES = 2**20
 _DATA = Path(__file__).parent / "data"
 SHIPPED = _DATA / "shipped.json"
 MEMORY_SCALES = ("memory_low", "memory_high")
-RETIRED: dict[str, str | None] = dict.fromkeys(
-    ("link_efficiency", "collective_latency_s", "link_hop_s", "pipeline_sync_s")
-) | dict.fromkeys(("slow_replay_gap_s", "overlapped_scheduler_share"))
-"""Constants that stored calibrations may still set: each one's new name, or None where it was removed."""
 
 
 class Constants(SimpleNamespace):
@@ -53,7 +51,7 @@ class Definition:
 class Calibration(Record):
     """Fitted constants. One that is absent has its shipped value."""
 
-    format: int = FORMAT
+    format: Count = FORMAT
     hardware: tuple[str, ...] = ()
     """The names of the hardware that it may be applied to; any, if empty."""
     runs: CountOrZero = 0
@@ -116,13 +114,24 @@ def load_calibration(path: str | Path | None) -> Calibration:
 
 @lru_cache(maxsize=8)
 def _load(path: Path, _modified_ns: int) -> Calibration:
-    stored, base = Calibration.parse(read_versioned(path, FORMAT), f"{path} is not a calibration: "), shipped()
-    constants = {new: value for name, value in stored.constants.items() if (new := RETIRED.get(name, name)) is not None}
-    for name in constants.keys() - base.constants.keys():
-        raise BadInput(f"{path} sets {name[:80]}, which is not a constant. {suggest(name[:80], base.constants)}")
+    return from_stored(read_versioned(path, FORMAT), str(path))
+
+
+def from_stored(content: Mapping[str, Any], where: str) -> Calibration:
+    """A calibration of any format, over the shipped constants. `where` names it in an error."""
+    stored, base = Calibration.parse(dict(content), f"{where} is not a calibration: "), shipped()
+    constants, scales = stored.constants, stored.interval_scale
+    known = format_1.release().constants if stored.format == 1 else base.constants
+    for name in constants.keys() - known.keys():
+        raise BadInput(
+            f"{where} sets {name[:80]}, which is not a constant of format {stored.format}. {suggest(name[:80], known)}"
+        )
+    if stored.format == 1:
+        constants, scales = format_1.constants(constants), format_1.interval_scales(scales, base.interval_scale)
     for name, value in constants.items():
         least, most = definitions()[name].extremes
         if not least <= value <= most:
-            raise BadInput(f"{path} sets {name}={value}, which must be from {least:g} to {most:g}. Calibrate again.")
-    merged = {"constants": base.constants | constants, "interval_scale": base.interval_scale | stored.interval_scale}
-    return Calibration(**stored.model_dump() | merged)
+            sets = "amounts to" if stored.format == 1 else "sets"
+            raise BadInput(f"{where} {sets} {name}={value}, which must be from {least:g} to {most:g}. Calibrate again.")
+    merged = {"constants": base.constants | constants, "interval_scale": base.interval_scale | scales}
+    return Calibration(**stored.model_dump() | merged | {"format": FORMAT})

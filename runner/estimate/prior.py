@@ -1,7 +1,7 @@
 """What is believed of the constants before a user's runs: near the shipped values, and now and then far off."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -20,6 +20,11 @@ MOST_SLOWDOWN = 10.0
 """What several runs that agree can show. Further off, it is their unit that is wrong."""
 CPU_SLACK, CPU_REACH, CPU_SLOWDOWN_SIGMA = 2.5, 50.0, 0.7
 """The shipped values were fitted to GPUs, and a CPU's own figures are guesses."""
+SITE_SPREADS = {
+    **dict.fromkeys(("link_speed", "network_efficiency"), 0.3),
+    "attention_speed": 0.15, "attention_backward_efficiency": 0.2, "narrow_efficiency": 0.1,
+}
+"""A site's fabric, and its attention and fp8 kernels, vary more than the mean of all sites is in doubt."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,10 @@ class Prior:
         start = np.array([base.constants[name] for name in known])
         least, most = np.maximum(low / reach, least * 1.01), np.minimum(high * reach, most / 1.01)
         return cls(base, spreads, np.minimum(np.log(least / start), 0), np.maximum(np.log(most / start), 0))
+
+    def of_one_site(self) -> Self:
+        least_spreads = [SITE_SPREADS.get(name, 0.0) for name in definitions()]
+        return replace(self, spreads=np.maximum(self.spreads, least_spreads))
 
     def constants(self, log_offsets: Floats) -> Constants:
         """For `cost.evaluate`, which then gives a row for each row of `log_offsets`."""

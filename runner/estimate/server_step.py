@@ -202,7 +202,7 @@ class ServerStep:
         scheduler_s, launch_s = scheduler_s / device.host_speed, launches * (each_s / device.host_speed)
         # A CPU's kernels run on the thread that launches them, and vLLM does not overlap scheduling there.
         apart = 1 - device.cpu
-        overlapped = apart * (scheduler == "overlapped")
+        overlapped = apart * (scheduler == "overlapped") * (1 - constants.exposed_scheduler_share)
         gaps_s = where(apart, minimum(launches * constants.launch_gap_s, launch_s), launch_s)
         serial_s = (1 - overlapped) * scheduler_s + gaps_s
         return Host(launch_s - gaps_s, overlapped * scheduler_s * self.layouts.pp, serial_s)

@@ -74,15 +74,15 @@ def _show_placement(predicted: Mapping[str, Any]) -> None:
         start = min(round(TIMELINE_WIDTH * call["start_s"] / time_s), TIMELINE_WIDTH - 1)
         return " " * start + "#" * max(round(TIMELINE_WIDTH * call["end_s"] / time_s) - start, 1)
 
-    def moving_s(call: CallFigures) -> float | None:
-        return call["load_s"] + call["move_s"] + call["offload_s"] or None
+    def beside_s(call: CallFigures) -> float | None:
+        return call["load_s"] + call["move_s"] + call.get("controller_s", 0.0) + call["offload_s"] or None
 
     columns: list[Column[CallFigures]] = [
         Column("call", lambda call: call["name"], left=True, wraps=False),
         Column("GPUs", call_gpus, left=True, wraps=False),
         Column("layout", call_layout, left=True),
         Column("run", lambda call: call["run_s"], seconds, wraps=False),
-        Column("weights\nin, out", moving_s, seconds, wraps=False),
+        Column("weights,\ndata", beside_s, seconds, wraps=False),
         Column("resident\n+ active GiB", "{0[resident_gib]:.1f} + {0[active_gib]:.1f}".format, wraps=False),
         Column("timeline", bar, left=True, wraps=False, style=lambda call: _STYLES[call["does"]]),
     ]
@@ -90,9 +90,7 @@ def _show_placement(predicted: Mapping[str, Any]) -> None:
     Table(columns, predicted["calls"]).show()
     interval = span("step_time_s", (predicted["step_time_s_low"], predicted["step_time_s_high"]))
     console.print(f"\nAn iteration takes {seconds(time_s)} (90% interval {interval}).", style="bold")
-    console.print(
-        "That leaves out the trainer's own work: rewards from rules, data handling, waking servers.", style="dim"
-    )
+    console.print("That leaves out tools, slow reward functions, validation and checkpoints.", style="dim")
     idle = f"{figure(predicted['idle_gpu_s'])} GPU-seconds, or {predicted['idle_share']:.0%}"
     console.print(f"Bottleneck: {predicted['bottleneck']}. GPUs with no call idle for {idle}.")
     if host_gib := predicted["host_memory_gib"]:

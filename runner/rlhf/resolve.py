@@ -12,7 +12,7 @@ from runner.core.model import Model
 from runner.core.paths import group_options
 from runner.core.presets import merged, read_preset, read_preset_file
 from runner.core.rlhf import PLACEMENT_KEYS
-from runner.core.spec import CallPlacement
+from runner.core.spec import SCHEDULER_KEYS, CallPlacement
 from runner.core.spelling import one_of
 from runner.core.training import FULL, TRAINING_KEYS, fill_training
 
@@ -86,6 +86,15 @@ def fill_work(settings: dict[str, Any]) -> None:
             raise BadInput(f"{key} says what trains, and no call of algorithm={graph.name} does. Leave it out.")
     if settings["asynchronous"] and all(call.does != "generate" for call in graph.calls):
         raise BadInput(f"asynchronous=true overlaps generation, and algorithm={graph.name} has none. Leave it out.")
+    if all(call.does != "generate" for call in graph.calls):
+        for key in filter(settings.get, SCHEDULER_KEYS):
+            raise BadInput(f"{key} limits generation, and algorithm={graph.name} has none. Leave it out.")
+    groups = (call.samples or settings["samples"] for call in graph.calls if call.does == "generate")
+    if settings.get("group_correlation") and max(groups, default=1) == 1:
+        raise BadInput(
+            f"group_correlation is among the answers to one prompt, and algorithm={graph.name} generates no two "
+            "for any here. Leave it out."
+        )
 
 
 def _by_name(given: Mapping[str, Any], key: str, example: str) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from runner.core.knobs import with_keys
 from runner.core.model import Model
 from runner.core.record import PluginConfig
 from runner.core.result import Result
-from runner.core.spec import RLHF_KEYS, RunSpec, foreign_keys
+from runner.core.spec import RLHF_KEYS, SCHEDULER_KEYS, RunSpec, foreign_keys
 from runner.core.workloads import WORKLOADS
 from runner.estimate.framework_entries import is_of_an_engine
 from runner.estimate.frameworks import is_listed
@@ -34,6 +34,7 @@ _GPT_LIKE = {"norm": "layer", "positions": "fixed", "qkv_bias": True, "out_bias"
 _DERIVED = ("ffn_hidden", "kv_heads", "gated_mlp", "tied_embeddings")
 """What is worth saying of a model whose row leaves it out."""
 _GROUPS = {name: column.path[0] if len(column.path) > 1 else "" for name, column in headers.INPUTS.items()}
+_OPTIONAL_OF_A_GRAPH = ("group_correlation",)
 _GRAPH_SIZES = ("global_batch", "input_len", "output_len")
 
 
@@ -103,17 +104,19 @@ def _single_run(given: Mapping[str, Any], status: str = "estimated") -> Run:
 
 def _graph_run(given: Mapping[str, Any], graph_json: str) -> Run:
     try:
-        graph = {key: json.loads(graph_json)[key] for key in RLHF_KEYS} | {key: given[key] for key in _GRAPH_SIZES}
+        stored = dict.fromkeys(_OPTIONAL_OF_A_GRAPH) | json.loads(graph_json)
+        graph = {key: stored[key] for key in RLHF_KEYS} | {key: given[key] for key in _GRAPH_SIZES}
     except (KeyError, TypeError, ValueError, RecursionError):
         raise BadInput(f"The row needs {', '.join(_GRAPH_SIZES)}, and {GRAPH} as results.csv has it.") from None
     # The other columns say what they do of a training run.
-    trained = {key: value for key, value in given.items() if key not in _GRAPH_SIZES}
+    graph |= {key: _count(dict(given), key) for key in SCHEDULER_KEYS}
+    trained = {key: value for key, value in given.items() if key not in (*_GRAPH_SIZES, *SCHEDULER_KEYS)}
     training = next(name for name, workload in WORKLOADS.items() if workload.has("backward"))
     run = _single_run(trained | {"workload": training, "seq_len": graph["input_len"] + graph["output_len"]})
     spec = RunSpec.parse(
         dict(run.spec) | graph | {"workload": given["workload"], "seq_len": None, "visual_tokens": None}
     )
-    if unset := [key for key in RLHF_KEYS if getattr(spec, key) is None]:
+    if unset := [key for key in RLHF_KEYS if getattr(spec, key) is None and key not in _OPTIONAL_OF_A_GRAPH]:
         raise BadInput(f"The row's {GRAPH} needs {unset[0]}.")
     return Run(
         spec, assumed={name: value for name, value in run.assumed.items() if _GROUPS.get(name) or name == "precision"}

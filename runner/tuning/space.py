@@ -14,7 +14,7 @@ from runner.core.overrides import format_overrides
 from runner.core.spec import KNOBS, SEARCHED_KNOBS, RunSpec, stated
 from runner.core.workloads import WORKLOADS
 from runner.engines.base import load_engine
-from runner.estimate.constants import Calibration, load_calibration
+from runner.estimate.constants import Calibration, from_stored, load_calibration
 from runner.estimate.setting import Setting
 from runner.planning.measuring import briefly, runnable
 from runner.planning.search import refuse_invalid, search
@@ -24,7 +24,7 @@ from runner.resolve.freeze import Cluster
 from runner.resolve.request import Request
 from runner.tuning.forecast import Columns, meshes, numbered
 from runner.tuning.options import TuneOptions
-from runner.tuning.record import Tuning
+from runner.tuning.record import TUNE_FILE, Tuning
 
 MOST_OF_A_KIND, MOST_OF_A_MESH = 200, 4
 """Candidates from each of a plan's groups. A later round plans again, under its own calibration."""
@@ -46,7 +46,7 @@ class TuningSpace:
         space = sized(search_space(asked, cluster))
         # With no profile at its start it takes none later, or its constants would be fitted to another model.
         spec = space.spec.model_copy(update={"profile": tuning.values.get("profile")})
-        return cls(asked, replace(space, spec=spec), Calibration.parse(tuning.constants))
+        return cls(asked, replace(space, spec=spec), from_stored(tuning.constants, f"{TUNE_FILE}'s constants"))
 
     @property
     def spec(self) -> RunSpec:

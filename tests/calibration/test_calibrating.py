@@ -75,7 +75,7 @@ def test_a_noisy_run_counts_for_less():
 
 
 def test_generation_is_fitted_with_its_first_and_later_tokens():
-    cluster = cluster_with(memory_efficiency=0.8, slowdown=1.1)
+    cluster = cluster_with(memory_speed=0.8, slowdown=1.1)
 
     def serving(batch, input_len):
         return spec_of("llama3-8b", workload="generate", batch=batch, input_len=input_len, output_len=128)

@@ -6,7 +6,7 @@ import pytest
 from estimate_specs import spec_of
 
 from runner.core.errors import BadInput
-from runner.estimate.constants import RETIRED, Calibration, definitions, load_calibration, shipped
+from runner.estimate.constants import Calibration, definitions, load_calibration, shipped
 from runner.estimate.cost import estimate
 from runner.estimate.fit import fit
 from runner.estimate.layouts import Layouts
@@ -79,13 +79,6 @@ def test_a_fit_stays_inside_the_physical_bounds():
         name for name, value in fitted.constants.items() if not bounds[name][0] <= value <= bounds[name][1]
     } == set()
     assert fitted.constants["matmul_efficiency"] == pytest.approx(bounds["matmul_efficiency"][0])
-
-
-def test_a_stored_calibration_opens_after_its_constants_are_renamed_or_removed(tmp_path, monkeypatch):
-    monkeypatch.setitem(RETIRED, "wire_efficiency", "link_speed")
-    monkeypatch.setitem(RETIRED, "luck", None)
-    Calibration(constants={"wire_efficiency": 0.31, "luck": 7.0}).write(path := tmp_path / "old.json")
-    assert load_calibration(path).constants == shipped().constants | {"link_speed": 0.31}
 
 
 def test_every_shipped_constant_is_defined_and_within_its_bounds():

@@ -14,7 +14,8 @@ WORK = "arch=llama3-8b gpus=16 tp=4 global_batch=64 input_len=512 output_len=512
 
 
 def test_each_call_costs_what_the_estimator_says_of_it_alone(costed, asked):
-    calls = costed(f"{WORK} output_spread=0 mini_batches=2 epochs=3 placement.actor_generate.memory_share=0.9")["calls"]
+    calls = costed(f"{WORK} algorithm=dpo samples=1 output_spread=0 mini_batches=2 epochs=3")["calls"]
+    sampled = costed(f"{WORK} output_spread=0 placement.actor_generate.memory_share=0.9")["calls"]["actor_generate"]
 
     def alone(line):
         return predict(resolve(asked(f"arch=llama3-8b hardware=h100-80gb gpus=16 tp=4 {line}").request.values))
@@ -24,11 +25,12 @@ def test_each_call_costs_what_the_estimator_says_of_it_alone(costed, asked):
     scored = alone(f"{passes} workload=forward global_batch=64")["step_time_s"]
     assert calls["reference_score"]["run_s"] == pytest.approx(scored)
     generated = alone("workload=generate batch=64 input_len=512 output_len=512")["latency_s"]
-    assert calls["actor_generate"]["run_s"] == pytest.approx(generated)
+    # In each of 512 steps, a replica's 16 requests draw a token: 56 bytes a logit, in 12 kernels of 2 µs or more.
+    assert 1 < (sampled["run_s"] - generated) / (512 * (16 * 128_256 * 56 / 3.35e12 + 12 * 2e-6)) < 2
 
 
 def test_a_calibration_and_a_profile_reach_every_call(costed, tmp_path):
-    Calibration(constants=shipped().constants | {"matmul_efficiency": 0.5}).write(tmp_path / "slow.json")
+    Calibration(constants=shipped().constants | {"slowdown": 2.0}).write(tmp_path / "slow.json")
     pin = keep(tmp_path / "store", llama_8b_linears(100, 1024) + llama_8b_linears(100, 8192))
     usual = costed(f"{WORK} tp=1")["calls"]
     for slower in (f"calibration={tmp_path / 'slow.json'}", f"profile='{pin}'"):
@@ -58,7 +60,7 @@ def test_the_longest_answer_sets_the_pace_and_a_short_cache_makes_waves(costed):
 
     even, spread, long_tail = map(generation, ("output_spread=0", "", "max_output_len=8192"))
     assert even["run_s"] < spread["run_s"] < long_tail["run_s"]
-    short = generation("placement.actor_generate.memory_share=0.08")
+    short = generation("placement.actor_generate.memory_share=0.07")
     assert spread["waves"] == 1 < short["waves"] and short["run_s"] > spread["run_s"]
 
 
@@ -85,7 +87,12 @@ def test_asynchronous_generation_runs_beside_training(costed):
     line = f"{WORK} algorithm=grpo roles.reward=none placement.actor_generate.gpus=8 {rest}"
     waiting, overlapped = costed(line), costed(f"{line} asynchronous=true")
     generation_s = waiting["calls"]["actor_generate"]["end_s"]
-    assert overlapped["step_time_s"] == pytest.approx(max(generation_s, waiting["step_time_s"] - generation_s))
+    server, sync_s = overlapped["calls"]["actor_generate"], waiting["calls"]["actor_generate"]["move_s"]
+    assert server["load_s"] == server["offload_s"] == 0  # it never sleeps, and both sides wait for the weights
+    assert server["move_s"] == overlapped["calls"]["actor_train"]["offload_s"] == sync_s
+    assert overlapped["step_time_s"] == pytest.approx(
+        max(server["end_s"], waiting["step_time_s"] - generation_s + sync_s)
+    )
     assert waiting["idle_share"] == pytest.approx(0.5)
     assert waiting["calls"]["actor_generate"]["move_s"] > 0 == waiting["calls"]["actor_score"]["move_s"]
 

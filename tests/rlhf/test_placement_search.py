@@ -28,14 +28,15 @@ def every_way(spec, position, held):
     axes |= {"offload": (False, True)} if is_home else {}
     axes |= {key: [value] for key, value in held.items() if key in axes}
     graph = spec.algorithm.model_copy(update={"calls": (call.model_copy(update={"after": ()}),)})
+    work = Iteration(spec).works[position]
     spec = spec.model_copy(update={"engine": PluginConfig(name=spec.engine.name)})  # a switch may be another call's
     for values in itertools.product(*axes.values()):
         place = CallPlacement(**dict(zip(axes, values, strict=True)))
         if place.first_gpu + place.gpus <= spec.gpus and place.gpus % (place.tp * place.pp) == 0:
+            alone = Iteration(spec.model_copy(update={"algorithm": graph, "placement": {call.name: place}}))
+            alone.works = [work]  # what it does with its logits depends on the other calls
             try:
-                yield given_placement(
-                    Iteration(spec.model_copy(update={"algorithm": graph, "placement": {call.name: place}}))
-                )[0]
+                yield given_placement(alone)[0]
             except BadInput:
                 continue
 

@@ -11,15 +11,18 @@ from runner.core.knobs import with_keys
 from runner.core.layout import COMMON_RULES, Rule
 from runner.core.record import PluginConfig
 from runner.core.rlhf import CALL_WORKLOADS
-from runner.core.spec import LAYOUT_KEYS, PLACED_KEYS, RunSpec
+from runner.core.spec import LAYOUT_KEYS, PLACED_KEYS, SCHEDULER_KEYS, RunSpec
 from runner.core.training import FULL
 from runner.estimate.constants import Calibration
 from runner.estimate.cost import Estimate, evaluate, with_timings
 from runner.estimate.framework_rules import framework_rules
+from runner.estimate.intervals import Z_90
 from runner.estimate.layouts import Layouts
 from runner.estimate.setting import Setting, capacity_gib, given_switches, options_of
-from runner.estimate.values import Values, ceil, maximum, where
+from runner.estimate.values import Values, ceil, maximum
 from runner.rlhf.cost.lengths import Lengths, lengths
+from runner.rlhf.cost.rollout import Group, slowest_replica
+from runner.rlhf.cost.trainer import TRAINER, as_trainers_run, controller_s
 
 _OF_THE_TRAINER = ("framework", "flash_attention")
 """Generation is the usual server's, whatever these say."""
@@ -60,6 +63,7 @@ class CallWork:
     lengths: Lengths
     longest_sequence: int
     capacity_gib: float
+    controller_s: float
 
     @classmethod
     def of(cls, spec: RunSpec, call: Call, calibration: Calibration | None = None) -> Self:
@@ -73,6 +77,11 @@ class CallWork:
             sizes |= {"input_len": None, "output_len": None}
         if call.does != "train":
             sizes |= dict.fromkeys(key for key in LAYOUT_KEYS if key not in PLACED_KEYS)
+        else:
+            sizes |= dict.fromkeys(SCHEDULER_KEYS)
+        if call.does == "generate":
+            sizes["max_seqs"] = spec.max_seqs
+            sizes["max_batched_tokens"] = spec.max_batched_tokens or max(TRAINER.step_tokens, spec.max_seqs or 0)
         model = (spec.roles or {}).get(call.role, spec.arch)
         if call.does == "generate" or not spec.algorithm.trains(call.role):  # a server gets the adapters merged in
             sizes |= FULL._asdict()
@@ -81,13 +90,14 @@ class CallWork:
         alone = spec.model_copy(
             update={"workload": CALL_WORKLOADS[call.does], "arch": model, "engine": _software(spec, call), **sizes}
         )
-        setting = with_timings(Setting.of(alone, calibration))
+        setting = as_trainers_run(with_timings(Setting.of(alone, calibration)), spec.algorithm, call)
         if call.role in spec.algorithm.scalar_heads:
             setting = replace(setting, shape=replace(setting.shape, vocab=1.0, tied_embeddings=0.0))
         answers = lengths(spec.output_len, spec.max_output_len, spec.output_spread or 0.0, sequences)
         repeats = steps * (spec.epochs or 1) if call.does == "train" else 1
-        has_gib = capacity_gib(setting, spec.gpus)
-        return cls(call, alone, setting, repeats, answers, spec.input_len + answers.longest, has_gib)
+        has_gib, longest = capacity_gib(setting, spec.gpus), spec.input_len + answers.longest
+        waited_s = controller_s(spec.algorithm, call, sequences, longest) / setting.device.host_speed
+        return cls(call, alone, setting, repeats, answers, longest, has_gib, waited_s)
 
     @property
     def rules(self) -> tuple[Rule, ...]:
@@ -102,29 +112,34 @@ class CallWork:
         fullest_len = maximum(layouts.seq_len, ceil(self.longest_sequence / layouts.micro_batch))
         return evaluate(self.setting, layouts.replace(seq_len=fullest_len))
 
+    def _packed(self, layouts: Layouts) -> Layouts:
+        """The same tokens in fewer and longer sequences, whose attention is that of the real, unequal ones."""
+        if self.spec.visual_tokens or not self.lengths.variance:  # images go by the count of sequences
+            return layouts
+        longer = 1 + self.lengths.variance / layouts.seq_len**2
+        global_batch = layouts.global_batch / longer * (1 - 1e-12)  # so that rounding adds no micro-batch
+        return layouts.replace(
+            seq_len=layouts.seq_len * longer, micro_batch=layouts.micro_batch / longer, global_batch=global_batch
+        )
+
     def _passes(self, setting: Setting, layouts: Layouts) -> Cost:
-        usual, fullest = evaluate(setting, layouts), self.fullest(layouts)
+        usual, fullest = evaluate(setting, self._packed(layouts)), self.fullest(layouts)
         run_s, low_s, high_s = (self.repeats * seconds for seconds in (usual.time_s, usual.low_s, usual.high_s))
         weights_gib, gradients_gib, optimizer_gib = (fullest.memory_gib[part] for part in STATE)
         total_gib = fullest.allocated_gib + fullest.memory_gib["context"]
         return Cost(run_s, low_s, high_s, total_gib, weights_gib, gradients_gib, optimizer_gib, fullest.offloaded_gib)
 
     def _generate(self, setting: Setting, layouts: Layouts) -> Cost:
-        """The replica with the longest answer: its prompts, then decoding as its batch thins and its caches grow."""
         whole = evaluate(setting, layouts)
-        run_s, most_waves = evaluate(setting, layouts.replace(output_len=1)).time_s, 1.0
-        for start, steps, unfinished in self.lengths.stretches:
-            requests = maximum(ceil(ceil(layouts.batch / layouts.dp) * unfinished), 1.0) * layouts.dp
-            grown = layouts.replace(batch=requests, input_len=layouts.input_len + start, output_len=steps + 1)
-            stretch = evaluate(setting, grown)
-            waves = ceil(requests / where(stretch.largest_batch, stretch.largest_batch, requests))
-            run_s, most_waves = run_s + waves * steps * stretch.tpot_s, maximum(most_waves, waves)
+        group = Group(self.call.samples or self.spec.samples or 1, self.spec.group_correlation or 0.0)
+        run_s, most_waves = slowest_replica(setting, layouts, self.lengths, group)
         alone = evaluate(setting, layouts.replace(batch=layouts.dp, output_len=self.lengths.longest))
         share_gib = setting.framework.memory_share * self.capacity_gib
         share_gib = share_gib + (1 - setting.device.cpu) * whole.memory_gib["context"]  # it lies outside the share
         # Where even one answer has no room, it is told as more than the GPU has, so that it fits nowhere.
         total_gib = np.where(alone.fits, share_gib, maximum(alone.device_gib, 1.001 * self.capacity_gib))
-        spread = whole.high_s / whole.time_s
+        tail = Z_90 * TRAINER.tail_sigma * bool(self.lengths.variance)
+        spread = np.exp(np.hypot(np.log(whole.high_s / whole.time_s), tail))
         return Cost(run_s, run_s / spread, run_s * spread, total_gib, whole.memory_gib["weights"], waves=most_waves)
 
 

@@ -13,6 +13,8 @@ from runner.estimate.step import shard_step
 from runner.estimate.values import GIB, Values, maximum
 from runner.rlhf.cost.calls import CallWork, Cost
 from runner.rlhf.cost.moves import Mesh, Shards, move_s
+from runner.rlhf.cost.trainer import sleep_s
+from runner.rlhf.cost.weight_sync import WeightSync
 
 USABLE_SHARE = 0.9
 """Of a GPU, for tensors and context. The rest is for the allocator's reserve and the error of the estimate."""
@@ -44,15 +46,18 @@ class Charge(NamedTuple):
     """What a call takes of its GPUs, in the order in which it does."""
 
     load_s: float
+    """To bring the model from the host, and to wake a server."""
     move_s: float
     run_s: float
+    controller_s: float
     offload_s: float
+    """To take it back, and to put a server to sleep. Under `asynchronous`, also to send a server its new weights."""
     active_gib: float
     """Beyond what is resident."""
 
     @property
     def time_s(self) -> float:
-        return self.load_s + self.move_s + self.run_s + self.offload_s
+        return self.load_s + self.move_s + self.run_s + self.controller_s + self.offload_s
 
 
 class Iteration:
@@ -69,29 +74,51 @@ class Iteration:
         self.capacity_gib = self.works[0].capacity_gib
         self.usable_gib = USABLE_SHARE * self.capacity_gib + 1e-9
         setting = self.works[0].setting
-        self._host_gib_s = setting.device.host_link_bytes_s * setting.constants.pcie_efficiency / GIB
+        self._host_gib_s = setting.network(setting.device, setting.constants).host_bytes_s / GIB
+        self._syncs = {
+            position: WeightSync(work.setting, work.spec.arch)
+            for position, work in enumerate(self.works)
+            if work.call.does == "generate" and self.homes[position] != position
+        }
+        self.least_s = [work.controller_s for work in self.works]
+        """What each call takes beside its run, wherever it is placed."""
+        for position, sync in self._syncs.items():
+            self.least_s[self.homes[position] if spec.asynchronous else position] += sync.least_s
         self.host_limit_gib = host_limit_gib(setting, spec.gpus)
         self._moves_s: dict[Any, float] = {}
         self.moved_ranks = 0
         """Over the distinct moves worked out so far, by which a search can count its effort."""
 
     def load_s(self, home: Placed) -> float:
-        """Before any other call of a model that waits on the host."""
+        """Before any other call of a model that waits on the host, and again after it."""
         return float(home.offload * home.cost.weights_gib / self._host_gib_s)
 
     def charge(self, position: int, placed: Placed, home: Placed) -> Charge:
-        cost, work = placed.cost, self.works[position]
+        """verl copies a model back to the host after each call, changed or not (offload_megatron_model_to_cpu)."""
+        cost, waited_s = placed.cost, self.works[position].controller_s
         if position == self.homes[position]:
             load_s = placed.offload * (cost.weights_gib + cost.optimizer_gib) / self._host_gib_s
-            # The host's copy of a frozen model is never out of date.
-            return Charge(
-                load_s, 0.0, cost.run_s, load_s * (work.call.does == "train"), cost.total_gib - placed.resident_gib
-            )
-        load_s = self.load_s(home)
-        if (placed.mesh, placed.shards) == (home.mesh, home.shards):
-            shared = work.call.does == "score" and not home.offload  # a server keeps its own copy
-            return Charge(load_s, 0.0, cost.run_s, 0.0, cost.total_gib - shared * cost.weights_gib)
-        return Charge(load_s, self._move_s(position, placed, home), cost.run_s, 0.0, cost.total_gib)
+            after_s = load_s + self._sending_s(position, placed)
+            return Charge(load_s, 0.0, cost.run_s, waited_s, after_s, cost.total_gib - placed.resident_gib)
+        load_s, moving_s, shared = self.load_s(home), 0.0, False
+        if position in self._syncs:
+            beside = placed.mesh.overlaps(home.mesh)
+            if not (self.spec.asynchronous and beside):  # or else its GPUs have waited for that after training
+                moving_s = self._syncs[position].time_s(home.mesh, home.shards, placed.mesh)
+            if beside or not self.spec.asynchronous:
+                load_s += sleep_s(cost.total_gib)
+        elif (placed.mesh, placed.shards) == (home.mesh, home.shards):
+            shared = not home.offload
+        else:
+            moving_s = self._move_s(position, placed, home)
+        return Charge(load_s, moving_s, cost.run_s, waited_s, load_s, cost.total_gib - shared * cost.weights_gib)
+
+    def _sending_s(self, position: int, home: Placed) -> float:
+        """An asynchronous trainer could have gone on, so the time that it gives to its servers counts."""
+        if not self.spec.asynchronous:
+            return 0.0
+        syncs = [sync for server, sync in self._syncs.items() if self.homes[server] == position]
+        return sum(sync.time_s(home.mesh, home.shards, Mesh(0, self.spec.gpus)) for sync in syncs)
 
     def _move_s(self, position: int, placed: Placed, home: Placed) -> float:
         setting = self.works[position].setting

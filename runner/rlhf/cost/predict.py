@@ -8,9 +8,11 @@ from typing import Any
 from runner.core.spec import DEGREES, RunSpec
 from runner.core.workloads import WORKLOADS
 from runner.estimate.constants import Calibration
+from runner.estimate.intervals import Z_90
 from runner.rlhf.cost.iteration import Iteration, Placed, ends_s, resident_gib
 from runner.rlhf.cost.memory import memory_figures
 from runner.rlhf.cost.placement import given_placement
+from runner.rlhf.cost.trainer import TRAINER
 
 
 def predict(spec: RunSpec) -> dict[str, Any]:
@@ -29,22 +31,24 @@ def predicted(iteration: Iteration, placed: Sequence[Placed]) -> dict[str, Any]:
     time_s, waits = max(call["end_s"] for call in calls), iteration.waits([place.mesh for place in placed])
     breakdown_s: Any = Counter()
     for call in calls:
-        parts_s = {call["name"]: call["run_s"], "move": call["move_s"], "offload": call["load_s"] + call["offload_s"]}
-        breakdown_s.update({name: seconds * call["gpus"] / spec.gpus for name, seconds in parts_s.items()})
+        parts_s = {"move": call["move_s"], "offload": call["load_s"] + call["offload_s"]}
+        for name, seconds in ((call["name"], call["run_s"]), *parts_s.items(), ("controller", call["controller_s"])):
+            breakdown_s[name] += seconds * call["gpus"] / spec.gpus
     idle_s = idle_s if (idle_s := time_s - breakdown_s.total()) > 1e-9 * time_s else 0.0
 
-    def scaled(bound: str) -> float:
-        """The calls share one cost model, so they err together."""
-        pairs = zip(calls, placed, strict=True)
-        times_s = [
-            (call["end_s"] - call["start_s"]) * getattr(place.cost, bound) / place.cost.run_s for call, place in pairs
-        ]
-        return max(ends_s(waits, times_s))
+    def end_s(runs_s: Sequence[float], side: int) -> float:
+        """The calls share one cost model, so they err together. The trainer's own work errs apart from them."""
+        own_s = [call["end_s"] - call["start_s"] - call["run_s"] for call in calls]
+        factor = math.exp(side * Z_90 * TRAINER.own_work_sigma)
+        by_runs = [run_s + seconds for run_s, seconds in zip(runs_s, own_s, strict=True)]
+        by_own = [call["run_s"] + factor * seconds for call, seconds in zip(calls, own_s, strict=True)]
+        reaches = (math.log(max(ends_s(waits, times_s)) / time_s) for times_s in (by_runs, by_own))
+        return float(time_s * math.exp(side * math.hypot(*reaches)))
 
     return {
         "step_time_s": time_s,
-        "step_time_s_low": scaled("low_s"),
-        "step_time_s_high": scaled("high_s"),
+        "step_time_s_low": end_s([place.cost.low_s for place in placed], -1),
+        "step_time_s_high": end_s([place.cost.high_s for place in placed], 1),
         "tokens_per_s": WORKLOADS[spec.workload].tokens(spec) / time_s,
         "idle_gpu_s": idle_s * spec.gpus,
         "idle_share": idle_s / time_s,

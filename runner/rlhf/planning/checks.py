@@ -8,7 +8,7 @@ from typing import Any
 from runner.core.errors import BadInput
 from runner.core.knobs import dotted, with_keys
 from runner.core.overrides import by_key, format_overrides
-from runner.core.spec import KNOBS, PLACED_KEYS, PLACED_KNOBS, RLHF_KEYS
+from runner.core.spec import KNOBS, PLACED_KEYS, PLACED_KNOBS, RLHF_KEYS, SCHEDULER_KEYS
 from runner.core.training import FULL, TRAINING_KEYS
 from runner.core.workloads import WORKLOADS
 from runner.estimate.cost import estimate
@@ -26,6 +26,7 @@ from runner.rlhf.planning.plan import MeasuringCommand
 _SWITCHES = [knob for knob in PLACED_KNOBS if knob.role == "software"]
 _OF_THE_ITERATION = (
     *RLHF_KEYS,
+    *SCHEDULER_KEYS,
     *(knob.key for knob in PLACED_KNOBS),
     "gpus",
     "global_batch",
@@ -51,6 +52,7 @@ def check(space: SearchSpace, work: CallWork, placed: Placed) -> MeasuringComman
         served = call.model_copy(update=sizes | replica | {"cp": 1, "sp": 1, "batch": 1, "engine": server})
         served = served.model_copy(update=FULL._asdict())
         room = int(estimate(Setting.of(served), Layouts.of(served)).largest_batch)
+        room = min(room, call.max_seqs or room)
         share = math.ceil((call.batch or call.global_batch or 1) * call.tp * call.pp / placed.mesh.gpus)
         layout = {"gpus": call.tp * call.pp, **replica, "batch": max(min(share, room), 1)}
         remark = f"{layout['batch']} of one replica's {share} sequences" if room < share else "One replica"

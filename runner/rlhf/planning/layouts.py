@@ -130,15 +130,15 @@ class LayoutSearch:
         fitting = (
             one for one in self._layouts(position, mesh) if one.cost.total_gib - one.cost.weights_gib <= free_gib
         )
-        return next(((one.cost.run_s, one) for one in fitting), None)
+        return next(((one.cost.run_s + self.iteration.least_s[position], one) for one in fitting), None)
 
     def _with_weights(
         self, position: int, mesh: Mesh, free_gib: float, home: Placed, below_s: float
     ) -> tuple[float, Placed] | None:
         """The quickest layout, with the time that it takes to get its weights."""
-        best, load_s = None, self.iteration.load_s(home)
+        best, least_s = None, self.iteration.least_s[position] + 2 * self.iteration.load_s(home)
         for one in self._layouts(position, mesh):
-            if one.cost.run_s + load_s >= below_s:
+            if one.cost.run_s + least_s >= below_s:
                 break
             if (one.cost.total_gib <= free_gib or one.shards == home.shards) and not self._is_barred(
                 position, one, home

@@ -10,13 +10,14 @@ from runner.core.rlhf import PLACEMENT_KEYS
 from runner.core.spec import PLACED_KEYS, PLACED_KNOBS, PLAIN_LAYOUT
 from runner.core.sweep import TABLE_FILE
 from runner.engines.base import model_facts
+from runner.estimate.checked import beyond_checks
 from runner.planning.plan import write_plan_file
 from runner.planning.search import node_gpus
 from runner.planning.sizing import growing_counts
 from runner.planning.space import SearchSpace
 from runner.rlhf.cost.iteration import Iteration, Placed
 from runner.rlhf.cost.moves import Mesh
-from runner.rlhf.cost.placement import MOST_GPUS
+from runner.rlhf.cost.placement import MOST_GPUS, call_layouts, call_spec
 from runner.rlhf.cost.predict import predicted
 from runner.rlhf.planning.checks import check
 from runner.rlhf.planning.layouts import TimedPlacement
@@ -66,6 +67,7 @@ def make_plan(asked: SearchSpace) -> RlhfPlan:
         return plan.model_copy(update={"ways_out": _ways_out(asked, space)})
     return plan.model_copy(
         update={
+            "assumptions": [*plan.assumptions, *_unchecked(iteration, best.placed)],
             "placements": _placements(asked, plan, iteration, {BEST: best} | simpler),
             "lower_bound_s": lower_bound_s,
             "gain_over_one_layout": simpler[ONE_LAYOUT].time_s / best.time_s - 1 if ONE_LAYOUT in simpler else None,
@@ -151,6 +153,15 @@ def _assumptions(asked: SearchSpace, iteration: Iteration) -> list[str]:
             "output_spread= and max_output_len= change that."
         )
     return sentences
+
+
+def _unchecked(iteration: Iteration, placed: Sequence[Placed]) -> list[str]:
+    """For the longest call that lies beyond the published runs. A forward pass is part of their training steps."""
+    for work, one in sorted(zip(iteration.works, placed, strict=True), key=lambda pair: -pair[1].cost.run_s):
+        layout = call_layouts(call_spec(work, one.mesh.gpus, dict(one.layout)), one.layout)
+        if work.call.does != "score" and (sentence := beyond_checks(work.setting, layout)):
+            return [sentence]
+    return []
 
 
 def _ways_out(asked: SearchSpace, space: PlacementSpace) -> list[str]:

@@ -19,7 +19,7 @@ class Assignments(NamedTuple):
     meshes: list[tuple[Mesh, ...]]
     """A mesh for each call, the lowest bound first."""
     bounds_s: list[float]
-    """The iteration's time if each call had its quickest layout, and no weights moved."""
+    """The iteration's time if each call had its quickest layout, and took the least beside its run."""
     left_out_s: float
     """The lowest bound among those that the beam had no room for."""
 

@@ -71,8 +71,8 @@ class PlacementSpace:
     def best(self, start: TimedPlacement | None) -> Best:
         """Assignments of meshes are tried in the order of their bounds, until one cannot beat the best so far."""
         quickest_s = [
-            {mesh: own[mesh.gpus][0].cost.run_s for mesh in meshes if own[mesh.gpus]}
-            for own, meshes in zip(self.options, self.meshes, strict=True)
+            {mesh: own[mesh.gpus][0].cost.run_s + least_s for mesh in meshes if own[mesh.gpus]}
+            for own, meshes, least_s in zip(self.options, self.meshes, self.iteration.least_s, strict=True)
         ]
         if not all(quickest_s):
             return Best(None, math.inf)

@@ -6,9 +6,11 @@ from typing import Any
 
 from runner.core.errors import BadInput
 from runner.core.spec import PLACED_KNOBS
+from runner.estimate.server_limits import Limits, limits
 from runner.rlhf.cost.calls import CallWork
 from runner.rlhf.cost.iteration import Iteration, Placed
 from runner.rlhf.cost.moves import Mesh
+from runner.rlhf.cost.placement import call_layouts, call_spec
 from runner.rlhf.planning.layouts import TimedPlacement
 from runner.rlhf.planning.search import PlacementSpace
 
@@ -103,7 +105,9 @@ def verl_overrides(iteration: Iteration, placed: Sequence[Placed]) -> list[str]:
     assert spec.hardware and spec.global_batch and spec.mini_batches
     calls = dict(zip(_kinds(iteration), zip(iteration.works, placed, strict=True), strict=True))
     roles, trainer, server = {role for role, _ in calls}, calls["actor", "train"][1], calls["actor", "generate"][1]
-    fsdp, samples = trainer.layout["zero"] == 3, spec.global_batch * (spec.samples or 1)
+    fsdp, generation = trainer.layout["zero"] == 3, calls["actor", "generate"][0]
+    served = call_layouts(call_spec(generation, server.mesh.gpus, dict(server.layout)), server.layout)
+    server_limits = Limits(*map(int, limits(generation.setting, served)))
     longest = (spec.input_len or 0) + (spec.max_output_len or 0)
     values: dict[str, Any] = {
         "algorithm.adv_estimator": "gae" if "critic" in roles else "grpo",
@@ -120,7 +124,8 @@ def verl_overrides(iteration: Iteration, placed: Sequence[Placed]) -> list[str]:
         f"{_ROLLOUT}.tensor_model_parallel_size": server.layout["tp"],
         f"{_ROLLOUT}.expert_parallel_size": server.layout["ep"],
         f"{_ROLLOUT}.gpu_memory_utilization": server.layout["memory_share"],
-        f"{_ROLLOUT}.max_num_seqs": max(math.ceil(samples * server.layout["tp"] / server.mesh.gpus), 256),
+        f"{_ROLLOUT}.max_num_seqs": server_limits.max_seqs,
+        f"{_ROLLOUT}.max_num_batched_tokens": server_limits.max_batched_tokens,
     }
     if reward := calls.pop(("reward", "score"), None):
         values |= _reward_server(*reward, longest)

@@ -12,7 +12,7 @@ from runner.reporting.rlhf_table import call_gpus, call_layout
 
 Call = Mapping[str, Any]
 _COLOURS = {"generate": "#8fc6e8", "score": "#f5d48f", "train": "#86cfb5"}
-_MOVING = "moving weights"
+_MOVING = "moving weights and data"
 
 
 def timeline(entry: Entry) -> Chart | None:
@@ -20,7 +20,8 @@ def timeline(entry: Entry) -> Chart | None:
         return None
     running = [(call, call["start_s"] + call["load_s"] + call["move_s"], call["run_s"]) for call in calls]
     moving = [(call, call["start_s"], call["load_s"] + call["move_s"]) for call in calls]
-    moving += [(call, call["end_s"] - call["offload_s"], call["offload_s"]) for call in calls]
+    after_s = [call.get("controller_s", 0.0) + call["offload_s"] for call in calls]
+    moving += [(call, call["end_s"] - seconds, seconds) for call, seconds in zip(calls, after_s, strict=True)]
     groups = {does: [span for span in running if span[0]["does"] == does] for does in _COLOURS}
     groups[_MOVING] = [span for span in moving if span[2]]
     data = [_spans(name, spans) for name, spans in groups.items() if spans]

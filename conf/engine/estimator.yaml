@@ -28,6 +28,20 @@ param_offload: null
 activation_offload: null
 loss_tile: null
 kv_precision: null
+weight_only: null
+weight_bits: null
+dequantize: null
+unquantized_share: null
+unquantized_experts_share: null
+args:
+  max_num_seqs: null
+  max_num_batched_tokens: null
+  max_model_len: null
+  kv_cache_memory_bytes: null
+  num_gpu_blocks_override: null
+  block_size: null
+  language_model_only: null
+  enable_prefix_caching: null
 eager: null
 memory_share: null
 dp_attention: null

@@ -13,7 +13,7 @@ from runner.core.model import Model
 from runner.core.overrides import format_value
 from runner.core.recompute import has_module, recomputed
 from runner.core.rule import Rule as Rule
-from runner.core.software import FULL_PRECISIONS, lacks_transformer_engine, switch
+from runner.core.software import FULL_PRECISIONS, WEIGHT_FORMAT, lacks_transformer_engine, switch
 from runner.core.spec import DEGREES, KNOBS, LAYOUT_KEYS, RunSpec
 from runner.core.stages import BALANCED, given_ends
 from runner.core.training import TRAINING_RULES
@@ -184,6 +184,30 @@ _RECIPE_RULES = (
             f"engine.{name} is for precision=fp8, and precision={{s.precision}}. Leave it out.",
         )
         for name in ("fp8_recipe", "fp8_params")
+    ),
+    *(
+        _if_on(
+            "precision",
+            name,
+            f"{name} needs a narrow precision",
+            lambda s: s.precision not in FULL_PRECISIONS,
+            f"engine.{name} is for weights of under 16 bits, and precision={{s.precision}}. Leave it out.",
+        )
+        for name in WEIGHT_FORMAT
+    ),
+    _if_on(
+        "precision",
+        "weight_bits",
+        "weight_bits must suit the precision",
+        lambda s: s.precision in FULL_PRECISIONS or 1 <= switch(s, "weight_bits") / int(s.precision[-1]) < 2,
+        "engine.weight_bits={s.engine.weight_bits} is not a width of precision={s.precision} with its scales.",
+    ),
+    _if_on(
+        "precision",
+        "unquantized_experts_share",
+        "unquantized_experts_share needs experts",
+        lambda s: s.arch.experts > 0,
+        "engine.unquantized_experts_share needs routed experts, and arch={s.arch.name} has none. Leave it out.",
     ),
     _if_on(
         "precision",

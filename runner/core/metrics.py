@@ -58,6 +58,7 @@ METRICS = {
         Metric("highest_concurrency", "most clients", "count", True, predicted=True, needs="load"),
         Metric("utilisation", "rate over saturation", "share", None, predicted=True, needs="load"),
         Metric("largest_batch", "largest batch", "count", True, predicted=True, needs="latency", shown="file"),
+        Metric("cached_tokens", "tokens a KV cache holds", "count", True, predicted=True, needs="latency"),
         Metric("weights_gib", "weights a GPU", "gib"),
         Metric("kv_cache_gib", "KV cache a GPU", "gib", None, needs="decoding"),
         Metric("startup_s", "start-up", "s"),

@@ -7,13 +7,15 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from runner.core.knobs import UNSET, Knob
-from runner.core.record import LengthOrZero, Record
+from runner.core.record import Count, Length, LengthOrZero, Record
 from runner.core.workloads import Trait
 
 Precision = Literal["fp32", "fp16", "bf16", "fp8", "fp4", "int8", "int4"]
 FULL_PRECISIONS = ("fp32", "fp16", "bf16")
 """Those that activations have too. The others apply to the layers' matrix products."""
 Share = Annotated[float, Field(strict=True, gt=0, le=1)]
+Part = Annotated[float, Field(strict=True, ge=0, le=1)]
+WeightBits = Annotated[float, Field(strict=True, ge=4, lt=16)]
 Optimizer = Literal["adam", "adam_bf16", "adam_8bit", "muon"]
 Dispatcher = Literal["alltoall", "deepep"]
 Fp8Recipe = Literal["delayed", "tensorwise", "blockwise", "mxfp8"]
@@ -47,6 +49,27 @@ class Fusions(Record):
     cross_entropy: bool | None = None
     grouped_experts: bool | None = None
     expert_permutation: bool | None = None
+
+
+class ServerArgs(Record):
+    """Those of vLLM's engine arguments that decide a server's capacity."""
+
+    max_num_seqs: Count | None = None
+    """The most requests in a step."""
+    max_num_batched_tokens: Length | None = None
+    """The most tokens in a step, and so in the profiling run."""
+    max_model_len: Length | None = None
+    """The longest request. The server does not start unless its cache has room for one."""
+    kv_cache_memory_bytes: Annotated[int, Field(strict=True, ge=1, le=2**60)] | None = None
+    """The KV cache of each GPU, in place of what `memory_share` leaves."""
+    num_gpu_blocks_override: Annotated[int, Field(strict=True, ge=1, le=2**40)] | None = None
+    """The same in blocks."""
+    block_size: Count | None = None
+    """Tokens in a block of the KV cache."""
+    language_model_only: bool | None = None
+    """A vision tower is neither loaded nor profiled."""
+    enable_prefix_caching: Annotated[bool | None, Knob("software", "load")] = None
+    """Whether blocks that were computed before are used again."""
 
 
 class Software(Record):
@@ -93,7 +116,7 @@ class Software(Record):
     optimizer: Annotated[Optimizer | None, Knob("software", "backward")] = None
     """`adam` has fp32 moments and master weights, and `adam_bf16` 16-bit moments and no master. `adam_8bit` has 8-bit
     moments and a master. `muon` has a master and one moment for the layers' matrices, and is `adam` for the rest."""
-    fp8_recipe: Annotated[Fp8Recipe | None, Knob("software", "passes")] = None
+    fp8_recipe: Annotated[Fp8Recipe | None, Knob("software")] = None
     """How precision=fp8 scales: a tensor by its earlier values (`delayed`) or by its own (`tensorwise`), or blocks of
     128 values (`blockwise`) or of 32 (`mxfp8`, on Blackwell)."""
     fp8_params: Annotated[
@@ -122,6 +145,19 @@ class Software(Record):
     """Tokens whose logits exist at once; 0 for all of a micro-batch's."""
     kv_precision: Annotated[Precision | None, Knob("software", "decoding", columns=("kv_cache_dtype",))] = None
     """Of the KV cache; that of the activations unless given."""
+    weight_only: Annotated[bool | None, Knob("software", "latency")] = None
+    """Whether inputs keep 16 bits though the chip could multiply narrow ones, as in W8A16. With int4 they always do."""
+    weight_bits: Annotated[WeightBits | None, Knob("software", "latency")] = None
+    """Of a quantised weight, with its share of the scales and zero points: 4.25 for MXFP4. Unless given, NVFP4's 4.5
+    for fp4, and 4.16 for int4, which is AWQ in groups of 128."""
+    dequantize: Annotated[bool | None, Knob("software", "latency")] = None
+    """Whether a kernel of its own widens each matrix before its GEMM, as in bitsandbytes."""
+    unquantized_share: Annotated[Part | None, Knob("software", "latency")] = None
+    """Of the layers' linear weights but for routed experts, those that keep 16 bits. Under quantized=experts all do."""
+    unquantized_experts_share: Annotated[Part | None, Knob("software", "latency")] = None
+    """The same of the routed experts."""
+    args: Annotated[ServerArgs, Knob("software", "latency")] = ServerArgs()
+    """vLLM's arguments for its capacity, such as `engine.args.kv_cache_memory_bytes`."""
     eager: Annotated[bool | None, Knob("software", columns=("enforce_eager",))] = None
     """Whether kernels are launched one by one. False replays CUDA graphs: of a decoding step, or of a layer's pass."""
     memory_share: Annotated[Share | None, Knob("software", "decoding", columns=("gpu_memory_utilization",))] = None
@@ -140,6 +176,9 @@ class Software(Record):
 
 
 FUSIONS = tuple(Fusions.model_fields)
+SERVER_ARGS = tuple(ServerArgs.model_fields)
+WEIGHT_FORMAT = ("weight_only", "weight_bits", "dequantize", "unquantized_share", "unquantized_experts_share")
+"""The switches that say how a server's quantised weights are kept. A checkpoint gives them their defaults."""
 KERNELS_OFF = "kernels_off"
 """The key under `engine.` in which an engine names the switches and fusions that its run goes without."""
 ROUTER = "router"

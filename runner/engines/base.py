@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from runner.core.architecture import REORDERED
 from runner.core.errors import BadInput, Malformed, either
-from runner.core.hf.beyond_shape import checkpoint_precision, left_out, takes_stored_weights, unmodelled_keys
+from runner.core.hf.beyond_shape import checkpoint_keys, left_out, takes_stored_weights, unmodelled_keys
 from runner.core.layout import COMMON_RULES, Rule
 from runner.core.model import Model
 from runner.core.overrides import format_value
@@ -139,18 +139,20 @@ class Engine:
     """Of the engines that can run a layout, a plan offers the one with the highest."""
 
     def defaults(self, given: Mapping[str, Any], typed: Collection[str]) -> Mapping[str, Any]:
-        """Top-level values to use over the common defaults.
+        """Values to use over the common defaults: top-level ones, and switches such as `engine.kv_precision`.
 
         `given` has the keys that are not null, with `arch` a Model and `engine` this engine's Options; `typed` has
         the dotted keys of the command line. What the user gave wins, but a returned `arch` replaces theirs.
-        These give a quantised checkpoint its own precision.
+        These give a quantised checkpoint its own precision and format.
         """
         workload = given.get("workload", self.workloads[0])
         # A CPU has no quantised kernels, so there a run says that it left the quantisation out.
-        if "precision" in given or given.get("device") == "cpu" or not takes_stored_weights(workload):
+        if given.get("device") == "cpu" or not takes_stored_weights(workload):
             return {}
-        precision = checkpoint_precision(given["arch"])
-        return {"precision": precision} if precision in self.precisions else {}
+        keys, taken = checkpoint_keys(given["arch"], given.get("precision")), implemented(self)
+        if keys.get("precision") not in self.precisions:
+            return {}
+        return {key: value for key, value in keys.items() if key in taken}
 
     def pinned(self, spec: RunSpec) -> RunSpec:
         """The spec with what its prediction needs to know of this installation, such as `engine.kernels_off`."""

@@ -3,10 +3,12 @@
 import math
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple, Self
 
 from runner.core.errors import BadInput, either
 from runner.core.hardware import Hardware
-from runner.core.software import FULL_PRECISIONS
+from runner.core.quantisation import MX_GROUP, MXFP4_BITS, QUANTISED
+from runner.core.software import FULL_PRECISIONS, Software
 from runner.estimate.rates import AttentionRates, Chip, DecodeRates, Figures, FusedRates, GemmRates, chip_of, widened
 from runner.estimate.values import GIB
 
@@ -14,6 +16,20 @@ from runner.estimate.values import GIB
 VALUE_BYTES = {"fp32": 4.0, "fp16": 2.0, "bf16": 2.0, "fp8": 1.0, "fp4": 0.5625, "int8": 1.0, "int4": 0.52}
 BLOCK_SCALE_BYTES = 1 / 32
 """For each value of fp8 that is scaled in blocks: a byte for 32 of them, or four for 128."""
+
+
+class ServedWeights(NamedTuple):
+    """How a server keeps quantised weights. The switches of Software explain the fields."""
+
+    weight_bits: float | None = None
+    dequantize: bool = False
+    unquantized_share: float = 0.0
+    unquantized_experts_share: float = 0.0
+
+    @classmethod
+    def of(cls, options: Software) -> Self:
+        given = {name: value for name in cls._fields if (value := getattr(options, name))}
+        return cls(**({"weight_bits": 8 + 8 / MX_GROUP} if options.fp8_recipe == "mxfp8" else {}) | given)
 
 
 @dataclass(frozen=True)
@@ -61,6 +77,14 @@ class Device:
     """1 where routed experts alone are quantised: the share of the other linear layers that keep 16 bits."""
     dense_weight_bytes: float
     """As `weight_bytes`, of the weights that are not a routed expert's."""
+    stored_bytes: float
+    """Of one quantised weight, as a server keeps it. There a block of 128 x 128 has one scale."""
+    mxfp4: float
+    dequantises: float
+    """Whether a server widens a whole matrix first, so that its GEMM reads 16 bits."""
+    wide_share: float
+    """Of the linear weights that a server would quantise but for routed experts, those that keep 16 bits."""
+    wide_experts_share: float
 
     node_gpus: float
     domain: float
@@ -85,6 +109,7 @@ def describe(
     only_experts: bool = False,
     block_scales: bool = False,
     weight_only: bool = False,
+    served: ServedWeights = ServedWeights(),  # noqa: B008 (it is a tuple)
     server: str = "",
     chip: Chip | None = None,
 ) -> Device:
@@ -94,7 +119,7 @@ def describe(
     """
     peaks = {str(name): tflops * 1e12 for name, tflops in hardware.peak_tflops.items()}
     # Quantised weights run anywhere, since a kernel can widen them as it reads.
-    narrow_weights = () if training else ("fp8", "fp4", "int8", "int4")
+    narrow_weights = () if training else QUANTISED
     usable = [name for name in VALUE_BYTES if name in narrow_weights or (name in peaks and name != "int8")]
     if precision not in usable:
         raise BadInput(
@@ -105,9 +130,10 @@ def describe(
         precision if precision in FULL_PRECISIONS else next((n for n in FULL_PRECISIONS[::-1] if n in peaks), precision)
     )
     peak = peaks.get(activations) or min(peaks.values())
-    block_peak = peak if weight_only else max(peaks.get(precision, peak), peak)
+    block_peak = peak if weight_only or served.dequantize else max(peaks.get(precision, peak), peak)
     value_bytes = max(VALUE_BYTES[activations], 2.0)
-    weight_bytes = VALUE_BYTES[precision] + block_scales * BLOCK_SCALE_BYTES
+    stored_bytes = served.weight_bits / 8 if served.weight_bits else VALUE_BYTES[precision]
+    weight_bytes = value_bytes if served.dequantize else max(stored_bytes, block_scales * (1 + BLOCK_SCALE_BYTES))
     burst_tflops = Figures.of(hardware).tflops * hardware.matmul_fraction
     chip = chip or chip_of(hardware)
     rates = partial(chip.rates, server=server)
@@ -149,6 +175,11 @@ def describe(
         any_fp8_layout=float(hardware.generation == "blackwell"),
         only_experts=float(only_experts),
         dense_weight_bytes=value_bytes if only_experts else weight_bytes,
+        stored_bytes=stored_bytes,
+        mxfp4=float(precision == "fp4" and served.weight_bits == MXFP4_BITS),
+        dequantises=float(served.dequantize),
+        wide_share=served.unquantized_share * (not only_experts),
+        wide_experts_share=served.unquantized_experts_share,
         node_gpus=hardware.gpus_per_node,
         domain=hardware.link_domain or hardware.gpus_per_node,
         mesh=float(hardware.link == "mesh"),

@@ -179,8 +179,6 @@ class Framework:
     cache_sizing: str = "share"
     """The KV cache gets what the weights and a profiling run leave of a `share` of the device; what the weights leave
     of a `static` share; a share of what is `free` after a profiling run; or it grows `as_needed`."""
-    most_cache_share: float = 1.0
-    """The most of the device that the cache is given."""
     block_tokens: float = 16
     """In a block of the KV cache."""
     sampler_bytes: float = 8
@@ -191,8 +189,6 @@ class Framework:
     """Whether the experts' workspace lasts from step to step."""
     profiles_graphs: bool = False
     """Whether its CUDA graphs come out of its share."""
-    context_in_share: bool = False
-    """Whether the driver's context does."""
 
 
 FACTS = {field.name: field.type for field in fields(Framework) if field.name != "known"}

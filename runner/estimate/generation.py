@@ -16,6 +16,8 @@ class Generated(NamedTuple):
     tpot_s: Values
     largest_batch: Values
     """Requests whose caches fit at once, over all replicas."""
+    cached_tokens: Values
+    """That one replica has room for."""
     least_bytes: Values
     """The weights and a single request's cache."""
 
@@ -28,7 +30,8 @@ class Generation:
         layouts = self.layouts
         requests = ceil(layouts.batch / layouts.dp)
         memory = GenerationMemory(self.setting, layouts, self.step.work(1.0, layouts.input_len))
-        room = memory.largest_batch()
+        room, most = memory.largest_batch(), self.setting.arguments.max_num_seqs
+        room = minimum(room, where(most, most, room))
         # Requests whose caches do not fit wait for a later wave. If none fits, times are as if every one did.
         at_once = minimum(requests, where(room, room, requests))
         waves = ceil(requests / at_once)
@@ -40,12 +43,19 @@ class Generation:
         tpot_s = sum(decode.values())
         ttft_s = sum(breakdown.values()) - steps * tpot_s
         least_bytes = memory.weights_bytes + memory.cache_bytes
-        return Generated(breakdown, memory.parts(at_once), ttft_s, tpot_s, room * layouts.dp, least_bytes)
+        return Generated(
+            breakdown, memory.parts(at_once), ttft_s, tpot_s, room * layouts.dp, memory.cached_tokens, least_bytes
+        )
 
     def _prefill(self, requests: Values) -> Times:
         length, pp = self.layouts.input_len, self.layouts.pp
-        prompts = maximum(minimum(floor(self.setting.framework.prefill_tokens / length), requests / pp), 1.0)
-        return self._pipelined(Batch(prompts, prompts * length), requests / prompts, pp - 1)
+        given = self.setting.arguments.max_num_batched_tokens
+        tokens = where(given, given, self.setting.framework.prefill_tokens)
+        prompts = maximum(minimum(floor(tokens / length), requests / pp), 1.0)
+        # A usual budget is so large that cutting a prompt to it costs nothing. A given one may be small.
+        chunks = where(given, ceil(length / tokens), 1.0)
+        batch = Batch(prompts, prompts * length / chunks, cached=(length - length / chunks) / 2)
+        return self._pipelined(batch, requests / prompts * chunks, pp - 1)
 
     def _decode(self, requests: Values) -> Times:
         """One step, at the mean length of the cache."""

@@ -42,7 +42,7 @@ class GenerationMemory:
 
         expert_ranks = layouts.ep * prompt.shard.expert_tp
         model = partition(setting.shape, layouts.tp, layouts.pp, expert_ranks)
-        self.weights_bytes = weights_bytes(setting, model, layouts.tp, prompt.shard.expert_tp)
+        self.weights_bytes = weights_bytes(setting, model, prompt.shard.expert_tp)
         self.paging = paging(setting, layouts.tp, model.stages)
         self.cache_bytes = self._held(self._length) * self.paging.block_bytes
         """Of one finished request."""
@@ -153,13 +153,13 @@ class GenerationMemory:
         tensors_bytes = self.weights_bytes + self._buffers_bytes + activations_bytes + logits_bytes
         free_bytes = capacity_bytes - tensors_bytes - self._fragmentation * activations_bytes - self._context_bytes
         # vLLM measures from a moment when the driver's context exists. NCCL connects later, at its first large call.
-        outside_bytes = context_bytes(setting, 0.0) * self._gpu * (1 - framework.context_in_share)
+        outside_bytes = context_bytes(setting, 0.0) * self._gpu
         sized_bytes = share * capacity_bytes - tensors_bytes - (self._communicators_bytes - outside_bytes)
         if any_(static := framework.cache_sizing == "static"):
             static_bytes = share * (capacity_bytes - self._communicators_bytes) - self.weights_bytes
             sized_bytes, free_bytes = (where(static, static_bytes, other) for other in (sized_bytes, free_bytes))
         sized_bytes = where(framework.cache_sizing == "free", share * free_bytes, sized_bytes)
-        sized_bytes = minimum(minimum(sized_bytes, free_bytes), framework.most_cache_share * capacity_bytes)
+        sized_bytes = minimum(sized_bytes, free_bytes)
         blocks_bytes = args.num_gpu_blocks_override * self.paging.block_bytes
         if not any_(given_bytes := where(blocks_bytes, blocks_bytes, args.kv_cache_memory_bytes)):
             return sized_bytes
@@ -195,18 +195,19 @@ class GenerationMemory:
         """Those that requests can hold, in the pool of one data-parallel rank."""
         blocks, longest = self._blocks(1.0), self._setting.arguments.max_model_len
         # vLLM does not start unless one request of max_model_len has room.
-        return blocks * (blocks + 1 >= self._longest_blocks) if any_(longest) else blocks
+        return blocks * ((longest == 0) | (blocks >= self._most_blocks(longest))) if any_(longest) else blocks
 
-    @cached_property
-    def _longest_blocks(self) -> Values:
+    def _most_blocks(self, length: Values) -> Values:
         """A window has to keep the tokens of the steps in flight too, of which a GPU has one more than stages."""
         in_flight = self._step_tokens * (self._layouts.pp + self._gpu)
-        return self.paging.reserved(self._longest, in_flight)
+        return self.paging.reserved(length, in_flight)
 
     @cached_property
     def cached_tokens(self) -> Values:
         """As vLLM logs its "KV cache size": the longest request, times how many such the pool holds."""
-        return floor((self.blocks > 0) * (self.blocks + 1) / self._longest_blocks * self._longest)
+        given, block_tokens = self._setting.arguments.max_model_len, self.paging.block_tokens
+        longest = where(given, given, ceil(self._length / block_tokens) * block_tokens)
+        return floor((self.blocks > 0) * (self.blocks + 1) / self._most_blocks(longest) * longest + 1e-6)
 
     def load(self, requests: Values) -> Values:
         """What so many finished requests need of the server's share, over that share. They fit up to 1."""

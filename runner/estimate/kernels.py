@@ -62,6 +62,7 @@ class Kernels:
         """Host time for an operator in one pass: in a block, and in the embedding or head."""
         self._summed_bytes = where(framework.fused_accumulation, 2 * framework.gradient_bytes, device.value_bytes)
         self._sums_apart, self._casts = any_(1 - framework.fused_accumulation), any_(device.quantises_inputs)
+        self._partly_wide = any_(device.dequantises + device.wide_share + device.wide_experts_share)
         self._some_flash, self._some_unfused = any_(framework.flash_attention), any_(1 - framework.flash_attention)
 
     def _gemm(self, rates: GemmRates, peak_flops_s: Values) -> Gemm:
@@ -173,7 +174,20 @@ class Kernels:
         seconds = self.gemms(op, backward=backward)
         if self._casts or (backward and self._sums_apart):
             seconds = seconds + self._beside_gemms(op, backward=backward)
+        if self._partly_wide and op.quantised:
+            seconds = self._as_stored(op, seconds)
         return seconds * op.kernels
+
+    def _as_stored(self, op: Linear, narrow_s: Values) -> Values:
+        """With the matrices that a checkpoint leaves in 16 bits, and any kernel that widens the others."""
+        device, weights = self.device, op.inputs * op.outputs * op.groups
+        if any_(dequantises := device.dequantises * (op.routed or 1 - device.only_experts)):
+            # matmul_4bit, in bitsandbytes, has a kernel that reads packed weights only for a single row.
+            reading_s = self.stream(weights * device.stored_bytes, 1.0)
+            widened_s = reading_s + (op.routed or op.rows > 1) * (self.stream(weights * device.value_bytes) + narrow_s)
+            narrow_s = where(dequantises, widened_s, narrow_s)
+        wide_s = self.gemms(op._replace(quantised=False, routed=False), backward=False)
+        return narrow_s + (device.wide_experts_share if op.routed else device.wide_share) * (wide_s - narrow_s)
 
     def _beside_gemms(self, op: Linear, *, backward: bool) -> Values:
         device, framework, value_bytes = self.device, self.framework, self.device.value_bytes

@@ -1,9 +1,10 @@
-"""What a run's `engine.args` tell its server about memory. The names are vLLM's, and 0 stands for a size not given."""
+"""A run's ServerArgs as numbers, which can be stacked. 0 stands for a size that is not given."""
 
 from dataclasses import dataclass
 from typing import Self
 
-from runner.core.software import switch
+from runner.core.errors import BadInput
+from runner.core.software import ServerArgs
 from runner.core.spec import RunSpec
 
 
@@ -21,11 +22,15 @@ class ServerArguments:
     """vLLM tells this GPU by its name, and gives it the limits of a small one."""
 
     @classmethod
-    def of(cls, spec: RunSpec) -> Self:
-        args = switch(spec, "args") or {}
-        given = {name: float(args[name]) for name in READ if type(args.get(name)) in (int, bool)}
+    def of(cls, spec: RunSpec, args: ServerArgs) -> Self:
+        if (
+            args.max_model_len
+            and not spec.dataset
+            and (length := (spec.input_len or 0) + (spec.output_len or 0)) > args.max_model_len
+        ):
+            raise BadInput(
+                f"Prompt and output take {length:,} tokens, and the server refuses a request of more than "
+                f"engine.args.max_model_len={args.max_model_len}. Try engine.args.max_model_len={length}."
+            )
+        given = {name: float(value) for name, value in args if value is not None}
         return cls(**given, on_a100=float(spec.hardware is not None and "a100" in spec.hardware.name.lower()))
-
-
-READ = tuple(name for name in ServerArguments.__dataclass_fields__ if name != "on_a100")
-"""The arguments that an estimate acts on."""

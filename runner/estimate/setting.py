@@ -9,7 +9,7 @@ from runner.core.errors import BadInput, either
 from runner.core.examples import Epoch
 from runner.core.knobs import Knob
 from runner.core.limits import NO_LIMITS, LatencyLimits
-from runner.core.software import FUSIONS, KERNELS_OFF, ROUTER, Software, switch
+from runner.core.software import FUSIONS, KERNELS_OFF, ROUTER, SERVER_ARGS, WEIGHT_FORMAT, Software, switch
 from runner.core.spec import KNOBS, LAYOUT_KNOBS, RunSpec
 from runner.core.stages import Stack
 from runner.core.traffic import Traffic
@@ -18,7 +18,7 @@ from runner.core.workloads import WORKLOADS
 from runner.estimate.checked import Unchecked, unchecked
 from runner.estimate.collectives import Network
 from runner.estimate.constants import Calibration, Constants, load_calibration
-from runner.estimate.device import Device, describe
+from runner.estimate.device import Device, ServedWeights, describe
 from runner.estimate.framework_entries import framework_of
 from runner.estimate.frameworks import COMPILED, FACTS, FUSED_KERNELS, UNCOMPILED, Framework, framework_for
 from runner.estimate.kernels import Kernels
@@ -47,7 +47,7 @@ _FACT_NAMES = {
 """Where a switch sets a field of Framework that has another name than its own."""
 _READ_APART = (
     *("transformer_engine", "fused_kernels", "kv_precision", "balanced_routing", "ends_as_layers"),
-    *("fusions_cross_entropy", "bf16_gradients"),
+    *("fusions_cross_entropy", "bf16_gradients", *WEIGHT_FORMAT, *(f"args_{name}" for name in SERVER_ARGS)),
 )
 """The switches that are no single field of Framework."""
 _LOSS_FACTS = ("loss_traffic_bytes", "loss_peak_bytes")
@@ -133,7 +133,8 @@ class Setting:
                 "engine.balanced_routing=false cannot be predicted: the estimator takes tokens to go about evenly to "
                 "the experts, and cannot know where a router sends them. Leave it out."
             )
-        if options.fp8_recipe == "mxfp8" and "fp4" not in spec.hardware.peak_tflops:
+        widens_mxfp8 = options.fp8_recipe == "mxfp8" and "fp4" not in spec.hardware.peak_tflops
+        if widens_mxfp8 and workload.has("passes"):
             raise BadInput(
                 f"engine.fp8_recipe=mxfp8 needs block scaling in the chip, which comes with fp4, and "
                 f"hardware={spec.hardware.name} has none. Try engine.fp8_recipe=blockwise."
@@ -153,12 +154,14 @@ class Setting:
                 training=workload.has("backward"),
                 only_experts=spec.quantized == "experts",
                 block_scales=options.fp8_recipe in ("blockwise", "mxfp8"),
+                weight_only=bool(options.weight_only) or widens_mxfp8,
+                served=ServedWeights.of(options),
                 server=framework.timed_as,
             ),
             framework=framework,
             constants=calibration.values,
             interval_scale=interval_scale(calibration, spec.workload),
-            arguments=ServerArguments.of(spec),
+            arguments=ServerArguments.of(spec, options.args),
             memory_scales=calibration.memory_scales,
             unchecked=unchecked(spec, options.framework),
             host_limits_gib=(getattr(launcher, "memory_gib", None), getattr(launcher, "memory_gib_per_gpu", None)),
@@ -225,7 +228,9 @@ def software(engine: Mapping[str, Any], workload: str) -> dict[str, Any]:
     def decided(values: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
         return {key: value for key, value in {**values, **off}.items() if value is not None and key in keys}
 
-    given = decided({**engine, "fusions": decided(engine.get("fusions") or {}, FUSIONS) or None}, SOFTWARE_KEYS)
+    groups = {"fusions": decided(engine.get("fusions") or {}, FUSIONS) or None}
+    groups["args"] = decided(args, SERVER_ARGS) or None if isinstance(args := engine.get("args"), Mapping) else None
+    given = decided({**engine, **groups}, SOFTWARE_KEYS)
     return {"framework": given.get("framework") or framework_of(engine["name"], workload)} | given
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from runner.core.errors import BadInput, Malformed, either
 from runner.core.hf import read_model
+from runner.core.knobs import top_level
 from runner.core.layout import enforce, fill_degrees
 from runner.core.model import Model
 from runner.core.overrides import format_value
@@ -52,7 +53,8 @@ def complete(values: Mapping[str, Any], explicit_keys: Collection[str] = ()) -> 
     given = {key: getattr(checked, key) for key in given}
 
     defaults = dict(engine.defaults(given | {"engine": options}, explicit_keys))
-    settings = {"workload": engine.workloads[0]} | defaults | given | {"arch": defaults.get("arch", given["arch"])}
+    settings = {"workload": engine.workloads[0]} | top_level(defaults) | given
+    settings |= {"arch": defaults.get("arch", given["arch"]), "engine": _with_switches(choice, defaults)}
     _check_workload(settings["workload"], given, engine, choice.name)
     _refuse_foreign_switches(settings["workload"], engine_json)
     settings.setdefault("precision", _best_precision(checked))
@@ -82,6 +84,13 @@ def _engine_options(engine_json: str) -> tuple[EngineOptions, PluginConfig]:
         values["python"] = str(Path(shutil.which(python) or python).expanduser().absolute())
     options = load_engine(values["name"]).Options.parse(values, "engine.")
     return options, PluginConfig(**options.model_dump(mode="json"))
+
+
+def _with_switches(engine: PluginConfig, defaults: Mapping[str, Any]) -> PluginConfig:
+    """With those of the defaults under `engine.` that were not given."""
+    switches = {key.removeprefix("engine."): value for key, value in defaults.items() if key.startswith("engine.")}
+    unset = {name: value for name, value in switches.items() if getattr(engine, name, None) is None}
+    return engine.model_copy(update=unset) if unset else engine
 
 
 def _variables(env: Any) -> Any:

@@ -4,6 +4,8 @@ This runs as a process of its own, which can be stopped when the hub does not an
 hidden: that saves seconds, and gives the same answer in every install.
 """
 
+import contextlib
+import functools
 import json
 import re
 import sys
@@ -18,9 +20,11 @@ from runner.core.hf.settings import Config, Undescribable, require
 from runner.core.hf.shape import CLASSIFIER, MTP_LAYERS, UNKNOWN_KEYS, decoder_of, unknown_keys
 from runner.core.hf.towers import MULTIMODAL
 from runner.core.model import MOST_LAYERS
-from runner.core.quantisation import beyond_precision, stored_quantisation
+from runner.core.quantisation import Scheme, stored_quantisation
 
 LARGEST_CONFIG_BYTES = 2**22
+MODELOPT_FILE = "hf_quant_config.json"
+"""Up to its release 0.29, ModelOpt kept its quantization_config there alone."""
 _SETS_A_LIST_LENGTH = re.compile(r"(n|num)_(hidden_)?(layers?|labels)|depth")
 _LANGUAGE_MODEL = "ForCausalLM|LMHeadModel|ForConditionalGeneration"
 _CLASSIFIER = "ForSequenceClassification|ForTokenClassification"
@@ -58,6 +62,7 @@ def is_hub_id(source: str) -> bool:
     return bool(_HUB_ID.fullmatch(source)) and not source.lower().endswith(".json")
 
 
+@functools.cache
 def hub_answers(source: str) -> bool:
     """A download would go on trying for half a minute on a cluster that has no way out."""
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
@@ -69,7 +74,7 @@ def hub_answers(source: str) -> bool:
     return True
 
 
-def parse(path: Path) -> Config:
+def _read(path: Path) -> Any:
     with path.open("rb") as file:
         raw = file.read(LARGEST_CONFIG_BYTES + 1)
     if len(raw) > LARGEST_CONFIG_BYTES:
@@ -77,14 +82,36 @@ def parse(path: Path) -> Config:
             f"it is over {LARGEST_CONFIG_BYTES >> 20} MiB, which no config.json is. Give the model's config."
         )
     try:
-        config = json.loads(raw, object_hook=_section)
+        return json.loads(raw, object_hook=_section)
     except (ValueError, RecursionError) as error:
         raise BadInput(f"it is not valid JSON ({error}). Give the model's config.json.") from None
+
+
+def parse(path: Path) -> Config:
+    config = _read(path)
     if isinstance(config, dict) and config.get("model_type") is None and config.get("architectures"):
         config["model_type"] = "unnamed"
     if not isinstance(config, dict) or not isinstance(config.get("model_type"), str):
         raise BadInput("it has no model_type, so it is not the config.json of a transformers model.")
     return config
+
+
+def _with_modelopt(config: Config, source: str, path: Path) -> Config:
+    """With the quantisation of the file beside a checkpoint's config.json, as vLLM reads it."""
+    if path.name != "config.json" or any(
+        "quantization_config" in (part or ()) for part in (config, config.get("text_config"))
+    ):
+        return config
+    beside = path.with_name(MODELOPT_FILE)
+    if not beside.exists() and not Path(source).expanduser().exists():
+        from huggingface_hub import errors, hf_hub_download
+
+        with contextlib.suppress(errors.EntryNotFoundError, errors.LocalEntryNotFoundError):
+            beside = Path(hf_hub_download(source, MODELOPT_FILE, local_files_only=not hub_answers(source)))
+    try:
+        return config | {"quantization_config": _read(beside)} if beside.exists() else config
+    except BadInput:
+        raise BadInput(f"its {MODELOPT_FILE} cannot be read. Give the one that the checkpoint came with.") from None
 
 
 def _section(values: Config) -> Config:
@@ -148,8 +175,8 @@ def _by_architecture(given: Config) -> Config:
 def _check_quantisation(config: Config) -> None:
     """Reads it once, so that a wrong kind of value is met here and not in the middle of a run."""
     try:
-        list(beyond_precision(stored_quantisation(config), kv_precision_given=False))
-    except (AttributeError, TypeError) as error:
+        Scheme.of(stored_quantisation(config))
+    except (AttributeError, TypeError, ValueError) as error:
         raise Undescribable(f"its quantization_config cannot be read ({error})") from None
 
 
@@ -220,7 +247,8 @@ def describable(given: Config) -> Config:
 
 def _answer(source: str) -> dict[str, Any]:
     try:
-        return {"config": describable(parse(locate(source)))}
+        path = locate(source)
+        return {"config": describable(_with_modelopt(parse(path), source, path))}
     except BadInput as error:
         return {"fault": str(error)}
     except OSError as error:

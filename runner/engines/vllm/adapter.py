@@ -15,7 +15,7 @@ from runner.core.software import Precision
 from runner.core.spec import DATASET_KEYS, WORKLOAD_KEYS, RunSpec
 from runner.core.workloads import FEWEST_REQUESTS, TURNS
 from runner.engines.base import FIRST_BLOCKS, Command, Engine, Resources, as_typed, interpreter
-from runner.engines.vllm import arguments, checkpoint, export, installed, measurement, unmodelled
+from runner.engines.vllm import arguments, checkpoint, export, installed, measurement, quantisation, unmodelled
 from runner.engines.vllm.capacity import Demand, over_limits
 from runner.engines.vllm.options import VllmOptions
 from runner.engines.vllm.rules import RULES, limit_rules, width_rules
@@ -27,7 +27,7 @@ SHARED_STEP_TOKENS = 16384
 """vLLM's largest default for max_num_batched_tokens."""
 _OF_THE_CASE = {*WORKLOAD_KEYS["generate"], *WORKLOAD_KEYS["serve"], "iters", "warmup", "budget_s", "time_limit_s"}
 _OF_THE_CASE |= {"recorded", *DATASET_KEYS}
-_CACHED_BYTES = {"fp8": 1, "int8": 1, "int4": 0.5}
+_CACHED_BYTES = {"fp8": 1, "int8": 1, "fp4": 0.5, "int4": 0.5}
 
 
 class Vllm(Engine):
@@ -38,7 +38,7 @@ class Vllm(Engine):
         (
             *("tp", "pp", "ep", "dp", "precision", "batch", "input_len", "output_len", "max_ttft_s", "max_tpot_s"),
             *("rate", "arrivals", "concurrency", "requests", "length_spread", "prefix_len", "dataset", "percentile"),
-            *("max_seqs", "max_batched_tokens"),
+            *("max_seqs", "max_batched_tokens", "quantized"),
         )
     )
     blocks = FIRST_BLOCKS | {
@@ -74,6 +74,7 @@ class Vllm(Engine):
         return installed.diagnose(versions, vendor)
 
     def check_installed(self, spec: RunSpec) -> None:
+        quantisation.check_runnable(spec)
         installed.check_build(interpreter(spec), spec.device, spec.hardware.vendor if spec.hardware else None)
 
     def check(self, spec: RunSpec) -> None:

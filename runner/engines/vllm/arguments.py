@@ -3,13 +3,17 @@
 from typing import Any
 
 from runner.core.errors import BadInput, Malformed, either
+from runner.core.hf.beyond_shape import checkpoint_scheme
 from runner.core.layout import has_recurrence
+from runner.core.quantisation import QUANTISED
+from runner.core.software import SERVER_ARGS, ServerArgs
 from runner.core.spec import RunSpec
 from runner.engines.vllm.options import VllmOptions
+from runner.engines.vllm.quantisation import check_format
 
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 ROUTING_SIMULATOR = "VLLM_MOE_ROUTING_SIMULATION_STRATEGY"
-_KV_DTYPES = {"fp8": "fp8", "int8": "int8_per_token_head", "int4": "int4_per_token_head"}
+_KV_DTYPES = {"fp8": "fp8", "fp4": "nvfp4", "int8": "int8_per_token_head", "int4": "int4_per_token_head"}
 TRITON_KV_PRECISIONS = ("int8", "int4")
 """Of vLLM's attention backends, only the one in Triton reads such a cache."""
 _COUNTS = (
@@ -51,6 +55,7 @@ def check(spec: RunSpec, options: VllmOptions) -> None:
             raise Malformed(f"engine.args.{name} cannot be set: {reason}. Leave it out.")
         if name in _COUNTS and (type(value) is not int or value < 1):
             raise Malformed(f"engine.args.{name}={value} is not valid: it should be a whole number above 0.")
+    ServerArgs.parse({name: args[name] for name in SERVER_ARGS if name in args}, "engine.args.")
     overrides = args.get("hf_overrides", {})
     if not isinstance(overrides, dict) or overrides.keys() - set(_CONTEXT_OVERRIDES):
         raise Malformed(
@@ -69,6 +74,7 @@ def check(spec: RunSpec, options: VllmOptions) -> None:
             f"prefix_len={spec.prefix_len} needs engine.args.enable_prefix_caching. Leave one of the two out."
         )
     _check_precisions(spec, options)
+    check_format(spec)
     _check_routing(spec, options)
 
 
@@ -93,7 +99,7 @@ def _check_precisions(spec: RunSpec, options: VllmOptions) -> None:
         for name in sorted(args.keys() & {"dtype", "quantization", "quantization_config"}):
             raise BadInput(
                 f"engine.args.{name} would overrule precision={spec.precision}. Use precision= alone, or give "
-                "precision=fp8, int8 or int4 with it, whichever the weights will have."
+                "precision=fp8, fp4, int8 or int4 with it, whichever the weights will have."
             )
     elif "quantization" in args and any(bits in str(args["quantization"]) for bits in _other_widths(spec.precision)):
         raise BadInput(f"engine.args.quantization={args['quantization']} contradicts precision={spec.precision}.")
@@ -102,7 +108,12 @@ def _check_precisions(spec: RunSpec, options: VllmOptions) -> None:
             f"engine.kv_precision={options.kv_precision} is neither quantised nor that of the activations, which are "
             f"{activation_dtype(spec, options)}. Leave it out, or try engine.kv_precision=fp8."
         )
-    if spec.arch.kv_lora_rank and options.kv_precision in TRITON_KV_PRECISIONS:
+    if options.kv_precision == "fp4" and spec.hardware and "fp4" not in spec.hardware.peak_tflops:
+        raise BadInput(
+            f"vLLM reads a KV cache in fp4 only on a chip that has fp4, and hardware={spec.hardware.name} has none. "
+            "Try engine.kv_precision=fp8."
+        )
+    if spec.arch.kv_lora_rank and options.kv_precision in (*TRITON_KV_PRECISIONS, "fp4"):
         raise BadInput(
             f"vLLM has no kernel for latent attention with engine.kv_precision={options.kv_precision}. "
             "Try engine.kv_precision=fp8."
@@ -111,12 +122,20 @@ def _check_precisions(spec: RunSpec, options: VllmOptions) -> None:
     if kind and (options.kv_precision not in _KV_DTYPES or options.kv_precision[-1] not in kind):
         raise BadInput(
             f"engine.args.kv_cache_dtype={kind} only picks a format for a quantised cache of its width. "
-            "Give engine.kv_precision=fp8, int8 or int4, with it or in its place."
+            "Give engine.kv_precision=fp8, fp4, int8 or int4, with it or in its place."
         )
 
 
 def _other_widths(precision: str) -> set[str]:
-    return {"fp8": {"int8", "fp4"}, "int8": {"fp8", "fp4"}, "int4": {"fp8", "int8"}}[precision]
+    """Names that a method of this precision does not have in its own."""
+    return {*QUANTISED, *(() if precision.startswith("int") else ("awq", "gptq"))} - {precision}
+
+
+def _kv_cache_dtype(spec: RunSpec, options: VllmOptions) -> str:
+    """With `auto`, vLLM quantises the cache of a checkpoint that has scales for it."""
+    if options.kv_precision in DTYPES and checkpoint_scheme(spec.arch).kv_precision:
+        return DTYPES[options.kv_precision]
+    return _KV_DTYPES.get(options.kv_precision or "", "auto")
 
 
 def activation_dtype(spec: RunSpec, options: VllmOptions) -> str:
@@ -148,7 +167,7 @@ def engine_arguments(spec: RunSpec, options: VllmOptions) -> dict[str, Any]:
         "pipeline_parallel_size": spec.pp,
         "enable_expert_parallel": spec.ep > 1,
         "dtype": activation_dtype(spec, options),
-        "kv_cache_dtype": _KV_DTYPES.get(options.kv_precision or "", "auto"),
+        "kv_cache_dtype": _kv_cache_dtype(spec, options),
         "load_format": "dummy" if options.weights == "dummy" else "auto",
         "seed": spec.seed,
         "enforce_eager": is_eager(spec, options),

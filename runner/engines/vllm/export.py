@@ -50,11 +50,14 @@ def _described(spec: RunSpec) -> tuple[dict[str, Any], list[str]]:
     if spec.hardware and (nodes := math.ceil(spec.gpus / spec.hardware.gpus_per_node)) > 1 and spec.device != "cpu":
         notes.append(_NODES.format(nodes=nodes))
     if spec.precision in QUANTISED and "quantization" not in options.args:
-        if spec.precision == "fp8" and not stored_quantisation(spec.arch.hf_config or {}):
+        plain = spec.quantized == "linear" and not (options.fp8_recipe or options.weight_only)
+        if spec.precision == "fp8" and plain and not stored_quantisation(spec.arch.hf_config or {}):
             arguments |= quantisation_for(spec.precision, {}, {})
             notes.append("It quantises the weights as it loads them. For an fp8 checkpoint, leave --quantization out.")
         else:
-            notes.append(f"MODEL must be a checkpoint that is quantised to {spec.precision}.")
+            whose = "whose experts are" if spec.quantized == "experts" else "that is"
+            blocks = f" ({options.fp8_recipe})" if options.fp8_recipe else ""
+            notes.append(f"MODEL must be a checkpoint {whose} quantised to {spec.precision}{blocks}.")
     arguments |= engine_arguments(spec, options) | ({"data_parallel_size": spec.dp} if spec.dp > 1 else {})
     kept = {name: value for name, value in arguments.items() if name in options.args or name not in _OF_THE_BENCHMARK}
     return kept, notes

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import Field, model_validator
 
 from runner.core.record import Count, Record
-from runner.core.software import Precision, Share
+from runner.core.software import Part, Precision, Share, WeightBits
 from runner.engines.base import EngineOptions
 
 
@@ -26,6 +26,13 @@ class VllmOptions(EngineOptions):
     eager: bool | None = None
     """True also turns compilation off. Unless given, false on a GPU and true on a CPU."""
     kv_precision: Precision | None = None
+    fp8_recipe: Literal["blockwise", "mxfp8"] | None = None
+    """Unless given, the checkpoint's, as are the next five. Dummy weights take this one and the next two."""
+    weight_only: bool | None = None
+    weight_bits: WeightBits | None = None
+    dequantize: bool | None = None
+    unquantized_share: Part | None = None
+    unquantized_experts_share: Part | None = None
     balanced_routing: bool | None = None
     """Unless given, true for dummy weights; real weights keep their router."""
     memory_share: Share | None = None

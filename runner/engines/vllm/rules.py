@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from runner.core.errors import BadInput
+from runner.core.hf.unquantised import layer_matrices
 from runner.core.layout import Rule
 from runner.core.model import ATTENDING, Model
+from runner.core.quantisation import Scheme
 from runner.core.spec import RunSpec
 from runner.engines.vllm.capacity import Demand, over_limits
 from runner.engines.vllm.options import VllmOptions
-from runner.engines.vllm.quantisation import Scheme, checkpoint_scheme, posed_config
+from runner.engines.vllm.quantisation import posed_config, source_scheme, wide_matrices
 from runner.engines.vllm.unmodelled import SEQUENCE_LIMITS
 
 VOCAB_PADDING = 64
@@ -59,8 +61,8 @@ class _Width:
 
     name: str
     size: int
-    layers: str
-    """A pattern for the names under which a checkpoint would exempt those matrices from quantisation."""
+    weight: str
+    """The name of one of those matrices."""
     grouped: bool = True
     """Whether it is the input of one of them. Groups lie along inputs, and blocks along both sides."""
     routed: bool = False
@@ -73,12 +75,16 @@ class _Width:
 def width_rules(spec: RunSpec) -> Iterator[Rule]:
     """Each rank holds an equal share of a matrix, with whole groups or blocks of the weights that share a scale."""
     arch, posed = spec.arch, Scheme.of(posed_config(spec))
-    widths, stored = _cut_widths(arch), checkpoint_scheme(spec)
+    widths, stored = _cut_widths(arch), source_scheme(spec)
+    narrow = widths
+    if wide := wide_matrices(spec):
+        names = {name for _, name in layer_matrices(arch.architecture).keys() - wide}
+        narrow = [width for width in widths if width.weight in names]
     if posed.group:
-        _refuse_part_groups(arch, widths, posed.group)
+        _refuse_part_groups(spec, narrow, posed.group)
     for width in widths:
         # Dummy weights stand for their source's checkpoint, so a layout has to suit both.
-        yield _share_rule(width, math.lcm(_unit(width, posed), _unit(width, stored)))
+        yield _share_rule(width, math.lcm(_unit(width, posed), _unit(width, stored)) if width in narrow else 1)
 
 
 def limit_rules(spec: RunSpec) -> Iterator[Rule]:
@@ -95,16 +101,16 @@ def _batch_rule(spec: RunSpec, name: str, limit: int) -> Rule:
 
 
 def _cut_widths(arch: Model) -> list[_Width]:
-    attention, scan, net = r"\bo_proj|self_attn\W*$", r"\bout_proj|(linear_attn|mamba)\W*$", arch.delta_net
+    attention, scan, net = "attention_out", "scan_out", arch.delta_net
     widths = [
         _Width("heads * v_head_dim", arch.heads * arch.v_head_dim * bool(arch.with_mixer(ATTENDING)), attention),
         # Latent attention has a matrix for the queries alone. vLLM lets a fused one's parts straddle blocks.
-        _Width("heads * head_dim", arch.heads * arch.head_dim * bool(arch.kv_lora_rank), attention, grouped=False),
+        _Width("heads * head_dim", arch.heads * arch.head_dim * bool(arch.kv_lora_rank), "kv_up", grouped=False),
         _Width("mamba.width", arch.mamba.width if arch.mamba else 0, scan),
         _Width("delta_net.heads * value_dim", net.heads * net.value_dim if net else 0, scan),
-        _Width("ffn_hidden", arch.ffn_hidden * ("P" in arch.mlp_letters), r"mlp\W*$|mlp\W[^.]*down"),
-        _Width("shared_expert_ffn_hidden", arch.shared_expert_ffn_hidden, r"shared_experts?(\W*$|\W.*down)"),
-        _Width("expert_ffn_hidden", arch.expert_ffn_hidden, r"\bexperts\W*$", routed=True),
+        _Width("ffn_hidden", arch.ffn_hidden * ("P" in arch.mlp_letters), "mlp_down"),
+        _Width("shared_expert_ffn_hidden", arch.shared_expert_ffn_hidden, "shared_down"),
+        _Width("expert_ffn_hidden", arch.expert_ffn_hidden, "expert_down", routed=True),
     ]
     return [width for width in widths if width.size]
 
@@ -113,7 +119,9 @@ def _unit(width: _Width, scheme: Scheme) -> int:
     """What a rank's share has to be a multiple of."""
     # A checkpoint cannot have quantised a matrix that its groups do not fill.
     group = scheme.group if scheme.group and width.grouped and width.size % scheme.group == 0 else 1
-    unit = 1 if scheme.exempts(width.layers) else math.lcm(group, *scheme.block)
+    if scheme.method == "mxfp4":  # vLLM pads a rank's share of these experts
+        return 1
+    unit = math.lcm(group, *scheme.block)
     return math.gcd(unit, FINEST_EXPERT_GROUP) if width.routed and scheme.method in _REFINING_METHODS else unit
 
 
@@ -130,12 +138,14 @@ def _share_rule(width: _Width, unit: int) -> Rule:
     return Rule("tp", summary, lambda s: (width.ranks(s) == 1) | (width.size % (width.ranks(s) * unit) == 0), fault)
 
 
-def _refuse_part_groups(arch: Model, widths: list[_Width], group: int) -> None:
+def _refuse_part_groups(spec: RunSpec, widths: list[_Width], group: int) -> None:
     """No layout mends a matrix that the groups do not fill."""
-    inputs = {"hidden": arch.hidden, "q_lora_rank": arch.q_lora_rank, "kv_lora_rank": arch.kv_lora_rank}
+    arch, inputs = spec.arch, {"hidden": spec.arch.hidden}
+    if any(width.weight == "kv_up" for width in widths):
+        inputs |= {"q_lora_rank": arch.q_lora_rank, "kv_lora_rank": arch.kv_lora_rank}
     for name, size in (inputs | {width.name: width.size for width in widths if width.grouped}).items():
         if size % group:
             raise BadInput(
-                f"With precision=int4, vLLM needs whole groups of {group} weights, and {name}={size} is not a multiple "
-                f"of {group}. Try precision=fp8, or give the model's own four-bit checkpoint with arch=hf arch.source=."
+                f"With precision={spec.precision}, vLLM needs whole groups of {group} weights, and {name}={size} is not "
+                f"a multiple of {group}. Try precision=fp8, or give the model's own checkpoint with arch=hf arch.source=."
             )

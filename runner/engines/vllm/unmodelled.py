@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from runner.core.hf.beyond_shape import checkpoint_scheme
+from runner.core.software import SERVER_ARGS
 from runner.core.spec import RunSpec
 from runner.engines.base import set_variables
 from runner.engines.vllm import arguments
@@ -20,7 +22,7 @@ HARMLESS = {
         *("max_logprobs", "logprobs_mode"),
     ),
     "prompts share no tokens but those of prefix_len": (
-        *("enable_prefix_caching", "prefix_caching_hash_algo", "prefix_cache_retention_interval"),
+        *("prefix_caching_hash_algo", "prefix_cache_retention_interval"),
         *("prefix_match_unit", "disable_cascade_attn"),
     ),
     "prompts are text, and the vision tower is not loaded": (
@@ -34,14 +36,12 @@ HARMLESS = {
         *("show_hidden_metrics_for_version", "distributed_timeout_seconds", "cpu_distributed_timeout_seconds"),
         "shutdown_timeout",
     ),
-    "a request that is too long for it is refused": ("max_model_len", "hf_overrides"),
+    "it may set only the context's length": ("hf_overrides",),
     "it only picks a format of the width that engine.kv_precision gives": ("kv_cache_dtype",),
-    "it only rounds a sequence's cache up to whole blocks": ("block_size",),
     "all requests have one priority": ("scheduling_policy",),
 }
 """By why the estimate does not depend on them."""
 SEQUENCE_LIMITS = ("max_num_seqs", "max_num_active_seqs")
-STEP_LIMITS = ("max_num_batched_tokens", "max_num_scheduled_tokens")
 USUAL_STEP_TOKENS = 8192
 """The estimator is fitted to runs with vLLM's defaults, which on a large GPU are this and twice this."""
 _HARMLESS = frozenset(name for names in HARMLESS.values() for name in names)
@@ -64,6 +64,9 @@ def settings(spec: RunSpec) -> Iterator[tuple[str, Any]]:
         yield "engine.chunked_prefill", False
     if spec.device == "cpu" and options.memory_share:  # there the worker sizes the cache
         yield "engine.memory_share", options.memory_share
+    if spec.precision == "int4" and (stored := checkpoint_scheme(spec.arch)).precision == "fp4":
+        if options.weights == "real" or stored.method == "mxfp4":  # Meshrunner 0.1 ran such weights under this name
+            yield "precision", spec.precision
     for name, value in options.args.items():
         if not _is_described(spec, name, value):
             yield f"engine.args.{name}", value
@@ -72,15 +75,13 @@ def settings(spec: RunSpec) -> Iterator[tuple[str, Any]]:
 
 
 def _is_described(spec: RunSpec, name: str, value: Any) -> bool:
-    if spec.workload == "serve" and name in arguments.LOAD_LIMITS.values():
+    if name in SERVER_ARGS:
         return True
-    if spec.workload == "serve" and name in STEP_LIMITS:
-        return False
     if name in SEQUENCE_LIMITS:  # a fixed batch that is too large for it is refused, and a load would queue
         in_flight = spec.concurrency or spec.requests
         return spec.workload != "serve" or (type(value) is int and in_flight is not None and in_flight <= value)
-    if name in STEP_LIMITS:
-        return type(value) is int and value >= USUAL_STEP_TOKENS
+    if name == "max_num_scheduled_tokens":
+        return spec.workload != "serve" and type(value) is int and value >= USUAL_STEP_TOKENS
     if name == "dtype":  # of the activations, beside quantised weights
         return value in ("float16", "bfloat16", "half")
     return name in _HARMLESS

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.core.paths import user_cache
-from runner.core.quantisation import QUANTISED, stored_precision, stored_quantisation
+from runner.core.quantisation import QUANTISED, Scheme, stored_quantisation
 from runner.engines.worker_protocol import RunFailed
 
 
@@ -43,12 +43,12 @@ def quantisation_for(precision: str, config: Mapping[str, Any], given: Mapping[s
     """The arguments that give a real checkpoint this precision. vLLM follows the checkpoint, whatever is asked."""
     stored, quantised = stored_quantisation(config), precision in QUANTISED
     if stored:
-        held = stored_precision(stored)
+        held = Scheme.of(stored).precision
         if not quantised or held not in (None, precision):
             raise RunFailed(
                 "invalid",
                 f"The checkpoint is quantised ({stored.get('quant_method')}), so precision={precision} would be "
-                f"untrue. Give precision={held or 'fp8, int8 or int4, whichever its weights have'}.",
+                f"untrue. Give precision={held or 'fp8, fp4, int8 or int4, whichever its weights have'}.",
             )
         return {}
     if not quantised or "quantization" in given:

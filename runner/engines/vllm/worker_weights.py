@@ -25,11 +25,13 @@ NORM_WEIGHT = 0.5
 BYTE_RMS = 32.0
 """Of int8 and fp8 weights, as stored."""
 NIBBLE_RMS = {torch.int32: 4.3, torch.uint8: 3.0}
-"""Of four-bit weights, by what they are packed in: integers from -7 to 7, or MXFP4's floats."""
+"""Of four-bit weights, by what they are packed in: integers from -7 to 7, or floats of MXFP4 and NVFP4."""
 CHUNK_VALUES = 2**24
 """Drawn at once. A layer's experts can have billions."""
 _WEIGHT = re.compile(r"(w\d+_)?weight(_packed)?")
 _WEIGHT_SCALE = re.compile(r"(w\d+_)?weight_scale(_inv)?")
+_GLOBAL_SCALE = re.compile(r"(w\d+_)?(weight|input)_global_scale")
+"""NVFP4's, for a whole tensor. compressed-tensors divides by it."""
 _IN_A_BLOCK = re.compile(r"\.\d+\.")
 
 
@@ -91,6 +93,10 @@ def _fill_floats(path: str, tensors: dict[str, torch.Tensor], is_embedding: bool
 def _fill_quantised(path: str, tensors: dict[str, torch.Tensor], stored_as: torch.dtype, hidden: int) -> None:
     """With their scales, the weights come to the size of unquantised ones."""
     scale = 1 / math.sqrt(hidden) / NIBBLE_RMS.get(stored_as, BYTE_RMS)
+    for name in (name for name in tensors if _GLOBAL_SCALE.fullmatch(name)):
+        tensors[name].fill_(1 / scale if "weight" in name else 1)
+    if any(map(_GLOBAL_SCALE.fullmatch, tensors)):  # a group's own scale has too few bits for so small a number
+        scale = 1.0
     for name, tensor in tensors.items():
         if _WEIGHT_SCALE.fullmatch(name):
             tensor.fill_(127 + round(math.log2(scale)) if tensor.dtype == torch.uint8 else scale)  # E8M0: an exponent
@@ -105,7 +111,7 @@ def _fill_neutral(tensors: dict[str, torch.Tensor]) -> None:
     for name, tensor in tensors.items():
         if name.endswith("bias"):
             tensor.zero_()
-        elif name.endswith("_scale") and not _WEIGHT_SCALE.fullmatch(name):
+        elif name.endswith("_scale") and not (_WEIGHT_SCALE.fullmatch(name) or _GLOBAL_SCALE.fullmatch(name)):
             tensor.fill_(1)
 
 

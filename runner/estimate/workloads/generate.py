@@ -16,6 +16,6 @@ def cost(setting: Setting, layouts: Layouts) -> Costs:
         memory_bytes=batch.memory_bytes,
         least_bytes=lasting | {"kv_cache": batch.least_bytes - lasting["weights"], "reserve": 0.0},
         fits=batch.largest_batch >= layouts.batch,
-        metrics=token_times_s | {"largest_batch": batch.largest_batch},
+        metrics=token_times_s | {"largest_batch": batch.largest_batch, "cached_tokens": batch.cached_tokens},
         device_s=lambda other: sum(Generation(other, layouts).estimate().breakdown_s.values()),
     )

@@ -57,6 +57,7 @@ def cost_of(server: Server, load: Load) -> Costs:
         least_bytes=memory.least_bytes() | {"kv_cache": server.longest_blocks * memory.paging.block_bytes},
         fits=server.fits,
         metrics=metrics
+        | {"cached_tokens": memory.cached_tokens}
         | {"largest_batch": memory.largest_batch() * layout.dp, "keeps_up": figures.get("utilisation", 0) < 1},
         device_s=lambda other: (
             served_share

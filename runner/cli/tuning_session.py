@@ -13,10 +13,10 @@ from runner.launch.base import Launcher
 from runner.reporting.console import console
 from runner.reporting.tune_table import show_round
 from runner.resolve.freeze import Cluster
-from runner.tuning.loop import run_rounds
+from runner.tuning.loop import run_rounds, tuner_of
 from runner.tuning.options import TuneOptions
 from runner.tuning.record import Tuning
-from runner.tuning.tuner import Tuner
+from runner.tuning.rounds import Tuner
 
 
 def run_tuning(sweep: Sweep, tuner: Tuner, launcher: Launcher, *, wait: bool | None = None) -> int:
@@ -36,4 +36,4 @@ def resume_tuning(sweep: Sweep, tuning: Tuning, overrides: Sequence[str], *, wai
     kept = {key: value for key, value in given.items() if value is not None or key not in TuneOptions.model_fields}
     tuning = tuning.model_copy(update={"options": TuneOptions.parse(kept)})
     launcher = drive.launcher_of(sweep)
-    return run_tuning(sweep, Tuner(sweep.folder, tuning, Cluster(launcher)), launcher, wait=wait)
+    return run_tuning(sweep, tuner_of(sweep.folder, tuning, Cluster(launcher)), launcher, wait=wait)

@@ -96,7 +96,7 @@ class Scheme:
 
 def stored_quantisation(config: Mapping[str, Any]) -> Mapping[str, Any]:
     sections = (config, config.get("text_config") or {})
-    stored = next((part["quantization_config"] for part in sections if part.get("quantization_config")), {})
+    stored: Mapping[str, Any] = next(filter(None, (part.get("quantization_config") for part in sections)), {})
     # As ModelOpt writes it to hf_quant_config.json.
     return {"quant_method": "modelopt", **stored["quantization"]} if "quantization" in stored else stored
 
@@ -138,7 +138,7 @@ def _unknown(stored: Mapping[str, Any]) -> Scheme:
 
 
 def _integer_groups(stored: Mapping[str, Any], zero_points: bool) -> Scheme:
-    bits = stored.get("bits") or stored.get("w_bit")
+    bits: Any = stored.get("bits") or stored.get("w_bit")
     if (precision := _precision(bits, False)) is None:
         return Scheme(undescribed=(("bits", bits),))
     group = _group(stored.get("group_size") or stored.get("q_group_size") or 128)

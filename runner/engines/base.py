@@ -188,8 +188,8 @@ class Engine:
         """The one line that starts a real server with this layout, where its engine has one."""
         return None
 
-    def further_loads(self, spec: RunSpec, folder: Path) -> Sequence[tuple[float, Measurement]]:
-        """By rate, those that a served load went on to, under the option `rate_search`. `tune` reads them."""
+    def measured_loads(self, spec: RunSpec, folder: Path) -> Sequence[tuple[float, Measurement]]:
+        """By rate, all that a served load went through under the option `rate_search`. `tune` reads them."""
         return ()
 
     def searchable(self, spec: RunSpec) -> Collection[str]:

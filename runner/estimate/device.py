@@ -29,7 +29,7 @@ class ServedWeights(NamedTuple):
     @classmethod
     def of(cls, options: Software) -> Self:
         given = {name: value for name in cls._fields if (value := getattr(options, name))}
-        return cls(**({"weight_bits": 8 + 8 / MX_GROUP} if options.fp8_recipe == "mxfp8" else {}) | given)
+        return cls(8 + 8 / MX_GROUP if options.fp8_recipe == "mxfp8" else None)._replace(**given)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,9 @@ CPU_SLACK, CPU_REACH, CPU_SLOWDOWN_SIGMA = 2.5, 50.0, 0.7
 """The shipped values were fitted to GPUs, and a CPU's own figures are guesses."""
 SITE_SPREADS = {
     **dict.fromkeys(("link_speed", "network_efficiency"), 0.3),
-    "attention_speed": 0.15, "attention_backward_efficiency": 0.2, "narrow_efficiency": 0.1,
+    "attention_speed": 0.15,
+    "attention_backward_efficiency": 0.2,
+    "narrow_efficiency": 0.1,
 }
 """A site's fabric, and its attention and fp8 kernels, vary more than the mean of all sites is in doubt."""
 

@@ -40,19 +40,23 @@ def result_of(folder: Path, lead: Path, failure: RunFailed | None) -> Result:
         except RunFailed as error:
             failure = RunFailed(error.status, with_log(str(error), log_path(lead, max(events, default=0))))
         else:
-            measured = with_unmodelled(measured, unmodelled, own_flops=engine.counts_own_flops(spec))
-            measured.environment.setdefault("device", spec.device)
             measured.environment["processor"] = processor_name()
             if job := os.environ.get("SLURM_JOB_ID"):
                 measured.environment["slurm_job"] = job
-            result = _as_it_ran(point, measured).ended("ok", None, measured)
-            if ran_on_its_hardware(spec, measured) or (
-                spec.profile and spec.hardware and spec.hardware.vendor == "cpu"
-            ):
-                result.prediction_error.update(result.errors_of_prediction())
-            return result
+            return measured_result(point, measured)
     seen = with_unmodelled(reported(events).model_copy(update={"metrics": {}}), unmodelled)
     return _as_it_ran(point, seen).ended(cast(Status, failure.status), str(failure), seen)
+
+
+def measured_result(point: Point, measured: Measurement) -> Result:
+    spec = point.run_spec()
+    own_flops = load_engine(spec.engine.name).counts_own_flops(spec)
+    measured = with_unmodelled(measured, unmodelled_settings(spec), own_flops=own_flops)
+    measured.environment.setdefault("device", spec.device)
+    result = _as_it_ran(point, measured).ended("ok", None, measured)
+    if ran_on_its_hardware(spec, measured) or (spec.profile and spec.hardware and spec.hardware.vendor == "cpu"):
+        result.prediction_error.update(result.errors_of_prediction())
+    return result
 
 
 def _of_rehearsal(point: Point, rehearsal: Rehearsal, events: Events, failure: RunFailed | None, log: Path) -> Result:

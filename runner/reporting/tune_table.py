@@ -12,8 +12,13 @@ from runner.core.sweep import Sweep
 from runner.core.workloads import WORKLOADS
 from runner.reporting.columns import label_of
 from runner.reporting.console import command, console, figure, gibibytes, printable, quantity, seconds
-from runner.tuning.record import Outcome, Tuning
-from runner.tuning.tuner import CALIBRATION_FILE, Round
+from runner.tuning.record import Outcome, Rates, Tuning
+from runner.tuning.rounds import CALIBRATION_FILE, Round
+
+_OF_A_RATE = {
+    "confident": "Stopped: the highest rate is known to within the margin.",
+    "infeasible": "Stopped: even a light load breaks the limits. Raise them, or try more GPUs for a replica.",
+}
 
 
 def show_start(tuning: Tuning) -> None:
@@ -23,13 +28,19 @@ def show_start(tuning: Tuning) -> None:
     what = f"{values['arch']['name']} with {values['engine']['name']} on {values['hardware']['name']}"
     budget = f" or {options.max_gpu_hours:g} GPU-hours" if options.max_gpu_hours else ""
     console.print(printable(f"Tuning {what}{f', at {held}' * bool(held)}"), style="bold")
-    console.print(f"It looks for a gain of {_share(options.margin)}, in at most {options.max_runs} runs{budget}.")
+    aim = f"a gain of {_share(options.margin)}, in at most {options.max_runs} runs"
+    if tuning.searches_a_rate:
+        aim = f"one replica's highest rate, to within {_share(options.margin)}, in at most {options.max_runs} loads"
+    console.print(f"It looks for {aim}{budget}.")
 
 
 def show_round(round_: Round, done: int) -> None:
     console.print()
     for number, (point, layout) in enumerate(zip(round_.points, round_.layouts, strict=True), done):
         time_s = point.predicted.get(WORKLOADS[point.spec["workload"]].time_metric)
+        if point.spec.get("rate"):
+            console.print(f"From #{number}, on one loaded model: {_brief(layout)}")
+            continue
         console.print(f"Next, #{number}: {_brief(layout)}{f', predicted {seconds(time_s)}' if time_s else ''}")
         if not point.predicted.get("fits", True) and point.predicted.get("host_fits", True):
             need_gib, has_gib = point.predicted["device_memory_gib"], point.spec["hardware"]["memory_gib"]
@@ -42,14 +53,16 @@ def show_outcome(sweep: Sweep, tuning: Tuning) -> None:
         console.print(f"The tuning is unfinished. Unless a command is at it now: {resume}")
         return
     console.print(f"\n{_why_stopped(outcome, tuning)}")
-    if outcome.over_limits:
+    if outcome.rates:
+        console.print(_rates_words(outcome.rates))
+    elif outcome.over_limits:
         console.print(f"Over the limits, however fast: {', '.join(f'#{number}' for number in outcome.over_limits)}.")
     if outcome.winner is not None and (winner := sweep.result(outcome.winner)):
         _show_winner(sweep, winner, outcome, tuning.flags)
     else:
         console.print("There is no winner.", style="yellow")
     unit = "rank-hours on the CPU" if tuning.values["device"] == "cpu" else "GPU-hours"
-    spent = f"{outcome.runs} run{'s' * (outcome.runs != 1)} took {figure(outcome.gpu_hours)} {unit}."
+    spent = f"{outcome.runs} {'load' if outcome.rates else 'run'}{'s' * (outcome.runs != 1)} took {figure(outcome.gpu_hours)} {unit}."
     if outcome.winner is not None and outcome.grid > outcome.runs and outcome.grid_gpu_hours > outcome.gpu_hours:
         spent += (
             f" A grid of {outcome.grid:,} layouts that fit is predicted to take {figure(outcome.grid_gpu_hours)}, "
@@ -66,7 +79,7 @@ def _show_winner(sweep: Sweep, winner: Result, outcome: Outcome, flags: list[str
     where = " on the CPU, not on GPUs" * (winner.spec["device"] == "cpu")
     times = [
         f"{label_of(name)} {quantity(name, metrics[name])}"
-        for name in (winner.time_key, *LIMIT_KEYS)
+        for name in (("ttft_percentile_s", "tpot_percentile_s") if outcome.rates else (winner.time_key, *LIMIT_KEYS))
         if name in metrics
     ]
     rates = [
@@ -80,6 +93,13 @@ def _show_winner(sweep: Sweep, winner: Result, outcome: Outcome, flags: list[str
     console.print(f"  To run it again: {command([*flags, *winner.overrides])}")
     for path in (sweep.folder / name for name in outcome.exports):
         _show_export(path)
+
+
+def _rates_words(rates: Rates) -> str:
+    kept = f"rate={rates.kept:g} kept the limits" if rates.kept else "no rate kept the limits"
+    broken = f"rate={rates.broken:g} did not" if rates.broken else "no higher one has been tried"
+    predicted = f"rate={rates.predicted:g}" if rates.predicted else "that none would"
+    return f"Measured on one replica, {kept}, and {broken}. The prediction was {predicted}."
 
 
 def _show_export(path: Path) -> None:
@@ -100,6 +120,8 @@ def _why_stopped(outcome: Outcome, tuning: Tuning) -> str:
             f"{_brief(outcome.rival)}, at {_odds(outcome.rival_chance)}."
         )
     more = "`resume` takes a larger one"
+    if outcome.rates and outcome.stop in _OF_A_RATE:
+        return _OF_A_RATE[outcome.stop]
     return {
         "confident": f"Stopped: no layout that is left is likely to be better.{rival}",
         "exhausted": "Stopped: every layout that is likely to fit has been tried.",

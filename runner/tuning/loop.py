@@ -4,14 +4,18 @@ import contextlib
 import shlex
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Protocol
 
 from runner.core.errors import BadInput
 from runner.core.sweep import Sweep
 from runner.launch import drive
 from runner.launch.base import Launcher
-from runner.tuning.record import Outcome
-from runner.tuning.tuner import Round, Tuner
+from runner.resolve.freeze import Cluster
+from runner.tuning.layout_tuner import LayoutTuner
+from runner.tuning.rate_tuner import RateTuner
+from runner.tuning.record import Outcome, Tuning
+from runner.tuning.rounds import Round, Tuner
 
 _LOCK = "tune"
 
@@ -20,6 +24,10 @@ class RunSweep(Protocol):
     """Starts the points that are due, and returns when all have ended. `again` is as for `drive.start`."""
 
     def __call__(self, sweep: Sweep, launcher: Launcher, *, again: bool = False) -> None: ...
+
+
+def tuner_of(folder: Path, tuning: Tuning, cluster: Cluster) -> Tuner:
+    return (RateTuner if tuning.searches_a_rate else LayoutTuner)(folder, tuning, cluster)
 
 
 def run_rounds(

@@ -11,7 +11,7 @@ CLUSTER_RUNS_A_ROUND = 3
 
 class TuneOptions(Record):
     margin: Annotated[float, Field(strict=True, ge=0, le=0.5)] = 0.02
-    """A gain that is worth another run, as a share of the best one's time."""
+    """A gain that is worth another run, as a share of the best one's time or of a served rate."""
     chance: Annotated[Positive, Field(lt=1)] = 0.2
     """The search stops when the chance that any untried layout beats the best by the margin is below this."""
     max_runs: Annotated[Count, Field(le=200)] = 12

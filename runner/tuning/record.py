@@ -1,11 +1,13 @@
 """`tune.json`: what a tuning run was asked, and how it ended. The rest of its folder is an ordinary sweep."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 from runner.core.record import Record
 from runner.core.store import read_versioned, write_atomically
+from runner.core.workloads import WORKLOADS
 from runner.tuning.options import TuneOptions
 
 TUNE_FILE = "tune.json"
@@ -13,10 +15,22 @@ FORMAT = 1
 Stop = Literal["confident", "exhausted", "infeasible", "runs", "gpu_hours", "failures"]
 
 
+class Rates(Record):
+    """How a search for the highest rate of one replica ended, in requests a second."""
+
+    kept: float | None
+    """The highest that kept the limits, below every one that did not."""
+    broken: float | None
+    """The lowest that did not."""
+    predicted: float | None
+    """The highest, as predicted before any was measured."""
+
+
 class Outcome(Record):
     stop: Stop
     winner: int | None = None
     """The number of the point with the most tokens a second on each GPU, of those that kept the limits."""
+    rates: Rates | None = None
     layout: dict[str, Any] | None = None
     runner_up: int | None = None
     lead: float | None = None
@@ -31,9 +45,9 @@ class Outcome(Record):
     """These three are as in `acquisition.Suggestion`. Release 0.1.0 stored no `chance`."""
     runs: int
     gpu_hours: float
-    grid: int
+    grid: int = 0
     """The layouts of a plan that are predicted to fit, which is what a search by hand would have to run."""
-    grid_gpu_hours: float
+    grid_gpu_hours: float = 0.0
     """Predicted."""
     exports: list[str] = []  # noqa: RUF012 (pydantic copies it)
 
@@ -50,8 +64,16 @@ class Tuning(Record):
     """The calibration that it started from, so that a later shell needs no file of the first."""
     outcome: Outcome | None = None
 
+    @property
+    def searches_a_rate(self) -> bool:
+        return is_a_load(self.values)
+
     def write(self, folder: Path) -> None:
         write_atomically(folder / TUNE_FILE, json.dumps(self.model_dump(mode="json"), indent=1) + "\n")
+
+
+def is_a_load(values: Mapping[str, Any]) -> bool:
+    return values.get("workload") in WORKLOADS and WORKLOADS[values["workload"]].has("load")
 
 
 def read_tuning(folder: Path) -> Tuning:

@@ -24,7 +24,7 @@ from runner.resolve.freeze import Cluster
 from runner.resolve.request import Request
 from runner.tuning.forecast import Columns, meshes, numbered
 from runner.tuning.options import TuneOptions
-from runner.tuning.record import TUNE_FILE, Tuning
+from runner.tuning.record import TUNE_FILE, Tuning, is_a_load
 
 MOST_OF_A_KIND, MOST_OF_A_MESH = 200, 4
 """Candidates from each of a plan's groups. A later round plans again, under its own calibration."""
@@ -112,10 +112,12 @@ def new_tuning(request: Request, cluster: Cluster, flags: Sequence[str] = ()) ->
             f"Runs on device=cpu say nothing of hardware={spec.hardware.name}. Leave hardware out to tune for this "
             "CPU, or use `plan` for a prediction."
         )
-    found = search(space)
-    refuse_invalid(found)
-    if not any(map(len, (*found.fitting, found.may_fit))):
-        raise BadInput("\n".join([f"No layout of arch={spec.arch.name} is predicted to fit.", *suggestions(found)]))
+    if is_a_load(values):
+        _refuse_for_a_rate(values, options)
+    else:
+        refuse_invalid(found := search(space))
+        if not any(map(len, (*found.fitting, found.may_fit))):
+            raise BadInput("\n".join([f"No layout of arch={spec.arch.name} is predicted to fit.", *suggestions(found)]))
     decided = spec.model_dump(mode="json", include={"arch", "engine", "launcher", "hardware", "device", "profile"})
     held = {key: space.fixed[key] for key in ("gpus", "global_batch") if key in space.fixed}
     return Tuning(
@@ -145,8 +147,14 @@ def _refuse_untunable(values: Mapping[str, Any]) -> None:
         raise BadInput(f"engine={engine} measures nothing. Give an engine that does, or use `plan` for a prediction.")
     if values.get("workload") in WORKLOADS and WORKLOADS[values["workload"]].has("graph"):
         raise BadInput(f"workload={values['workload']} cannot be tuned, since no engine measures it. Use `plan`.")
-    if values.get("rate") is not None:
-        raise BadInput(
-            f"rate={values['rate']} would cap what every layout serves. Leave it out: `tune` finds the replica that "
-            "serves the most on each GPU, and `plan` with its calibration says how many of them that rate needs."
-        )
+
+
+def _refuse_for_a_rate(values: Mapping[str, Any], options: TuneOptions) -> None:
+    for key in ("rate", "concurrency"):
+        if values.get(key) is not None:
+            raise BadInput(
+                f"{key}={values[key]} would fix the load, and `tune` finds the highest rate that one replica serves. "
+                f"Leave it out. `plan` with the calibration from `tune` then says how many replicas that {key} needs."
+            )
+    for key in sorted(options.model_fields_set & {"chance", "runs_a_round"}):
+        raise BadInput(f"{key} is for a search over layouts, and workload=serve searches a rate. Leave it out.")

@@ -1,8 +1,9 @@
 """Calibrations of release 0.1.0 keep their meaning.
 
 In format-1/, that release's `calibrate` made each NAME.json from NAME.csv, and its `predict` gave the `predicted_`
-columns under it. The CPU's runs were measured. The others are made up: a cost model's times for a cluster that is 1.4 or
-0.85 times as slow, or has an eighth of the network, a quarter of the PCIe or half of the host's speed, with 1.5% noise.
+columns under it. The CPU's runs were measured. The others are made up: a cost model's times for a cluster that is 1.4
+or 0.85 times as slow, or has an eighth of the network, a quarter of the PCIe or half of the host's speed, with 1.5%
+noise.
 """
 
 import json

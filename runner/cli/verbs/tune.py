@@ -15,11 +15,11 @@ def main(argv: list[str]) -> int:
     from runner.cli.session import dry_run_sweep
     from runner.cli.tuning_session import run_tuning
     from runner.reporting.tune_table import show_round, show_start
+    from runner.tuning.loop import tuner_of
     from runner.tuning.space import new_tuning
-    from runner.tuning.tuner import Tuner
 
     cluster = Cluster.of([request])
-    tuner = Tuner(folder, new_tuning(request, cluster, config_flags(argv)), cluster)
+    tuner = tuner_of(folder, new_tuning(request, cluster, config_flags(argv)), cluster)
     first = tuner.first_round(dry_run=options.dry_run)
     sweep = Sweep.create(folder, first.points)
     tuner.tuning.write(folder)

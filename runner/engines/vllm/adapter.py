@@ -137,8 +137,8 @@ class Vllm(Engine):
     def collect(self, spec: RunSpec, folder: Path) -> Measurement:
         return measurement.collect(spec, folder)
 
-    def further_loads(self, spec: RunSpec, folder: Path) -> Sequence[tuple[float, Measurement]]:
-        return measurement.further_loads(spec, folder)
+    def measured_loads(self, spec: RunSpec, folder: Path) -> Sequence[tuple[float, Measurement]]:
+        return measurement.measured_loads(spec, folder)
 
 
 def _loading_arguments(spec: RunSpec, options: VllmOptions) -> dict[str, Any]:

@@ -33,9 +33,9 @@ def collect(spec: RunSpec, folder: Path) -> Measurement:
     return measured
 
 
-def further_loads(spec: RunSpec, folder: Path) -> list[tuple[float, Measurement]]:
+def measured_loads(spec: RunSpec, folder: Path) -> list[tuple[float, Measurement]]:
     events = read_events(folder)
-    return [(outcome["rate"], _measurement(spec, events, outcome)) for outcome in _outcomes(events)[1:]]
+    return [(outcome["rate"], _measurement(spec, events, outcome)) for outcome in _outcomes(events)]
 
 
 def _outcomes(events: Events) -> list[Mapping[str, Any]]:

@@ -94,7 +94,8 @@ def posed_config(spec: RunSpec) -> dict[str, Any]:
 
     bits, floats = int(spec.precision[-1]), spec.precision.startswith("fp")
     numbers = {"num_bits": bits, "type": "float" if floats else "int", "symmetric": True}
-    layout, weights, inputs = f"{numbers['type']}-quantized", {"strategy": "channel"}, {"strategy": "token"}
+    weights: dict[str, Any] = {"strategy": "channel"}
+    layout, inputs = f"{numbers['type']}-quantized", {"strategy": "token"}
     if recipe == "mxfp8" or (spec.precision == "fp4" and mx):
         layout = "mxfp8-quantized" if bits == 8 else "mxfp4-pack-quantized"
         weights = inputs = _grouped(MX_GROUP) | {"scale_dtype": "torch.uint8"}

@@ -146,6 +146,7 @@ def _refuse_part_groups(spec: RunSpec, widths: list[_Width], group: int) -> None
     for name, size in (inputs | {width.name: width.size for width in widths if width.grouped}).items():
         if size % group:
             raise BadInput(
-                f"With precision={spec.precision}, vLLM needs whole groups of {group} weights, and {name}={size} is not "
-                f"a multiple of {group}. Try precision=fp8, or give the model's own checkpoint with arch=hf arch.source=."
+                f"With precision={spec.precision}, vLLM needs whole groups of {group} weights, and {name}={size} is "
+                f"not a multiple of {group}. Try precision=fp8, or give the model's own checkpoint with arch=hf "
+                "arch.source=."
             )

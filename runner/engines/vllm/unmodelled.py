@@ -64,9 +64,9 @@ def settings(spec: RunSpec) -> Iterator[tuple[str, Any]]:
         yield "engine.chunked_prefill", False
     if spec.device == "cpu" and options.memory_share:  # there the worker sizes the cache
         yield "engine.memory_share", options.memory_share
-    if spec.precision == "int4" and (stored := checkpoint_scheme(spec.arch)).precision == "fp4":
-        if options.weights == "real" or stored.method == "mxfp4":  # Meshrunner 0.1 ran such weights under this name
-            yield "precision", spec.precision
+    stored = checkpoint_scheme(spec.arch) if spec.precision == "int4" else None
+    if stored and stored.precision == "fp4" and (options.weights == "real" or stored.method == "mxfp4"):
+        yield "precision", spec.precision  # a result of release 0.1 has such weights under this name
     for name, value in options.args.items():
         if not _is_described(spec, name, value):
             yield f"engine.args.{name}", value

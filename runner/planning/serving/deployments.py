@@ -38,7 +38,7 @@ class Deployment(NamedTuple):
     @property
     def replica_gpus(self) -> int:
         layout = self.server.layout
-        return round(layout.tp * layout.pp * self.server.step.sharers)
+        return int(layout.tp * layout.pp * self.server.step.sharers)
 
     @property
     def per_gpu(self) -> float:
@@ -64,7 +64,7 @@ def served_setting(space: SearchSpace) -> Setting:
 
 
 def deployments(space: SearchSpace, found: Found) -> list[Deployment]:
-    """Best first. Of those that serve nearly the same, the smallest replica, which is the easiest to run and to scale."""
+    """Best first. Of those that serve nearly the same, the smallest replica, which is the easiest to run."""
     left, ordered = _by_merit(space, found), []
     sized = bool(space.spec.rate or space.spec.concurrency)
     while left:

@@ -1,6 +1,6 @@
 """Turns the search into a plan: how many replicas of what, with their figures, commands and cost."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,7 +29,7 @@ from runner.tables.csv_files import write_table
 USUAL_TOKENS = 1e6
 CURVE = (0.1, 0.4, 0.7, 0.85, 1.0, 1.15)
 """The loads at which the best layout's latency is drawn, as shares of its highest."""
-_OF_A_LAYOUT = ("gpus", "tp", "pp", "ep", "dp", "max_seqs", "max_batched_tokens")
+SERVER_KEYS = ("gpus", "tp", "pp", "ep", "dp", "max_seqs", "max_batched_tokens")
 
 
 class _Pick(NamedTuple):
@@ -113,9 +113,8 @@ def _refuse_work(space: SearchSpace) -> None:
 
 def layout_of(deployment: Deployment) -> dict[str, Any]:
     """With its load, by the keys that ask for them."""
-    layout, size = deployment.server.layout, deployment.size
-    load = {"concurrency": int(size)} if deployment.capacity.closed else {"rate": size}
-    return {key: int(getattr(layout, key)) for key in _OF_A_LAYOUT} | load
+    load = {"concurrency": int(deployment.size)} if deployment.capacity.closed else {"rate": deployment.size}
+    return {key: int(getattr(deployment.server.layout, key)) for key in SERVER_KEYS} | load
 
 
 def _pick(asked: SearchSpace, space: SearchSpace, deployment: Deployment, tokens: float) -> _Pick:
@@ -140,17 +139,25 @@ def _pick(asked: SearchSpace, space: SearchSpace, deployment: Deployment, tokens
 
 
 def _run(asked: SearchSpace, space: SearchSpace, layout: dict[str, Any]) -> tuple[LayoutRun, str | None]:
-    """Of the planned lengths, which an engine would otherwise spread; with how it differs from the layout."""
-    spec = space.spec
-    bounds = {key: value for key in ("concurrency", "requests") if (value := getattr(spec, key))}
+    """With how it differs from the layout."""
+    name, bounded = space.spec.engine.name, _bounds(space) | layout
     if not space.engine.measures:
-        return run_of(space, bounds | layout), None
+        return run_of(space, bounded), None
     if layout["ep"] > layout["tp"]:
-        remark = f"It only estimates: engine={spec.engine.name} does not measure ranks that share experts across dp."
-        return run_of(asked, bounds | layout | {"engine.framework": space.engine.framework}), remark
-    lengths = {} if spec.length_spread is not None or spec.recorded else {"length_spread": 0}
-    run = run_of(space, bounds | layout | lengths)
-    return run, f"It measures one of the {layout['dp']} replicas." if layout["dp"] > 1 else None
+        remark = f"It only estimates: engine={name} does not measure ranks that share experts across dp."
+        return run_of(asked, bounded | {"engine.framework": space.engine.framework}), remark
+    remark = f"It measures one of the {layout['dp']} replicas."
+    return measuring_run(space, layout), remark if layout["dp"] > 1 else None
+
+
+def measuring_run(space: SearchSpace, layout: Mapping[str, Any]) -> LayoutRun:
+    """Of one replica, with the planned lengths, which an engine would otherwise spread."""
+    lengths = {} if space.spec.length_spread is not None or space.spec.recorded else {"length_spread": 0}
+    return run_of(space, {**_bounds(space), **layout, **lengths})
+
+
+def _bounds(space: SearchSpace) -> dict[str, int]:
+    return {key: value for key in ("concurrency", "requests") if (value := getattr(space.spec, key))}
 
 
 def _one_replica(space: SearchSpace, deployment: Deployment) -> RunSpec:

@@ -1,5 +1,6 @@
 """Finds the replicas that serve the most: every mesh is guessed at, and the best few are simulated."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -52,7 +53,7 @@ class Found:
     dropped: Counter[str] = field(default_factory=Counter)
 
 
-def search(space: SearchSpace, setting: Setting) -> Found:
+def search(space: SearchSpace, setting: Setting, *, sizes_seqs: bool = True) -> Found:
     spec, found, guessed = space.spec, Found(), []
     setting, load = with_timings(setting), Load(math.inf, spec.concurrency or math.inf, spec.requests or math.inf)
     closed = bool(spec.concurrency and not spec.rate)
@@ -70,8 +71,8 @@ def search(space: SearchSpace, setting: Setting) -> Found:
         needed = _is_needed(space, choices[0], found)
         if len(found.replicas) >= space.options.top and guess < LEAST_PROMISE * best_yet and not needed:
             found.dropped[OUTDONE] += 1
-        elif (replica := _best(space, choices)).highest:
-            found.replicas.append(replica)
+        elif (replica := _best(choices)).highest:
+            found.replicas.append(_with_best_seqs(space, replica) if sizes_seqs else replica)
         else:
             found.slow.append(choices[0].server)
     found.dropped += {TOO_LARGE: len(found.too_large), TOO_SLOW: len(found.slow)}
@@ -125,31 +126,29 @@ def _chooses(space: SearchSpace) -> bool:
     return "max_batched_tokens" in space.engine.knobs
 
 
-def _best(space: SearchSpace, choices: list[Capacity]) -> Replica:
-    """Each rival must first keep the limits just above the leader's load, which costs one simulation."""
-    leader = Replica(choices[0], choices[0].highest())
+def _best(choices: list[Capacity]) -> Replica:
+    return functools.reduce(_challenged, choices[1:], Replica(choices[0], choices[0].highest()))
 
-    def challenge(rival: Capacity) -> Replica:
-        above = leader.highest + 1 if rival.closed else leader.highest * (1 + TOLERANCE)
-        if leader.highest and not rival.keeps(above):
-            return leader
-        return max(
-            leader, Replica(rival, rival.highest(above if leader.highest else None)), key=lambda one: one.highest
-        )
 
-    for rival in choices[1:]:
-        leader = challenge(rival)
+def _challenged(leader: Replica, rival: Capacity) -> Replica:
+    """The rival must first keep the limits just above the leader's load, which costs one simulation."""
+    above = leader.highest + 1 if rival.closed else leader.highest * (1 + TOLERANCE)
+    if leader.highest and not rival.keeps(above):
+        return leader
+    return max(leader, Replica(rival, rival.highest(above if leader.highest else None)), key=lambda one: one.highest)
+
+
+def _with_best_seqs(space: SearchSpace, leader: Replica) -> Replica:
     server = leader.capacity.server
-    if not leader.highest or space.spec.max_seqs or server.setting.arguments.max_num_seqs or not _chooses(space):
+    if space.spec.max_seqs or server.setting.arguments.max_num_seqs or not _chooses(space):
         return leader
 
     def with_seqs(running: float) -> Capacity:
         seqs = min(math.ceil(running * server.layout.pp / SEQS_STEP) * SEQS_STEP, server.limits.max_seqs)
-        layout = server.layout.replace(max_seqs=float(seqs))
-        return choices[0].of(Server(server.setting, layout, server.table))
+        return leader.capacity.of(Server(server.setting, server.layout.replace(max_seqs=float(seqs)), server.table))
 
     # A limit at what the load was seen to need changes nothing, and shields TPOT from a burst. A lower one trades TTFT.
     most_running = server.run(leader.capacity.load(leader.highest)).most_running
     if (ample := with_seqs(most_running)).keeps(leader.highest):
         leader = leader._replace(capacity=ample)
-    return challenge(with_seqs(0.8 * most_running)) if space.spec.max_tpot_s else leader
+    return _challenged(leader, with_seqs(0.8 * most_running)) if space.spec.max_tpot_s else leader

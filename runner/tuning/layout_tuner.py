@@ -1,7 +1,6 @@
-"""One tuning run between its rounds: reads the sweep so far, and says which points come next or how it ended."""
+"""The search for the best layout: reads the sweep so far, and says which points come next or how it ended."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -27,31 +26,18 @@ from runner.tuning.acquisition import Suggestion, advise
 from runner.tuning.belief import Trial
 from runner.tuning.options import CLUSTER_RUNS_A_ROUND
 from runner.tuning.record import Outcome, Stop, Tuning
+from runner.tuning.rounds import CALIBRATION_FILE, HOUR_S, MOST_FAILURES, Round
 from runner.tuning.space import TuningSpace
 from runner.tuning.trials import held_s, trial_of
 
-CALIBRATION_FILE = "calibration.json"
-MOST_FAILURES = 3
-"""So many runs in a row that neither finish nor run out of memory point to a fault that no layout will mend."""
-HOUR_S = 3600
 
-
-@dataclass(frozen=True)
-class Round:
-    points: list[Point]
-    layouts: list[dict[str, Any]]
-
-
-class Tuner:
-    """It keeps nothing between rounds, so a later shell goes on exactly where an earlier one stopped."""
-
+class LayoutTuner:
     def __init__(self, folder: Path, tuning: Tuning, cluster: Cluster) -> None:
         self.folder, self.tuning, self.cluster = folder.absolute(), tuning, cluster
         self.space = TuningSpace.of(tuning, cluster)
         self._first_offer = self.space.candidates(Setting.of(self.space.spec, self.space.base))
 
     def first_round(self, *, dry_run: bool = False) -> Round:
-        """Raises BadInput where not one run can start."""
         first = self._decide(None, dry_run=dry_run)
         if isinstance(first, Outcome):
             raise BadInput(
@@ -64,7 +50,6 @@ class Tuner:
         return first
 
     def next_round(self, sweep: Sweep) -> Round | Outcome:
-        """Every point of the sweep has ended."""
         return self._decide(sweep, dry_run=False)
 
     def _decide(self, sweep: Sweep | None, *, dry_run: bool) -> Round | Outcome:

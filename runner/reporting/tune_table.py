@@ -62,7 +62,8 @@ def show_outcome(sweep: Sweep, tuning: Tuning) -> None:
     else:
         console.print("There is no winner.", style="yellow")
     unit = "rank-hours on the CPU" if tuning.values["device"] == "cpu" else "GPU-hours"
-    spent = f"{outcome.runs} {'load' if outcome.rates else 'run'}{'s' * (outcome.runs != 1)} took {figure(outcome.gpu_hours)} {unit}."
+    runs = ("load" if outcome.rates else "run") + "s" * (outcome.runs != 1)
+    spent = f"{outcome.runs} {runs} took {figure(outcome.gpu_hours)} {unit}."
     if outcome.winner is not None and outcome.grid > outcome.runs and outcome.grid_gpu_hours > outcome.gpu_hours:
         spent += (
             f" A grid of {outcome.grid:,} layouts that fit is predicted to take {figure(outcome.grid_gpu_hours)}, "

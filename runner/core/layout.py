@@ -364,6 +364,8 @@ def _nearest(key: str, rules: list[Rule], spec: RunSpec) -> list[Any]:
     if (field := RunSpec.model_fields.get(key)) is None or getattr(spec, key) is None:  # a switch, or not given
         return []
     typed, trial = getattr(spec, key), SimpleNamespace(**dict(spec))
+    if isinstance(typed, float):  # it has no next value
+        return []
 
     def first_valid(values: Iterable[Any]) -> list[Any]:
         for value in values:

@@ -18,7 +18,7 @@ _TICKS = 10**9
 """A recorded gap is stored in whole parts of the mean gap, of which there are so many."""
 
 
-class Requests(NamedTuple):
+class DrawnLoad(NamedTuple):
     input_lens: Counts
     output_lens: Counts
     due: Times
@@ -62,7 +62,7 @@ class Traffic:
             return int(_decoded(self.sample)[:2].sum(axis=0).max())
         return sum(most for _, most in self.length_ranges)
 
-    def requests(self, count: int, every: int = 1) -> Requests:
+    def requests(self, count: int, every: int = 1) -> DrawnLoad:
         """The first so many. One replica of `every` gets its turns of a recording, which repeats at its end."""
         if self.sample:
             recorded = _decoded(self.sample)
@@ -73,12 +73,12 @@ class Traffic:
             least, most = zip(*self.length_ranges, strict=True)
             inputs, outputs = draws.integers(least, most, size=(count, 2), endpoint=True).T
         if self.arrivals == "recorded":
-            return Requests(inputs, outputs, (gaps.cumsum() - gaps[0])[::every] / (_TICKS * every))
+            return DrawnLoad(inputs, outputs, (gaps.cumsum() - gaps[0])[::every] / (_TICKS * every))
         if self.arrivals == "even":
-            return Requests(inputs, outputs, np.arange(count, dtype=float))
+            return DrawnLoad(inputs, outputs, np.arange(count, dtype=float))
         # A Poisson process, scaled so that its mean gap is exactly that of the rate.
         due = np.concatenate([[0.0], np.random.default_rng([self.seed, 2]).exponential(size=count - 1).cumsum()])
-        return Requests(inputs, outputs, due * ((count - 1) / (due[-1] or 1)))
+        return DrawnLoad(inputs, outputs, due * ((count - 1) / (due[-1] or 1)))
 
 
 def encode(input_lens: Counts, output_lens: Counts, arrivals_s: Times | None) -> str:

@@ -256,7 +256,20 @@ class BlockCost(Generic[B]):
         return NO_COLLECTIVES
 
     def prefill_values(self, work: RankWork) -> Values:
-        """Alive at once for each token of a prompt."""
+        """Alive at once for each token of a prompt, but for `workspace_values`."""
+        return 0.0
+
+    def workspace_values(self, work: RankWork) -> Values:
+        """For each token, in a buffer that a server may keep from step to step."""
+        return 0.0
+
+    def widened_values(self, work: RankWork) -> Values:
+        """For each cached token that a later chunk of a prompt attends to."""
+        return 0.0
+
+    @property
+    def patches_a_token(self) -> Values:
+        """That a vision tower merges into one of the decoder's."""
         return 0.0
 
     def held(self, weights: SplitWeights, tp: Values, vocab: Values) -> Values:

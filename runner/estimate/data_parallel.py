@@ -10,7 +10,7 @@ from runner.estimate.step import ShardedStep
 from runner.estimate.values import Values, any_, ceil, dot, maximum, minimum, where
 
 
-class Traffic(NamedTuple):
+class ReplicaTraffic(NamedTuple):
     """Seconds before any overlap, by what they may run beside."""
 
     forward_s: Values = 0.0
@@ -38,14 +38,14 @@ class DataParallel:
         self._step, self._network, self._layers, self._held, self._trained = step, network, layers, held, trained
         self._group = network.group(step.shards, step.layouts.tp)
 
-    def traffic(self) -> tuple[Traffic, Traffic]:
+    def traffic(self) -> tuple[ReplicaTraffic, ReplicaTraffic]:
         """For each micro-batch, and once a step. Only what trains is reduced and updated."""
         step, network, held, trained = self._step, self._network, self._held, self._trained
         zero, framework = step.zero, step.setting.framework
         calls = self._calls(held)
         gather_s = self._sweep_s(network.all_gather, self._gathered_bytes(held), calls)
         if not step.training:
-            return Traffic(forward_s=zero.shards_weights * gather_s), Traffic()
+            return ReplicaTraffic(forward_s=zero.shards_weights * gather_s), ReplicaTraffic()
         updated_s = gather_s
         if trained is not held:
             calls = self._calls(trained)
@@ -62,8 +62,8 @@ class DataParallel:
         updated_s = zero.step_gathers * updated_s
         prefetched_s = framework.dp_overlap * (1 - zero.waits_for_weights) * updated_s
         return (
-            Traffic(forward_s, backward_s, each_s - each_hidden_s),
-            Traffic(prefetched_s, once_hidden_s, updated_s - prefetched_s + once_s - once_hidden_s),
+            ReplicaTraffic(forward_s, backward_s, each_s - each_hidden_s),
+            ReplicaTraffic(prefetched_s, once_hidden_s, updated_s - prefetched_s + once_s - once_hidden_s),
         )
 
     def _reductions_s(self, gradients_bytes: StageParameters, calls: Values) -> tuple[Values, Values]:

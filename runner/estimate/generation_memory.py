@@ -2,9 +2,6 @@
 
 from functools import cached_property
 
-from runner.core.blocks.mla import MlaBlock
-from runner.core.blocks.moe import MoeBlock
-from runner.core.blocks.vision import VisionBlock
 from runner.estimate.block import RankWork
 from runner.estimate.layouts import Layouts
 from runner.estimate.paging import paging
@@ -63,40 +60,29 @@ class GenerationMemory:
 
     def _forward(self, prompt: RankWork) -> tuple[Values, Values, Values]:
         """Bytes at a forward pass's peak: for each token, whatever the tokens, and in the experts' workspace."""
-        setting, shard = self._setting, prompt.shard
-        token_values = pass_values = experts_values = tower_values = patches = 0.0
+        setting = self._setting
+        token_values = widened_values = experts_values = tower_values = patches = 0.0
         for layer in setting.shape.kinds:
             present = layer.count > 0
-            if layer.on_images and not layer.end:
-                tower_values = maximum(
-                    tower_values, present * sum(cost.prefill_values(prompt) for cost in layer.blocks)
-                )
-            values = 0.0
             for cost in layer.blocks:
-                block = cost.block
-                if isinstance(block, VisionBlock):
-                    patches = present * block.tower.merge**2 * (1 - setting.arguments.language_model_only)
-                if layer.place != "decoder":
-                    continue
-                if isinstance(block, MoeBlock):
-                    experts_values = maximum(experts_values, present * self._experts_values(block, shard.expert_tp))
-                    values = values + block.shared_width * (2 + block.gated) / shard.tp
-                    continue
-                values = values + cost.prefill_values(prompt)
-                if isinstance(block, MlaBlock) and block.attends:
-                    context = minimum(maximum(8 * self._longest, 64 * self._limits.max_seqs), LATENT_CONTEXT_TOKENS)
-                    pass_values = maximum(pass_values, present * context * block.heads / shard.tp * block.kv_up_dim)
-            token_values = maximum(token_values, present * values)
+                patches = maximum(patches, present * cost.patches_a_token)
+            if layer.place == "decoder":
+                token_values = maximum(token_values, present * sum(c.prefill_values(prompt) for c in layer.blocks))
+                for cost in layer.blocks:
+                    experts_values = maximum(experts_values, present * cost.workspace_values(prompt))
+                    widened_values = maximum(widened_values, present * cost.widened_values(prompt))
+            elif layer.on_images and not layer.end:
+                tower_values = maximum(tower_values, present * sum(c.prefill_values(prompt) for c in layer.blocks))
         # The tower is profiled on a step's worth of visual tokens, and is done before the decoder starts.
-        token_values, value_bytes = maximum(token_values, patches * tower_values), setting.device.value_bytes
-        pass_values = where(self._as_needed, 0.0, pass_values)
+        token_values = maximum(token_values, patches * (1 - setting.arguments.language_model_only) * tower_values)
+        context = minimum(maximum(8 * self._longest, 64 * self._limits.max_seqs), LATENT_CONTEXT_TOKENS)
+        pass_values = where(self._as_needed, 0.0, context * widened_values)
+        # Any rank's tokens may all choose this one's experts.
+        experts_values, value_bytes = (
+            experts_values * attention_ranks(setting, self._layouts),
+            setting.device.value_bytes,
+        )
         return token_values * value_bytes, pass_values * value_bytes, experts_values * value_bytes
-
-    def _experts_values(self, block: MoeBlock, expert_tp: Values) -> Values:
-        """workspace_shapes, in vllm's fused_moe/experts/triton_moe.py. Any rank's tokens may all choose this one's."""
-        width, stream = block.width / expert_tp, getattr(block, "latent", block.hidden)
-        values = block.top_k * (maximum(width, stream) + maximum(width * (1 + block.gated), stream))
-        return values * attention_ranks(self._setting, self._layouts)
 
     def _graphs_bytes(self) -> Values:
         """vLLM captures 1, 2 and 4 tokens, then by 8 up to 256 and by 16 up to 512: in pieces, and whole to decode."""
@@ -174,7 +160,7 @@ class GenerationMemory:
             return share
         ranks = attention_ranks(self._setting, layouts)
         wide = layouts.tp * ranks >= 4
-        graphs = where(gib < 35, where(wide, 80, 24), where(wide, 160, 32))
+        graphs = where(gib < 35, where(wide, 160, 48), where(wide, 160, 32))
         graphs = where(gib < 20, 8, where(gib < 60, graphs, where(wide | (gib >= 160), 512, 256)))
         reserve_mib = 512 + 1.5 * maximum(self._limits.max_batched_tokens * ranks, 2048) + 2 * graphs
         reserve_mib = (

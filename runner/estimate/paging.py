@@ -63,19 +63,26 @@ def paging(setting: Setting, tp: Values, stages: list[Stage]) -> Paging:
     masked = sum(share for _, share in shape.masks)
     span = sum((share > 0) * (_ENDLESS - mask.evicted_tokens(_ENDLESS)) for mask, share in shape.masks)
     full = narrow = states = _Layers()
-    caches = []
-    for layer in shape.kinds:
-        caches.append(0.0)
+    keyed, recurrent = [0.0] * len(shape.kinds), [0.0] * len(shape.kinds)
+    for place, layer in enumerate(shape.kinds):
         for block in (cost.block for cost in layer.blocks if layer.place == "decoder"):
             if block.slot == "recurrence":
                 states = states.plus(layer.count, each_bytes := block.cache_bytes(0.0, tp, kv_bytes))
+                recurrent[place] = recurrent[place] + (each_bytes > 0)
             elif any_(each_bytes := block.cache_bytes(1.0, tp, kv_bytes)):
                 share = masked * block.attends
                 full = full.plus(layer.count * (1 - share), each_bytes)
                 narrow = narrow.plus(layer.count * share, each_bytes) if any_(share) else narrow
-            caches[-1] = caches[-1] + (each_bytes > 0)
-    fullest = reduce(maximum, ((stage.copies > 0) * dot(stage.counts, caches) for stage in stages))
-    stage_share = fullest / maximum(full.count + narrow.count + states.count, 1.0)
+                keyed[place] = keyed[place] + (each_bytes > 0)
+    # A block must have room for a page of either kind of layer, on the stage that has the most of that kind.
+    stage_share = reduce(
+        maximum,
+        (
+            (stage.copies > 0) * dot(stage.counts, each) / maximum(count, 1.0)
+            for stage in stages
+            for each, count in ((keyed, full.count + narrow.count), (recurrent, states.count))
+        ),
+    )
 
     tokens = where(setting.arguments.block_size, setting.arguments.block_size, setting.framework.block_tokens)
     token_bytes = full.total_bytes + narrow.total_bytes

@@ -51,7 +51,7 @@ def _of_vllm(setting: Setting, layouts: Layouts) -> Limits:
 def _of_sglang(setting: Setting, layouts: Layouts) -> Limits:
     """chunked_prefill_size, in sglang/srt/server_args.py. Ranks of data-parallel attention share both limits out."""
     gib, ranks = setting.device.capacity_bytes / GIB, attention_ranks(setting, layouts)
-    tokens = where(gib < 35, 2048.0, where(gib < 60, 4096.0, where(gib < 160, 8192.0, 16384.0)))
+    tokens = where(gib < 20, 2048.0, where(gib < 60, 4096.0, where(gib < 160, 8192.0, 16384.0)))
     return Limits(maximum(floor(setting.framework.max_seqs / ranks), 1.0), maximum(floor(tokens / ranks), 1.0))
 
 

@@ -39,7 +39,7 @@ class Batch(NamedTuple):
         return self.prompts + self.decodes
 
 
-class Host(NamedTuple):
+class StepHost(NamedTuple):
     """The host's seconds in a step."""
 
     launch_s: Values
@@ -54,7 +54,7 @@ class Host(NamedTuple):
         return smooth_maximum(device_s, self.launch_s + self.overlapped_s) - device_s + self.serial_s
 
 
-class StepTime(NamedTuple):
+class ServerStepTime(NamedTuple):
     """Of one batch through all the stages of a pipeline."""
 
     device_s: Times
@@ -62,7 +62,7 @@ class StepTime(NamedTuple):
     prompt_attention_s: Values
     decode_attention_s: Values
     """With `prompt_attention_s`, the part of compute that depends on lengths. A recurrence's scan counts too."""
-    host: Host
+    host: StepHost
     replayed: Values
     """Whether the whole step is one captured graph."""
 
@@ -99,7 +99,7 @@ class ServerStep:
         """Replicas that share one copy of the experts, and so take each step together."""
         self._expert_load = busiest_load(setting, layouts.ep)
 
-    def time(self, batch: Batch) -> StepTime:
+    def time(self, batch: Batch) -> ServerStepTime:
         shape, layouts, network, device = self.shape, self.layouts, self.network, self.setting.device
         work = self.work(maximum(batch.requests, 1.0), maximum(batch.tokens, 1.0))
         if batch.mean_tokens is not None:
@@ -135,7 +135,7 @@ class ServerStep:
         piecewise = graphs * (batch.tokens <= self.framework.piecewise_tokens)
         between = where(piecewise, sum(count for _, count in mixers), kernels + reductions + others.dispatches)
         host = self._host(batch.requests, (1 - replayed) * (between + prompt_kernels + decode_kernels))
-        return StepTime(device_s, prompts_s, decodes_s, host, replayed)
+        return ServerStepTime(device_s, prompts_s, decodes_s, host, replayed)
 
     def _beside_s(self, operators: Iterable[Operator]) -> Values:
         """What a second stream hides of the shared experts: all but the reading of their weights."""
@@ -187,7 +187,7 @@ class ServerStep:
         keys = attended_pairs(masks, context + 1) - attended_pairs(masks, context)
         return self.work(requests, requests)._replace(cached_keys=keys, context=context)
 
-    def _host(self, requests: Values, launches: Values) -> Host:
+    def _host(self, requests: Values, launches: Values) -> StepHost:
         constants, device, scheduler = self.setting.constants, self.setting.device, self.framework.scheduler
         native = scheduler == "native"
         scheduler_s = constants.persistent_step_s + requests * constants.persistent_request_s
@@ -205,4 +205,4 @@ class ServerStep:
         overlapped = apart * (scheduler == "overlapped") * (1 - constants.exposed_scheduler_share)
         gaps_s = where(apart, minimum(launches * constants.launch_gap_s, launch_s), launch_s)
         serial_s = (1 - overlapped) * scheduler_s + gaps_s
-        return Host(launch_s - gaps_s, overlapped * scheduler_s * self.layouts.pp, serial_s)
+        return StepHost(launch_s - gaps_s, overlapped * scheduler_s * self.layouts.pp, serial_s)

@@ -131,6 +131,8 @@ def search(space: SearchSpace, setting: Setting | None = None) -> Search:
 
     Memory savers are tried where no layout is safe without them.
     """
+    if WORKLOADS[space.spec.workload].has("load"):
+        raise BadInput(f"workload={space.spec.workload} is simulated, and has no arrays of layouts. Use `api.plan`.")
     tally = _Tally(space, setting or Setting.of(space.spec))
     for _ in tally.stages(savers=True):
         pass

@@ -6,8 +6,8 @@ from runner.core.errors import BadInput
 from runner.core.spec import RunSpec
 
 NO_PART_IN_A_PREDICTION = ("iters", "warmup", "budget_s", "time_limit_s", "seed")
-"""They say how a run is measured. With them, the command of a run can be estimated as it stands. Of a large
-dataset, the seed also chooses the rows that are counted."""
+"""They say how a run is measured. With them, the command of a run can be estimated as it stands. The seed also
+chooses the rows that are counted of a large dataset, and draws the requests of a served load."""
 _OF_A_LIBRARY = re.compile(r"(N|R)CCL_|NVTE_|NVSHMEM_|CUDA_|CUBLAS|CUDNN_|HIP_|PYTORCH_|TORCH|VLLM_|DS_|FI_|UCX_")
 _CHANGES_NO_WORK = re.compile(r"(^|_)(DEBUG|LOG|LOGGING|TIMEOUT|IFNAME|VISIBLE_DEVICES|CACHE|HOME|PATH|DIR)(_|$)")
 

@@ -31,6 +31,10 @@ class VisionBlock(Block):
         return self.tower.patch_values
 
     @property
+    def merged_patches(self) -> int:
+        return self.tower.merge**2
+
+    @property
     def inner_layers(self) -> tuple[tuple[Block, ...], int]:
         tower, rms_norm = self.tower, self.tower.norm == "rms"
         shared: dict[str, Any] = {"hidden": self.hidden, "frozen": self.frozen}

@@ -56,7 +56,10 @@ class LatentMoeCost(BlockCost[LatentMoeBlock]):
         return self._parts[0].collectives(work, passes, times)
 
     def prefill_values(self, work: RankWork) -> Values:
-        return self._parts[0].prefill_values(work)
+        return self._parts[1].prefill_values(work)
+
+    def workspace_values(self, work: RankWork) -> Values:
+        return self._parts[0].workspace_values(work)
 
     @property
     def has_dropout(self) -> bool:

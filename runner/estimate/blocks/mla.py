@@ -24,6 +24,9 @@ class MlaCost(AttentionCost[L]):
     }
     one_projection, own_norm = False, True
 
+    def widened_values(self, work: RankWork) -> Values:
+        return self.block.attends * self.block.heads / work.shard.tp * self.block.kv_up_dim
+
     def operators(self, work: RankWork) -> list[Operator]:
         """A server decodes in the absorbed form: `kv_up`'s two halves go to the queries and to attention's output."""
         operators = super().operators(work)

@@ -143,4 +143,9 @@ class MoeCost(MlpCost[MoeBlock]):
         return Exposed(ep=2 * each_s * (sharers > 1), dispatches=2.0 * (sharers > 1))
 
     def prefill_values(self, work: RankWork) -> Values:
-        return self.block.top_k * super().prefill_values(work)
+        return self.block.shared_width * (2 + self.block.gated) / work.shard.tp
+
+    def workspace_values(self, work: RankWork) -> Values:
+        """workspace_shapes, in vllm's fused_moe/experts/triton_moe.py."""
+        block, width = self.block, self.block.width / work.shard.expert_tp
+        return block.top_k * (maximum(width, block.hidden) + maximum(width * (1 + block.gated), block.hidden))

@@ -17,3 +17,7 @@ class VisionCost(BlockCost[VisionBlock]):
 
     def all_reduces(self, work: RankWork) -> Values:
         return 0.0
+
+    @property
+    def patches_a_token(self) -> Values:
+        return self.block.merged_patches

@@ -33,7 +33,7 @@ class Host(NamedTuple):
     """For each layer, once a step."""
 
 
-class Traffic(NamedTuple):
+class EngineTraffic(NamedTuple):
     """What an engine spends besides its GEMMs, over what the model's count of bytes would take."""
 
     block: Values = 1.0
@@ -51,7 +51,7 @@ class Measured:
     variants: Variants
     tables: Tables
     host: Host | None = None
-    traffic: Mapping[int, Traffic] = field(default_factory=lambda: {1: Traffic()})
+    traffic: Mapping[int, EngineTraffic] = field(default_factory=lambda: {1: EngineTraffic()})
     """By the ranks that shared the device, in rising order."""
     nudge: float = 0.0
     """The share by which every time inside the sampled range is raised."""
@@ -72,7 +72,8 @@ def operator_tables(profile: Profile, variants: Variants, device: Device, framew
                 size = shape["bytes" if kind == STREAM else "parameters"]
                 place, analytic_s = (size,), analytic.stream(size * (ADAM_BYTES if kind == ADAM else 1), 1.0)
             else:
-                op = operator_of(kind, shape, quantised=timing.variant == variants.blocks)
+                quantised = timing.variant == variants.blocks
+                op = operator_of(kind, shape, quantised=quantised, only_experts=variants.only_experts)
                 place, analytic_s = features(op), analytic.gemms(op, backward=name == "backward")
             samples.setdefault((kind, timing.variant, name), []).append(Sample(place, seconds / analytic_s, ranks))
     return {key: Ratios(timed) for key, timed in samples.items()}
@@ -89,7 +90,9 @@ class ProfiledKernels(Kernels):
         self._ranks = where(device.cpu, gpus, 1.0)
         weights = rank_weights(list(measured.traffic), self._ranks)
         by_part = zip(*measured.traffic.values(), strict=True)
-        self._traffic = Traffic(*(sum(w * factor for w, factor in zip(weights, part, strict=True)) for part in by_part))
+        self._traffic = EngineTraffic(
+            *(sum(w * factor for w, factor in zip(weights, part, strict=True)) for part in by_part)
+        )
         # Python's share of a rank needs one core, and waits only where ranks outnumber them.
         self._host_scale = (1 + measured.nudge) * maximum(self._ranks / device.compute_units, 1.0)
         if measured.host:

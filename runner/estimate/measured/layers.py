@@ -20,7 +20,7 @@ from runner.estimate.collectives import Group, Network
 from runner.estimate.constants import shipped
 from runner.estimate.framework_entries import all_entries
 from runner.estimate.layouts import Layouts
-from runner.estimate.measured.kernels import STEP_LAYERS, Host, Measured, Traffic
+from runner.estimate.measured.kernels import STEP_LAYERS, EngineTraffic, Host, Measured
 from runner.estimate.measured.network import MeasuredLinks
 from runner.estimate.measured.store import Timing
 from runner.estimate.setting import Setting, software
@@ -135,7 +135,7 @@ def _pieces(measured: Measured, links: MeasuredLinks | None, setting: Setting, s
 
     def modelled(factor: float = 0.0, gemms: float = 0.0, call_s: float = 0.0) -> list[tuple[float, float]]:
         """Each piece's seconds on the device, and its count of the host's units."""
-        traffic = Traffic(factor, factor, factor, factor, gemms)
+        traffic = EngineTraffic(factor, factor, factor, factor, gemms)
         kernels = replace(measured, host=Host(1.0, 1.0, 1.0), traffic={1: traffic})
         network = replace(links, call_s=call_s) if links else Silent
         times = StepTime(shard_step(replace(setting, kernels=kernels, network=network), Layouts.of(spec).as_floats()))
@@ -158,7 +158,7 @@ def _pieces(measured: Measured, links: MeasuredLinks | None, setting: Setting, s
     }
 
 
-def _call_s(block: _Modelled, host: Host, traffic: Traffic) -> float:
+def _call_s(block: _Modelled, host: Host, traffic: EngineTraffic) -> float:
     compute_s: float = traffic.gemms * block.gemms_s + traffic.block * block.pointwise_s
     return (block.measured_s - block.fixed_s - compute_s - host.dispatch_s * block.dispatches) / block.calls
 
@@ -172,8 +172,8 @@ def _host(pieces: Pieces, *, with_device: bool) -> Host:
     return Host(each_s("block"), each_s("embedding", "head"), each_s("optimizer"))
 
 
-def _traffic(runs: Sequence[Pieces], host: Host, *, on_cpu: bool) -> Traffic:
-    factors: dict[str, list[float]] = {name: [] for name in Traffic._fields}
+def _traffic(runs: Sequence[Pieces], host: Host, *, on_cpu: bool) -> EngineTraffic:
+    factors: dict[str, list[float]] = {name: [] for name in EngineTraffic._fields}
     units_s = dict(zip(PIECES, (host.dispatch_s, host.ends_dispatch_s, host.ends_dispatch_s, host.step_s), strict=True))
     for name, piece in (item for pieces in runs for item in pieces.items()):
         host_s = units_s[name] * piece.dispatches
@@ -189,4 +189,4 @@ def _traffic(runs: Sequence[Pieces], host: Host, *, on_cpu: bool) -> Traffic:
         if piece.gemms_s:
             factors["gemms"].append(1 + excess_s / piece.gemms_s if saved else 1.0)
     least, most = FACTOR_RANGE
-    return Traffic(*(min(max(statistics.median(samples or [1.0]), least), most) for samples in factors.values()))
+    return EngineTraffic(*(min(max(statistics.median(samples or [1.0]), least), most) for samples in factors.values()))

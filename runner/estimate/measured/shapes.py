@@ -85,11 +85,10 @@ def shape_of(op: GemmOperator) -> dict[str, int]:
     return {name: max(round(size), 1) for name, size in shape.items()}
 
 
-def operator_of(kind: str, shape: Mapping[str, int], *, quantised: bool) -> GemmOperator:
+def operator_of(kind: str, shape: Mapping[str, int], *, quantised: bool, only_experts: bool = False) -> GemmOperator:
     if kind == KINDS[Linear]:
-        return Linear(
-            kind, shape["rows"], shape["inputs"], shape["outputs"], shape["groups"], quantised, routed=quantised
-        )
+        routed = shape["groups"] > 1 or (quantised and only_experts)
+        return Linear(kind, shape["rows"], shape["inputs"], shape["outputs"], shape["groups"], quantised, routed=routed)
     sequences, heads = shape["sequences"], (shape["heads"], shape["kv_heads"])
     if kind == KINDS[CachedAttention]:
         return CachedAttention(kind, sequences, shape["keys"], *heads, 2 * shape["kv_heads"] * shape["dim"])

@@ -56,7 +56,7 @@ class Timing(Record):
         return json.dumps([self.kind, self.variant, self.shape, self.run], sort_keys=True)
 
 
-class Batch(Record):
+class TimingBatch(Record):
     """One file: what one run has timed."""
 
     format: int = FORMAT
@@ -89,7 +89,7 @@ def device_facts(hardware: Hardware) -> dict[str, Any]:
 
 
 def append(folder: Path, hardware: Hardware, environment: Mapping[str, Any], timings: Iterable[Timing]) -> None:
-    batch = Batch(
+    batch = TimingBatch(
         id=os.urandom(4).hex(), device=device_facts(hardware), environment=dict(environment), timings=list(timings)
     )
     head = json.dumps(batch.model_dump(mode="json", exclude={"timings"}))[:-1]
@@ -141,9 +141,9 @@ def _count(folder: Path) -> int:
     )
 
 
-def _batch(folder: Path, number: int) -> Batch:
+def _batch(folder: Path, number: int) -> TimingBatch:
     path = _file(folder, number)
     try:
-        return Batch.parse(read_versioned(path, FORMAT), f"{path} is damaged: ")
+        return TimingBatch.parse(read_versioned(path, FORMAT), f"{path} is damaged: ")
     except BadInput as error:
         raise BadInput(f"{error}\n{_WAY_OUT}") from None

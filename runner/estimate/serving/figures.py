@@ -18,7 +18,7 @@ class UsualSteps(NamedTuple):
     shares: Times
 
 
-class Outcome:
+class Waits:
     def __init__(self, served: Served, output_lens: Counts, judged: slice, requests_per_s: float) -> None:
         """Only the `judged` requests count. The rate is that of all replicas together."""
         self._served, self._per_s = served, requests_per_s

@@ -11,7 +11,7 @@ from runner.estimate.serving.kv_pool import KvPool, PoolShape
 Chunk = tuple[int, int, int]
 """A request, its new tokens in a step, and those of its own that lie before them."""
 FIRST_SHARE, LAST_SHARE, SHARE_STEPS = 0.7, 0.098, 600
-"""SGLang's new_token_ratio, which falls evenly over so many steps of decoding (srt/global_config.py)."""
+"""SGLang's new_token_ratio, which falls evenly over so many steps of decoding (srt/environ.py)."""
 
 
 class Policy(NamedTuple):

@@ -12,7 +12,7 @@ from runner.estimate.generation_memory import GenerationMemory
 from runner.estimate.layouts import Layouts
 from runner.estimate.server_limits import limits
 from runner.estimate.server_step import ServerStep
-from runner.estimate.serving.figures import Outcome
+from runner.estimate.serving.figures import Waits
 from runner.estimate.serving.kv_pool import PoolShape
 from runner.estimate.serving.scheduler import Policy, Scheduler
 from runner.estimate.serving.simulation import Clients, simulate
@@ -88,7 +88,7 @@ class Server:
         caches = bool(framework.caches_prefixes and setting.arguments.enable_prefix_caching and not paging.states)
         self.pool = PoolShape(max(blocks, self.longest_blocks), *sizes, self.traffic.prefix_len or 0, caches)
 
-    def run(self, load: Load, pace: Pace = AS_COSTED) -> Outcome:
+    def run(self, load: Load, pace: Pace = AS_COSTED) -> Waits:
         lanes, constants, framework = self._lanes, self.setting.constants, self.setting.framework
         lanes = int(min(lanes, load.concurrency, load.requests))
         rate, clients = load.rate / lanes, np.ceil(load.concurrency / lanes)
@@ -112,7 +112,7 @@ class Server:
             per_s = load.rate
         else:  # Little's law
             per_s = load.concurrency / (served.last_token_s - served.arrival_s)[judged].mean()
-        return Outcome(served, outputs, judged, float(per_s))
+        return Waits(served, outputs, judged, float(per_s))
 
     def _counts(self, load: Load, lanes: int, pace: Pace) -> tuple[int, slice]:
         """The requests of one lane to simulate, and those that are judged: of a steady load, neither end."""

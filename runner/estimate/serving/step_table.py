@@ -1,9 +1,10 @@
-"""The cost model's time for any step of one server, as lists that a simulation can read in a microsecond.
+"""The cost model's time for any step of one server, as tables that a simulation can read in a microsecond.
 
 A step is a sum: the layers' GEMMs and collectives by its tokens, the head by its requests, the reads of the KV cache by
 its decoding requests and their context, and each chunk's attention. Each term is costed on a grid, in one call.
 """
 
+from bisect import bisect_left
 from collections.abc import Sequence
 
 import numpy as np
@@ -28,10 +29,21 @@ def _grid(most: float, *edges: float) -> Times:
     return np.unique(np.minimum([*points, most, *(edge + side for edge in edges for side in (0, 1) if edge)], most))
 
 
-def _dense(grid: Times, values: Times) -> list[float]:
-    """For each whole number from 0."""
-    dense: list[float] = np.interp(np.arange(grid[-1] + 1), grid, values).tolist()
-    return dense
+class _Curve(dict[int, float]):
+    """Straight between a grid's points, and flat beyond. Each whole number is worked out when it is first asked for."""
+
+    def __init__(self, grid: Times, values: Times) -> None:
+        self._grid, self._values = grid.tolist(), values.tolist()
+
+    def __missing__(self, size: int) -> float:
+        grid, values = self._grid, self._values
+        value: float = values[0] if size <= grid[0] else values[-1]
+        if grid[0] < size < grid[-1]:
+            above = bisect_left(grid, size)
+            part = (grid[above] - size) / (grid[above] - grid[above - 1])
+            value = values[above] + part * (values[above - 1] - values[above])
+        self[size] = value
+        return value
 
 
 class StepTable:
@@ -66,20 +78,21 @@ class StepTable:
 
         prompts_s, reads_s = by_series(timed.prompt_attention_s), by_series(timed.decode_attention_s)
         rest_s = by_series(sum(timed.device_s.values()) - timed.prompt_attention_s - timed.decode_attention_s)
-        self._body_s = _dense(tokens, rest_s["body"])
-        self._experts_s = _dense(tokens, rest_s["body"] - rest_s["fullest"]) if step.sharers > 1 else []
+        self._body_s = _Curve(tokens, rest_s["body"])
+        self._experts_s = _Curve(tokens, rest_s["body"] - rest_s["fullest"]) if step.sharers > 1 else None
         """The part of that which ranks share, and which so goes by their mean tokens."""
-        self._head_s = _dense(seqs, rest_s["short"] - rest_s["one prompt"])
+        self._head_s = _Curve(seqs, rest_s["short"] - rest_s["one prompt"])
         token_s = (reads_s["long"] - reads_s["short"]) / (long - short)
-        self._reads_s = [0.0, *_dense(seqs, reads_s["short"] - token_s * short)[1:]]
-        self._cached_token_s = _dense(seqs, token_s / seqs)
+        self._reads_s = _Curve(seqs, reads_s["short"] - token_s * short)
+        self._reads_s[0] = 0.0
+        self._cached_token_s = _Curve(seqs, token_s / seqs)
         further_s = (prompts_s["chunks"] - prompts_s["chunk"]) / (_MANY_CHUNKS - 1)
-        self._chunk_s, self._first_chunk_s = _dense(lengths, further_s), _dense(lengths, prompts_s["chunk"] - further_s)
-        self._earlier_token_s = _dense(lengths, (prompts_s["later chunk"] - prompts_s["chunk"]) / cached)
+        self._chunk_s, self._first_chunk_s = _Curve(lengths, further_s), _Curve(lengths, prompts_s["chunk"] - further_s)
+        self._earlier_token_s = _Curve(lengths, (prompts_s["later chunk"] - prompts_s["chunk"]) / cached)
         self._host = [
             (
-                _dense(seqs, host_s["short"]),
-                _dense(tokens, host_s["body"]),
+                _Curve(seqs, host_s["short"]),
+                _Curve(tokens, host_s["body"]),
                 float(host_s["beside"][0] - host_s["body"][0]),
                 float(host_s["short"][1] - host_s["short"][0]) if len(seqs) > 1 else 0.0,
             )
@@ -121,6 +134,7 @@ class StepTable:
 
         def of_many(ranks: Sequence[Scheduler], steps: int) -> float:
             """They meet at each layer's experts, so all go at the pace of the fullest."""
+            assert experts_s is not None
             slowest_s = all_tokens = 0.0
             for rank in ranks:
                 decodes = rank.decodes
@@ -132,4 +146,4 @@ class StepTable:
             shared_s = experts_s[int(below)] * (1 - part) + (part and experts_s[int(below) + 1] * part)
             return with_host(slowest_s + shared_s, *sizes) * (prefilling if sizes[2] else decoding)
 
-        return of_many if experts_s else of_one
+        return of_one if experts_s is None else of_many

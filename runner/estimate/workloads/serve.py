@@ -9,7 +9,7 @@ import numpy as np
 from runner.core.metrics import METRICS
 from runner.estimate.intervals import Z_90, load_sigma, sigma
 from runner.estimate.layouts import Layouts
-from runner.estimate.serving.figures import Outcome
+from runner.estimate.serving.figures import Waits
 from runner.estimate.serving.server import AS_COSTED, Load, Pace, Server
 from runner.estimate.setting import Setting
 from runner.estimate.values import Values
@@ -30,7 +30,8 @@ _STACKED = ("breakdown_s", "memory_bytes", "least_bytes", "fits", "metrics", "in
 
 def _stacked(values: Sequence[Any]) -> Any:
     if isinstance(values[0], dict):
-        return {name: np.array([one[name] for one in values]) for name in values[0]}
+        names = dict.fromkeys(name for one in values for name in one)  # only a load at a rate has a utilisation
+        return {name: np.array([one.get(name, math.nan) for one in values]) for name in names}
     return np.array(values).T
 
 
@@ -68,7 +69,7 @@ def cost_of(server: Server, load: Load) -> Costs:
     )
 
 
-def step_parts_s(server: Server, outcome: Outcome) -> dict[str, float]:
+def step_parts_s(server: Server, outcome: Waits) -> dict[str, float]:
     """The parts of the mean step that a request meets, before any slowdown."""
     batches, shares = outcome.usual_steps
     parts_s = {name: shares * seconds for name, seconds in server.step.time(batches).parts_s.items()}
@@ -76,13 +77,13 @@ def step_parts_s(server: Server, outcome: Outcome) -> dict[str, float]:
     return {"prefill": prefill_s, "decode": decode_s} | {name: float(sum(pair)) for name, pair in parts_s.items()}
 
 
-def step_factor(server: Server, outcome: Outcome) -> float:
+def step_factor(server: Server, outcome: Waits) -> float:
     """By which the steps may be slower or quicker, in 90% of runs."""
     setting = server.setting
     return math.exp(Z_90 * setting.interval_scale * sigma(setting, server.layout, step_parts_s(server, outcome)))
 
 
-def _figures(server: Server, load: Load, outcome: Outcome, pace: Pace) -> dict[str, float]:
+def _figures(server: Server, load: Load, outcome: Waits, pace: Pace) -> dict[str, float]:
     figures = outcome.figures(server.setting.latency_limits)
     if load.rate < math.inf:
         figures["utilisation"] = load.rate / server.saturation_per_s(pace, load.concurrency)

@@ -10,7 +10,7 @@ from runner.estimate.serving.server import Pace, Server
 from runner.estimate.setting import Setting
 from runner.estimate.workloads.serve import step_factor
 from runner.planning.serving.capacity import Capacity
-from runner.planning.serving.search import Found, Replica
+from runner.planning.serving.search import Replica, Surveyed
 from runner.planning.space import MOST_GPUS, SearchSpace
 
 FALLS_SHORT = "would not keep the limits at this load"
@@ -63,7 +63,7 @@ def served_setting(space: SearchSpace) -> Setting:
     return replace(setting, framework=replace(setting.framework, api_server=True))
 
 
-def deployments(space: SearchSpace, found: Found) -> list[Deployment]:
+def deployments(space: SearchSpace, found: Surveyed) -> list[Deployment]:
     """Best first. Of those that serve nearly the same, the smallest replica, which is the easiest to run."""
     left, ordered = _by_merit(space, found), []
     sized = bool(space.spec.rate or space.spec.concurrency)
@@ -77,7 +77,7 @@ def deployments(space: SearchSpace, found: Found) -> list[Deployment]:
     return ordered
 
 
-def _by_merit(space: SearchSpace, found: Found) -> list[Deployment]:
+def _by_merit(space: SearchSpace, found: Surveyed) -> list[Deployment]:
     """On GPUs that were given and are too few, those whose interval allows that they may yet do."""
     if not (size := space.spec.rate or space.spec.concurrency):
         return [Deployment(one.capacity, *[rounded_down(one.highest)] * 2) for one in found.replicas]

@@ -45,7 +45,7 @@ class Replica(NamedTuple):
 
 
 @dataclass
-class Found:
+class Surveyed:
     replicas: list[Replica] = field(default_factory=list)
     """Those that keep the limits at some load, the most for each GPU first."""
     slow: list[Server] = field(default_factory=list)
@@ -53,8 +53,8 @@ class Found:
     dropped: Counter[str] = field(default_factory=Counter)
 
 
-def search(space: SearchSpace, setting: Setting, *, sizes_seqs: bool = True) -> Found:
-    spec, found, guessed = space.spec, Found(), []
+def search(space: SearchSpace, setting: Setting, *, sizes_seqs: bool = True) -> Surveyed:
+    spec, found, guessed = space.spec, Surveyed(), []
     setting, load = with_timings(setting), Load(math.inf, spec.concurrency or math.inf, spec.requests or math.inf)
     closed = bool(spec.concurrency and not spec.rate)
     for mesh in _meshes(space, found.dropped):
@@ -84,7 +84,7 @@ def gpus_for(size: float, replica_gpus: float, highest: float) -> float:
     return math.ceil(size / highest) * replica_gpus if highest else math.inf
 
 
-def _is_needed(space: SearchSpace, choice: Capacity, found: Found) -> bool:
+def _is_needed(space: SearchSpace, choice: Capacity, found: Surveyed) -> bool:
     """Whether it might serve a given load on fewer GPUs, as a small replica may a light one."""
     if "gpus" in space.fixed or not (size := space.spec.rate or space.spec.concurrency) or not found.replicas:
         return False

@@ -7,7 +7,7 @@ from runner.estimate.serving.server import Server
 from runner.estimate.setting import Setting
 from runner.estimate.values import GIB
 from runner.planning.serving.capacity import MOST_UTILISATION
-from runner.planning.serving.search import Found
+from runner.planning.serving.search import Surveyed
 from runner.planning.space import SearchSpace
 
 
@@ -25,7 +25,7 @@ def assumptions(space: SearchSpace, setting: Setting) -> list[str]:
     return sentences
 
 
-def ways_out(space: SearchSpace, found: Found, *, enough: bool) -> list[str]:
+def ways_out(space: SearchSpace, found: Surveyed, *, enough: bool) -> list[str]:
     """`enough` says whether a layout is predicted to keep the limits at the load that was given."""
     if enough:
         return []

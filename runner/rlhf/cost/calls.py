@@ -21,7 +21,7 @@ from runner.estimate.layouts import Layouts
 from runner.estimate.setting import Setting, capacity_gib, given_switches, options_of
 from runner.estimate.values import Values, ceil, maximum
 from runner.rlhf.cost.lengths import Lengths, lengths
-from runner.rlhf.cost.rollout import Group, slowest_replica
+from runner.rlhf.cost.rollout import AnswerGroup, slowest_replica
 from runner.rlhf.cost.trainer import TRAINER, as_trainers_run, controller_s
 
 _OF_THE_TRAINER = ("framework", "flash_attention")
@@ -131,7 +131,7 @@ class CallWork:
 
     def _generate(self, setting: Setting, layouts: Layouts) -> Cost:
         whole = evaluate(setting, layouts)
-        group = Group(self.call.samples or self.spec.samples or 1, self.spec.group_correlation or 0.0)
+        group = AnswerGroup(self.call.samples or self.spec.samples or 1, self.spec.group_correlation or 0.0)
         run_s, most_waves = slowest_replica(setting, layouts, self.lengths, group)
         alone = evaluate(setting, layouts.replace(batch=layouts.dp, output_len=self.lengths.longest))
         share_gib = setting.framework.memory_share * self.capacity_gib

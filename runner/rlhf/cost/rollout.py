@@ -14,7 +14,7 @@ from runner.rlhf.cost.lengths import Lengths, largest_of, running
 from runner.rlhf.cost.trainer import sampling_s
 
 
-class Group(NamedTuple):
+class AnswerGroup(NamedTuple):
     """The answers to one prompt."""
 
     size: int
@@ -22,7 +22,7 @@ class Group(NamedTuple):
     """Of their lengths, if they all go to one replica; or else 0."""
 
 
-def slowest_replica(setting: Setting, layouts: Layouts, lengths: Lengths, group: Group) -> tuple[Values, Values]:
+def slowest_replica(setting: Setting, layouts: Layouts, lengths: Lengths, group: AnswerGroup) -> tuple[Values, Values]:
     """Its seconds and most waves. It has the most tokens and the longest answer. Its batch thins as caches grow."""
     answers, most_seqs = ceil(layouts.batch / layouts.dp), limits(setting, layouts).max_seqs
     # Answers that are alike vary as fewer would: Kish's design effect.

@@ -174,7 +174,7 @@ class Hub(BaseHTTPRequestHandler):
             self.send_header("X-Repo-Commit", "a" * 40)
             self.send_header("ETag", '"1"')
         else:
-            self.send_header("X-Error-Code", "RepoNotFound")
+            self.send_header("X-Error-Code", "EntryNotFound" if self.path.startswith("/team/gpt/") else "RepoNotFound")
         self.send_header("Content-Length", str(len(json.dumps(GPT2))))
         self.end_headers()
 

@@ -33,9 +33,9 @@ def minimum(first: Values, second: Values) -> Values:
 
 def smooth_maximum(first: Values, second: Values) -> Values:
     """The 8-norm: the larger where they differ much, and 9% more where they are equal."""
-    for _ in range(3):
-        first, second = first * first, second * second
-    return (((first + second) ** 0.5) ** 0.5) ** 0.5
+    first, second = first * first, second * second
+    first, second = first * first, second * second
+    return (((first * first + second * second) ** 0.5) ** 0.5) ** 0.5
 
 
 def where(condition: Values, chosen: Values, otherwise: Values) -> Values:

@@ -61,7 +61,9 @@ def briefly_told(objection: BadInput, engine: str) -> str:
 
 def runnable(layout: Mapping[str, Any]) -> dict[str, Any]:
     """Without the switches that are off, which an engine need not know."""
-    return {key: value for key, value in layout.items() if "." not in key or not KNOBS[key].is_off(value)}
+    return {
+        key: value for key, value in layout.items() if "." not in key or not (key in KNOBS and KNOBS[key].is_off(value))
+    }
 
 
 def own_keys(space: SearchSpace, layout: Mapping[str, Any]) -> dict[str, Any]:

@@ -18,7 +18,14 @@ from runner.reporting.console import command, console, count, figure, gibibytes,
 from runner.reporting.dataset_words import dataset_words
 from runner.reporting.heading import model_words, profile_words, work_words
 from runner.reporting.plan_rows import ALL_TIGHT, candidate_entry, commands_do, unsure
-from runner.reporting.served_plan import capacity_words, deployment_words, is_simulated, served_columns, waits_words
+from runner.reporting.served_plan import (
+    capacity_words,
+    deployment_words,
+    is_simulated,
+    served_columns,
+    tuning_overrides,
+    waits_words,
+)
 from runner.reporting.table import Column, Table
 
 MOST_FRONT_ROWS = 12
@@ -37,7 +44,7 @@ def show_plan(plan: Plan, folder: Path, flags: Sequence[str] = ()) -> None:
         verdict = "keeps the limits" if plan.limited else "is likely to fit" if others else "fits"
         console.print(f"\nNo layout {verdict}.", style="bold yellow")
     elif is_simulated(plan):
-        _show_deployment(plan)
+        _show_deployment(plan, flags)
     if shown := labelled | others:
         console.print()
         _show_table(plan, shown)
@@ -73,12 +80,14 @@ def _waits(plan: Plan) -> bool:
     return WORKLOADS[plan.spec["workload"]].has("latency")
 
 
-def _show_deployment(plan: Plan) -> None:
+def _show_deployment(plan: Plan, flags: Sequence[str]) -> None:
     best = plan.best[0]
     console.print(f"\nBest: {deployment_words(best.layout)}", style="bold green")
     console.print(" ".join([*capacity_words(plan), waits_words(plan, best)]))
     if plan.server_command:
         console.print(printable(f"To start a replica:\n    {plan.server_command}"))
+    if overrides := tuning_overrides(plan):
+        console.print(f"To measure a replica's highest rate:\n    {command(['tune', *flags, *overrides])}")
 
 
 def _show_table(plan: Plan, candidates: Mapping[str, Candidate]) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from runner.comparing.entries import Entry
+from runner.comparing.entries import Entry, engine_of
 from runner.core.limits import LatencyLimits
 from runner.core.overrides import format_overrides
 from runner.planning.plan import Candidate, Plan
@@ -58,8 +58,19 @@ def capacity_words(plan: Plan) -> list[str]:
         if given > figures[name]:
             sentences.append(f"So it probably falls short of {asked}, though the interval allows that it may not.")
         elif given > figures[f"{name}_low"]:
-            sentences.append(f"The low end is under {asked}, so measure it with `tune` before you rely on it.")
+            sentences.append(f"The low end is under {asked}, so measure it before you rely on it.")
     return sentences
+
+
+def tuning_overrides(plan: Plan) -> list[str] | None:
+    """For `tune`, which finds the best layout's highest rate by measurement. None where it cannot."""
+    best = plan.best[0]
+    measures = engine_of(plan.spec).measures and best.layout["ep"] <= best.layout["tp"]
+    if not measures or "rate" not in best.layout or (plan.load or {}).get("concurrency"):
+        return None
+    # A limit that was cut to the prediction would cap a faster server.
+    open_keys = ("rate=",) if plan.spec["max_seqs"] else ("rate=", "max_seqs=")
+    return [override for override in best.overrides if not override.startswith(open_keys)]
 
 
 def waits_words(plan: Plan, candidate: Candidate) -> str:

@@ -1,7 +1,10 @@
 """The blocks of one scheduler's KV cache: how many are held, and what a preempted request finds again."""
 
 from collections import deque
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 
 class PoolShape(NamedTuple):
@@ -29,6 +32,8 @@ class KvPool:
         self._shared = shape.prefix_len // self._size * shape.caches
         self.capacity = shape.blocks - self._shared * shape.growing + 1e-6
         self._has_fixed = bool(shape.windowed or shape.states)
+        self.counts = False
+        """Whether it is told of decoding requests. It need not be while all could finish side by side."""
         self._places: dict[int, int] = {}
         """How many decoding requests have each remainder of tokens, at step 0."""
         self._runs = 0
@@ -45,6 +50,12 @@ class KvPool:
         grown = self._growing * max(-(-tokens // self._size) - self._shared, 0)
         return grown + self._fixed_blocks(final_tokens) if self._has_fixed else grown
 
+    def final_blocks(self, final_tokens: Sequence[int]) -> list[float]:
+        """Of each request at its end."""
+        lengths, places = np.unique(final_tokens, return_inverse=True)
+        blocks: list[float] = np.array([self.blocks(tokens, tokens) for tokens in lengths.tolist()])[places].tolist()
+        return blocks
+
     def growth(self, tokens: float) -> float:
         """About the blocks that so many more tokens take."""
         return self._growing * tokens / self._size
@@ -59,6 +70,13 @@ class KvPool:
         for place, count in self._places.items():
             runs += count * -(-(place + step) // size)
         return self._growing * runs + self._fixed
+
+    def start_counting(self, decoding: Iterable[tuple[int, int]]) -> None:
+        """Unless it has. Each request is given by its tokens at step 0 and at its end."""
+        if not self.counts:
+            self.counts = True
+            for tokens in decoding:
+                self.count(*tokens, 1)
 
     def count(self, tokens_at_0: int, final_tokens: int, change: int) -> None:
         """Adds a decoding request, or with a `change` of -1 takes it away."""

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Sequence
-from heapq import heappop, heappush
+from heapq import heapify, heappop, heappush
 from typing import NamedTuple
 
 from runner.estimate.serving.kv_pool import KvPool, PoolShape
@@ -35,13 +35,15 @@ class Scheduler:
         self._known = list(input_lens)
         """Each request's tokens so far: after a preemption, its output too has to be computed again."""
         self._final = [prompt + output - 1 for prompt, output in zip(input_lens, output_lens, strict=True)]
+        self._final_blocks = self._pool.final_blocks(self._final)
         self.waiting: deque[int] = deque()
         self._decoding: dict[int, int] = {}
         """In the order of admission, each one's cached tokens less the clock."""
         self._ends: list[tuple[int, int]] = []
+        """A heap of when each decoding request ends, by the clock."""
         self._partial, self._partial_tokens = -1, 0
         """The request whose prompt is part done, if any, and its cached tokens."""
-        self._clock = self._share_since = self._end_sum = 0
+        self._clock = self._share_since = 0
         self._promised = 0.0
         """The blocks that all running requests will hold at their ends. While those fit, nothing need be counted."""
         self.context = 0
@@ -56,59 +58,59 @@ class Scheduler:
     def in_flight(self) -> int:
         return len(self.waiting) + len(self._decoding) + (self._partial >= 0)
 
-    def plan(self) -> None:
-        policy, decodes, partial = self._policy, len(self._decoding), self._partial
+    def plan(self) -> int:
+        """Gives for how many steps the plan holds if no request arrives: 0 where there is nothing to do."""
+        policy, partial = self._policy, self._partial
         self.chunks, self._just_preempted = [], False
         if partial >= 0:
-            budget = policy.max_batched_tokens - (0 if policy.prompts_first else decodes)
+            budget = policy.max_batched_tokens - (0 if policy.prompts_first else len(self._decoding))
             before = self._partial_tokens
             self.chunks.append((partial, min(self._known[partial] - before, budget), before))
-        if policy.prompts_first and self.waiting:
+        if policy.prompts_first:
             self._admit(0)
-        if policy.prompts_first and self.chunks:
-            self.decodes = 0
-            return
-        if self._promised > self._pool.capacity:
+            if self.chunks:
+                self.decodes = 0
+                return 1
+        crowded = self._promised > self._pool.capacity
+        if crowded:
             self._make_room()
         self.decodes = len(self._decoding)
         if self.waiting and not (self._just_preempted or policy.prompts_first):
             self._admit(1)
+        if self.chunks or self._just_preempted or not self.decodes:
+            return 1 if self.chunks or self.decodes or self._just_preempted else 0
+        return self._steps_with_room() if crowded else self._ends[0][0] - self._clock
 
-    def most_steps(self) -> int:
-        """For how many steps a plan that only decodes holds, if no request arrives."""
-        ends, decoding, clock, pool = self._ends, self._decoding, self._clock, self._pool
-        while self._final[ends[0][1]] - decoding.get(ends[0][1], -(2**62)) != ends[0][0]:  # it was preempted since
-            heappop(ends)
-        steps = 1 if self._just_preempted else ends[0][0] - clock
-        if self._promised > pool.capacity and pool.decoding_blocks(clock + steps) > pool.capacity:
-            return max(bisect_right(range(clock + 1, clock + steps), pool.capacity, key=pool.decoding_blocks), 1)
-        return steps
+    def _steps_with_room(self) -> int:
+        """Of decoding, until a request ends or the blocks run out."""
+        clock, pool, end = self._clock, self._pool, self._ends[0][0]
+        if pool.decoding_blocks(end) <= pool.capacity:
+            return end - clock
+        return max(bisect_right(range(clock + 1, end), pool.capacity, key=pool.decoding_blocks), 1)
 
     def advance(self, steps: int, begun: list[int], ended: list[int]) -> None:
         """Adds the requests that got a token from their prompt, and those that got their last one."""
-        decoding, pool, final, ends = self._decoding, self._pool, self._final, self._ends
+        pool, final, ends = self._pool, self._final, self._ends
         if self.decodes:
             self._clock += steps
             self.context += steps * self.decodes
         clock = self._clock
         for request, new, before in self.chunks:
-            self._partial, self._partial_tokens = request, before + new
-            if before + new == self._known[request]:
-                self._partial, decoding[request] = -1, (at_0 := before + new - clock)
+            if (tokens := before + new) < self._known[request]:
+                self._partial, self._partial_tokens = request, tokens
+                continue
+            self._partial, self._decoding[request] = -1, (at_0 := tokens - clock)
+            if pool.counts:
                 pool.count(at_0, final[request], 1)
-                heappush(ends, (final[request] - at_0, request))
-                self.context += before + new
-                self._end_sum += final[request] - at_0
-                begun.append(request)
-        first = len(ended)
+            heappush(ends, (final[request] - at_0, request))
+            self.context += tokens
+            begun.append(request)
         while ends and ends[0][0] <= clock:
-            end, request = heappop(ends)
-            if request in decoding and final[request] - decoding[request] == end and request not in ended[-1:]:
-                ended.append(request)
-        for request in ended[first:]:
-            if pool.keeps_any:
+            request = heappop(ends)[1]
+            if pool.counts and pool.keeps_any:
                 pool.release(request, final[request], self._held(), preempted=False)
             self._remove(request)
+            ended.append(request)
 
     def _held(self) -> float:
         """Blocks, between two steps."""
@@ -125,9 +127,9 @@ class Scheduler:
     def _remove(self, request: int) -> int:
         """From among the decoding requests. Gives its cached tokens."""
         at_0, final = self._decoding.pop(request), self._final[request]
-        self._pool.count(at_0, final, -1)
-        self._promised -= self._pool.blocks(final, final)
-        self._end_sum -= final - at_0
+        if self._pool.counts:
+            self._pool.count(at_0, final, -1)
+        self._promised -= self._final_blocks[request]
         self.context -= at_0 + self._clock
         return at_0 + self._clock
 
@@ -141,10 +143,12 @@ class Scheduler:
                 held = min(pool.decoding_blocks(self._clock + 1) + part, int(pool.capacity))
                 pool.release(request, self._partial_tokens, held, preempted=True)
                 self._partial, self.chunks = -1, []
-                self._promised -= pool.blocks(self._final[request], self._final[request])
+                self._promised -= self._final_blocks[request]
             else:
                 request = next(reversed(self._decoding))
                 pool.release(request, self._decoding[request] + self._clock, int(pool.capacity), preempted=True)
+                self._ends.remove((self._final[request] - self._decoding[request], request))
+                heapify(self._ends)
                 self._known[request] = self._remove(request) + 1
             self.waiting.appendleft(request)
             self.preemptions, self._just_preempted, self._share_since = self.preemptions + 1, True, self._clock
@@ -156,13 +160,14 @@ class Scheduler:
         budget = policy.max_batched_tokens - steps * running - (chunks[0][1] if chunks else 0)
         while waiting and budget > 0 and running + len(chunks) < policy.max_seqs:
             request = waiting[0]
-            known, final = self._known[request], self._final[request]
-            promised = self._promised + pool.blocks(final, final)
-            if promised > pool.capacity and (running or chunks) and not self._has_room(request, steps):
-                return
+            known, promised = self._known[request], self._promised + self._final_blocks[request]
+            if promised > pool.capacity:
+                pool.start_counting((at_0, self._final[other]) for other, at_0 in self._decoding.items())
+                if (running or chunks) and not self._has_room(request, steps):
+                    return
             if not policy.chunks_prompts and chunks and known > budget:
                 return
-            if pool.keeps_any:
+            if pool.counts and pool.keeps_any:
                 pool.evict(self._planned(steps))
             before = pool.cached_tokens(waiting.popleft(), known)
             new = min(known - before, budget) if policy.chunks_prompts else known - before
@@ -177,7 +182,7 @@ class Scheduler:
         if admission == "prompt":
             return self._planned(steps) + pool.blocks(self._known[request], final) <= pool.capacity
         fallen = min((self._clock - self._share_since) / SHARE_STEPS, 1.0)
-        to_come = self._end_sum - len(self._decoding) * self._clock
+        to_come = sum(end for end, _ in self._ends) - len(self._decoding) * self._clock
         to_come += sum(self._final[other] - before - new for other, new, before in self.chunks)
         reserved = pool.growth(to_come * (FIRST_SHARE + fallen * (LAST_SHARE - FIRST_SHARE)))
-        return self._planned(steps) + reserved + pool.blocks(final, final) <= pool.capacity
+        return self._planned(steps) + reserved + self._final_blocks[request] <= pool.capacity

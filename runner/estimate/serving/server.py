@@ -14,7 +14,7 @@ from runner.estimate.server_limits import limits
 from runner.estimate.server_step import ServerStep
 from runner.estimate.serving.figures import Waits
 from runner.estimate.serving.kv_pool import PoolShape
-from runner.estimate.serving.scheduler import Policy, Scheduler
+from runner.estimate.serving.scheduler import Chunk, Policy, Scheduler
 from runner.estimate.serving.simulation import Clients, simulate
 from runner.estimate.serving.step_table import StepTable
 from runner.estimate.setting import Setting
@@ -63,7 +63,7 @@ class Steady(NamedTuple):
 
 
 class Server:
-    """Replicas that share nothing are alike, so one is simulated. So is one of the batches that a pipeline holds."""
+    """Replicas that share nothing are alike, so one is simulated. Each batch in a pipeline has a scheduler."""
 
     def __init__(self, setting: Setting, layout: Layouts, table: StepTable | None = None) -> None:
         """`layout` is one, as floats. A `table` may be that of the same mesh with higher limits."""
@@ -72,9 +72,11 @@ class Server:
         self.step, self.memory = ServerStep(setting, layout), GenerationMemory(setting, layout)
         self.limits = limits(setting, layout)
         self.table = table or StepTable(self.step, self.limits, self.traffic)
-        self._ranks = round(self.step.sharers)
-        self._lanes = round(layout.dp * layout.pp / self._ranks)
-        """Groups of schedulers that step apart, each with an equal share of the requests."""
+        self._ranks = round(self.step.sharers * layout.pp)
+        """Schedulers that step together."""
+        self._lanes = round(layout.dp / self.step.sharers)
+        """Replicas, each with an equal share of the requests."""
+        self._waits: dict[tuple[Load, Pace], Waits] = {}
         self.schedulers: int = self._lanes * self._ranks
         rules = framework.chunks_prompts, framework.prompts_first, framework.admission
         self.policy = Policy(math.ceil(self.limits.max_seqs / layout.pp), int(self.limits.max_batched_tokens), *rules)
@@ -89,6 +91,11 @@ class Server:
         self.pool = PoolShape(max(blocks, self.longest_blocks), *sizes, self.traffic.prefix_len or 0, caches)
 
     def run(self, load: Load, pace: Pace = AS_COSTED) -> Waits:
+        if (load, pace) not in self._waits:
+            self._waits[load, pace] = self._simulated(load, pace)
+        return self._waits[load, pace]
+
+    def _simulated(self, load: Load, pace: Pace) -> Waits:
         lanes, constants, framework = self._lanes, self.setting.constants, self.setting.framework
         lanes = int(min(lanes, load.concurrency, load.requests))
         rate, clients = load.rate / lanes, np.ceil(load.concurrency / lanes)
@@ -157,16 +164,30 @@ class Server:
         decodes = max(min(running - 1, int(policy.max_batched_tokens * later_tokens / (prompt + later_tokens))), 1)
         beside = 0 if policy.prompts_first or running == 1 else decodes
         budget = max(policy.max_batched_tokens - beside, 1)
-        arriving = (decodes + (beside > 0)) / later_tokens
-        together = max(min(math.floor(arriving), budget // prompt, running - beside), 1)
+        arriving = (decodes + (beside > 0)) / later_tokens  # prompts for each step of decoding
         steps = math.ceil(prompt / budget) if policy.chunks_prompts else 1
-        chunks = [(0, max(prompt // steps, 1), shared + prompt * (steps - 1) // (2 * steps))] * together
-        context = traffic.input_len + traffic.output_len / 2
-        mixed_s = pace.prefilling * self.table.seconds(beside, beside * context, chunks)
+        before, context = shared + prompt * (steps - 1) // (2 * steps), traffic.input_len + traffic.output_len / 2
+
+        def chunks_of(prompts: float) -> list[Chunk]:
+            count = max(min(math.ceil(prompts), policy.max_seqs - beside), 1)
+            return [(0, max(int(prompts * prompt / count), 1), before)] * count
+
+        # Where they come faster than that, every step has its share of them.
+        most = max(budget / prompt, 1 / steps)
+        each = min(max(arriving if beside else math.floor(arriving), 1 / steps), most)
+        mixed_s = self.table.seconds(beside, beside * context, chunks := chunks_of(each))
         plain_s = pace.decoding * self.table.seconds(running, running * context)
         # A request's share of the steps with prompts, and of the steps that its other tokens need.
-        with_prompts = steps / together
+        with_prompts = 1 / each
         plain = max((traffic.output_len - 1) - with_prompts * beside, 0.0) / running
+        if self._ranks > 1 and running > 1:
+            # A step waits for the scheduler with the most prompts, whose count is about Poisson's.
+            waiting_s = self.table.waiting_s(beside, beside * context, chunks)
+            waits = 1 - (plain / (plain + with_prompts)) ** (self._ranks - 1)
+            plain_s += waits * max(pace.prefilling * waiting_s - plain_s, 0.0)
+            fullest = chunks_of(min(each + min(arriving, arriving**0.5) * math.log(self._ranks) ** 0.5, most))
+            mixed_s += self.table.waiting_s(beside, beside * context, fullest) - waiting_s
+        mixed_s *= pace.prefilling
         each_s = with_prompts * mixed_s + plain * plain_s
         tpot_s = each_s * (running - (running > 1) * 0.5) / later_tokens
         return Steady(self.schedulers / each_s, tpot_s, steps * mixed_s, with_prompts * mixed_s / each_s)

@@ -1,7 +1,6 @@
 """Runs requests through schedulers. It jumps over steps that only decode, so its cost grows with the requests alone."""
 
 import math
-from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -57,50 +56,46 @@ def simulate(ranks: Sequence[Scheduler], timer: Timer, clients: Clients, *, plan
     coming: deque[tuple[float, int]] = deque()
     now_s = read_until_s = lag_s = 0.0
     sent = answered = 0
-    log, only = array("d"), ranks[0] if len(ranks) == 1 else None
+    log: list[float] = []
+    begun: list[int] = []
+    ended: list[int] = []
+    only, most, delay_s = ranks[0] if len(ranks) == 1 else None, clients.most, clients.delay_s
     while answered < count:
-        while sent < count and sent - answered < clients.most:
+        while sent < count and sent - answered < most:
             if due_s is None:
                 arrival_s[sent] = now_s
             read_until_s = max(read_until_s, now_s, arrival_s[sent]) + reading_s[sent]
-            coming.append((read_until_s + clients.delay_s, sent))
+            coming.append((read_until_s + delay_s, sent))
             sent += 1
         while coming and coming[0][0] <= now_s - lag_s:
             (only or min(ranks, key=_in_flight)).waiting.append(coming.popleft()[1])
 
-        for rank in ranks:
-            rank.plan()
-        fullest = only or max(ranks, key=_tokens)
-        if not (fullest.chunks or fullest.decodes):
+        if not (steps := only.plan() if only else min([held for rank in ranks if (held := rank.plan())], default=0)):
             now_s, lag_s = max(now_s, coming[0][0]), 0.0
             continue
-        steps, prompt_tokens, cached = 1, 0, 0
-        for _, new, before in fullest.chunks:
-            prompt_tokens, cached = prompt_tokens + new, cached + before
-        if not (prompt_tokens if only else any(rank.chunks for rank in ranks)):
-            steps = only.most_steps() if only else min(rank.most_steps() for rank in ranks if rank.decodes)
         each_s = timer(ranks, steps)
         if steps > 1 and coming and not (only and only.waiting):
             until_seen = math.ceil((coming[0][0] - now_s) / each_s + plans_ahead - 1e-9)
             if until_seen < steps:
-                steps = max(until_seen, 1)
+                steps = until_seen if until_seen > 1 else 1
                 each_s = timer(ranks, steps)
-        log.extend((steps, each_s, fullest.decodes, fullest.context, len(fullest.chunks), prompt_tokens, cached))
+        fullest, prompt_tokens, cached = only or max(ranks, key=_tokens), 0, 0
+        for _, new, before in fullest.chunks:
+            prompt_tokens, cached = prompt_tokens + new, cached + before
+        log += steps, each_s, fullest.decodes, fullest.context, len(fullest.chunks), prompt_tokens, cached
 
-        begun: list[int] = []
-        ended: list[int] = []
         for rank in ranks:
             for request, _, _ in rank.chunks:
                 if admitted_s[request] < 0:
                     admitted_s[request] = now_s
             rank.advance(steps, begun, ended)
-        now_s, lag_s, answered = now_s + steps * each_s, each_s * plans_ahead, answered + len(ended)
-        for request in begun:
-            if first_s[request] < 0:
+        now_s, lag_s = now_s + steps * each_s, each_s * plans_ahead
+        while begun:
+            if first_s[request := begun.pop()] < 0:
                 first_s[request] = now_s
-        for request in ended:
-            last_s[request] = now_s
-    logged, preemptions = Steps(*np.frombuffer(log).reshape(-1, 7).T), sum(rank.preemptions for rank in ranks)
+        while ended:
+            last_s[ended.pop()], answered = now_s, answered + 1
+    logged, preemptions = Steps(*np.array(log, float).reshape(-1, 7).T), sum(rank.preemptions for rank in ranks)
     return Served(np.array(arrival_s), np.array(admitted_s), np.array(first_s), np.array(last_s), logged, preemptions)
 
 

@@ -50,6 +50,8 @@ class StepTable:
     def __init__(self, step: ServerStep, limits: Limits, traffic: Traffic) -> None:
         """It holds for any lower limits too."""
         framework, longest = step.framework, traffic.longest
+        self._sharers, self._stages = round(step.sharers), round(step.layouts.pp)
+        self._decoding: dict[int, tuple[float, float, float, float]] = {}
         most_tokens = min(limits.max_batched_tokens, limits.max_seqs * longest)
         most_tokens = most_tokens if framework.chunks_prompts else most_tokens + longest
         tokens, seqs = _grid(most_tokens, framework.piecewise_tokens), _grid(limits.max_seqs, framework.graph_requests)
@@ -83,6 +85,7 @@ class StepTable:
         """The part of that which ranks share, and which so goes by their mean tokens."""
         self._head_s = _Curve(seqs, rest_s["short"] - rest_s["one prompt"])
         token_s = (reads_s["long"] - reads_s["short"]) / (long - short)
+        token_s = np.minimum(token_s, reads_s["short"] / short)  # so that no shorter context takes less than no time
         self._reads_s = _Curve(seqs, reads_s["short"] - token_s * short)
         self._reads_s[0] = 0.0
         self._cached_token_s = _Curve(seqs, token_s / seqs)
@@ -104,9 +107,23 @@ class StepTable:
         """Of a step in which all ranks are alike."""
         return self._with_host(*self._device(decodes, context, chunks), decodes, len(chunks))
 
+    def waiting_s(self, decodes: int, context: float, chunks: Sequence[Chunk]) -> float:
+        """Of a step in which another scheduler, and not this one, has those chunks."""
+        device_s, tokens = self._device(decodes, context, chunks)
+        if self._experts_s is not None and self._stages == 1:  # the experts' work is counted where its prompt is
+            device_s += self._experts_s[decodes] - self._experts_s[tokens]
+        return self._with_host(device_s, tokens, decodes, len(chunks))
+
+    def _decoding_terms(self, decodes: int) -> tuple[float, float, float, float]:
+        """Of a step that only decodes: the device's seconds, those for each cached token, and the host's two."""
+        beside, before = self._host
+        device_s = self._reads_s[decodes] + self._body_s[decodes] + self._head_s[decodes]
+        self._decoding[decodes] = device_s, self._cached_token_s[decodes], beside[0][decodes], before[0][decodes]
+        return self._decoding[decodes]
+
     def _device(self, decodes: int, context: float, chunks: Sequence[Chunk]) -> tuple[float, int]:
         """With the step's tokens."""
-        device_s = max(self._reads_s[decodes] + self._cached_token_s[decodes] * context, 0.0)
+        device_s = self._reads_s[decodes] + self._cached_token_s[decodes] * context
         tokens = decodes
         if chunks:
             for _, new, before in chunks:
@@ -124,13 +141,19 @@ class StepTable:
 
     def timer(self, decoding: float = 1.0, prefilling: float = 1.0) -> Timer:
         """With a factor on the steps that only decode, and one on those that have a prompt."""
-        device, with_host, experts_s = self._device, self._with_host, self._experts_s
+        device, with_host, experts_s, sharers = self._device, self._with_host, self._experts_s, self._sharers
+        known, terms_of = self._decoding, self._decoding_terms
 
         def of_one(ranks: Sequence[Scheduler], steps: int) -> float:
             rank = ranks[0]
             decodes, chunks = rank.decodes, rank.chunks
-            device_s, tokens = device(decodes, decodes and rank.context + decodes * (steps - 1) / 2, chunks)
-            return with_host(device_s, tokens, decodes, len(chunks)) * (prefilling if chunks else decoding)
+            if chunks:
+                device_s, tokens = device(decodes, decodes and rank.context, chunks)
+                return with_host(device_s, tokens, decodes, len(chunks)) * prefilling
+            device_s, token_s, beside_s, before_s = known.get(decodes) or terms_of(decodes)
+            device_s += token_s * (rank.context + decodes * (steps - 1) / 2)
+            seconds: float = (smooth_maximum(device_s, beside_s) + before_s) * decoding
+            return seconds
 
         def of_many(ranks: Sequence[Scheduler], steps: int) -> float:
             """They meet at each layer's experts, so all go at the pace of the fullest."""
@@ -146,4 +169,11 @@ class StepTable:
             shared_s = experts_s[int(below)] * (1 - part) + (part and experts_s[int(below) + 1] * part)
             return with_host(slowest_s + shared_s, *sizes) * (prefilling if sizes[2] else decoding)
 
-        return of_one if experts_s is None else of_many
+        def of_pipeline(ranks: Sequence[Scheduler], steps: int) -> float:
+            """No batch overtakes another, so all go round at the pace of the slowest (Agrawal et al. 2024, Sarathi)."""
+            if sharers == 1:
+                return max([of_one((rank,), steps) for rank in ranks if rank.decodes or rank.chunks])
+            batches = (ranks[first : first + sharers] for first in range(0, len(ranks), sharers))
+            return max([of_many(batch, steps) for batch in batches if any(r.decodes or r.chunks for r in batch)])
+
+        return of_pipeline if self._stages > 1 else of_many if sharers > 1 else of_one

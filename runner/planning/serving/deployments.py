@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from runner.core.rate_search import rounded_down
 from runner.estimate.serving.server import Pace, Server
 from runner.estimate.setting import Setting
 from runner.estimate.workloads.serve import step_factor
@@ -51,7 +50,8 @@ class Deployment(NamedTuple):
     def highest_interval(self) -> tuple[float, float]:
         """With all steps at either end of their 90% interval."""
         factor = step_factor(self.server, self.server.run(self.capacity.load(self.highest)))
-        low, high = (self.capacity.at(Pace(*[pace] * 3)).highest(self.highest / pace) for pace in (factor, 1 / factor))
+        ends, guess = [self.capacity.at(Pace(*[pace] * 3)) for pace in (factor, 1 / factor)], self.capacity.guess()
+        low, high = (end.highest(guess and self.highest * end.guess() / guess, NEARLY) for end in ends)
         return min(low, self.highest), max(high, self.highest)
 
 
@@ -80,7 +80,7 @@ def deployments(space: SearchSpace, found: Surveyed) -> list[Deployment]:
 def _by_merit(space: SearchSpace, found: Surveyed) -> list[Deployment]:
     """On GPUs that were given and are too few, those whose interval allows that they may yet do."""
     if not (size := space.spec.rate or space.spec.concurrency):
-        return [Deployment(one.capacity, *[rounded_down(one.highest)] * 2) for one in found.replicas]
+        return [Deployment(*one, one.highest) for one in found.replicas]
     if not space.fixed.keys() & {"gpus", "dp"}:
         grown = (one for replica in found.replicas for one in _copies(replica, size))
         return sorted(grown, key=lambda one: (one.gpus, -one.highest))

@@ -27,7 +27,7 @@ from runner.tables.columns import prediction_cells, spec_row
 from runner.tables.csv_files import write_table
 
 USUAL_TOKENS = 1e6
-CURVE = (0.1, 0.4, 0.7, 0.85, 1.0, 1.15)
+CURVE = (0.1, 0.5, 0.8, 1.0, 1.15)
 """The loads at which the best layout's latency is drawn, as shares of its highest."""
 SERVER_KEYS = ("gpus", "tp", "pp", "ep", "dp", "max_seqs", "max_batched_tokens")
 

@@ -3,10 +3,11 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from runner.core.rate_search import rounded_down
 from runner.estimate.cost import with_timings
 from runner.estimate.layouts import Layouts
 from runner.estimate.server_limits import limits
@@ -21,10 +22,12 @@ from runner.planning.space import SearchSpace
 
 BUDGETS = (256, 512, 1024, 2048, 4096, 8192, 16384)
 """The values of max_batched_tokens that are tried."""
-RIVAL_BUDGETS = 3
-"""Of a mesh, so many are simulated: those that are guessed to serve most."""
+RIVAL_BUDGETS = 2
+"""Of a mesh, so many are simulated: those that are guessed to serve most. A tie goes to the server's own."""
+CLOSE = 0.95
+"""The limits of a mesh are varied only if it serves this share of what the best does."""
 LEAST_PROMISE = 0.75
-"""A mesh beyond the plan's `top` is still simulated if its guess is this share of the best that was found."""
+"""A mesh is simulated if its guess is this share of the best that was found, or to fill a `top` that was given."""
 SEQS_STEP = 8
 TOO_SLOW, OUTDONE = "would break the limits at any load", "would serve less than the ranked layouts"
 
@@ -62,19 +65,27 @@ def search(space: SearchSpace, setting: Setting, *, sizes_seqs: bool = True) -> 
         if not (fitting := [choice for choice in choices if choice.server.fits]):
             found.too_large.append(choices[-1].server)
             continue
-        guesses = sorted(((choice.guess(), choice) for choice in fitting), key=lambda pair: -pair[0])
-        guessed.append((guesses[0][0] / mesh.gpus, [choice for _, choice in guesses[:RIVAL_BUDGETS]]))
+        guesses = {choice: choice.guess() for choice in fitting}
+        ranked = _by_promise(guesses, limits(setting, mesh).max_batched_tokens)
+        guessed.append((max(guesses.values()) / mesh.gpus, ranked[:RIVAL_BUDGETS]))
     guessed.sort(key=lambda pair: -pair[0])
 
-    for guess, choices in guessed:
+    found_over_guess, fewest = 1.0, space.options.top * ("top" in space.options.model_fields_set)
+    for guess, (first, *rivals) in guessed:
         best_yet = max((replica.per_gpu for replica in found.replicas), default=0.0)
-        needed = _is_needed(space, choices[0], found)
-        if len(found.replicas) >= space.options.top and guess < LEAST_PROMISE * best_yet and not needed:
+        needed = _is_needed(space, first, found)
+        if len(found.replicas) >= fewest and guess * found_over_guess < LEAST_PROMISE * best_yet and not needed:
             found.dropped[OUTDONE] += 1
-        elif (replica := _best(choices)).highest:
-            found.replicas.append(_with_best_seqs(space, replica) if sizes_seqs else replica)
+            continue
+        replica = Replica(first, first.highest(first.guess() * found_over_guess))
+        if replica.highest and guess and not found.replicas:
+            found_over_guess = replica.per_gpu / guess
+        if close := needed or not replica.highest or replica.per_gpu >= CLOSE * best_yet:
+            replica = functools.reduce(_challenged, rivals, replica)
+        if replica.highest:
+            found.replicas.append(_with_best_seqs(space, replica, trades=close) if sizes_seqs else replica)
         else:
-            found.slow.append(choices[0].server)
+            found.slow.append(first.server)
     found.dropped += {TOO_LARGE: len(found.too_large), TOO_SLOW: len(found.slow)}
     found.replicas.sort(key=lambda replica: -replica.per_gpu)
     return found
@@ -126,19 +137,25 @@ def _chooses(space: SearchSpace) -> bool:
     return "max_batched_tokens" in space.engine.knobs
 
 
-def _best(choices: list[Capacity]) -> Replica:
-    return functools.reduce(_challenged, choices[1:], Replica(choices[0], choices[0].highest()))
+def _by_promise(guesses: Mapping[Capacity, float], usual_budget: float) -> list[Capacity]:
+    """Of those that are guessed to serve about the most, the one nearest to the usual budget comes first."""
+    most = max(guesses.values()) / (1 + TOLERANCE)
+
+    def order(choice: Capacity) -> tuple[float, float]:
+        return -min(guesses[choice], most), abs(math.log(choice.server.limits.max_batched_tokens / usual_budget))
+
+    return sorted(guesses, key=order)
 
 
 def _challenged(leader: Replica, rival: Capacity) -> Replica:
     """The rival must first keep the limits just above the leader's load, which costs one simulation."""
-    above = leader.highest + 1 if rival.closed else leader.highest * (1 + TOLERANCE)
+    above = leader.highest + 1 if rival.closed else rounded_down(leader.highest * (1 + 2 * TOLERANCE) or 1.0)
     if leader.highest and not rival.keeps(above):
         return leader
     return max(leader, Replica(rival, rival.highest(above if leader.highest else None)), key=lambda one: one.highest)
 
 
-def _with_best_seqs(space: SearchSpace, leader: Replica) -> Replica:
+def _with_best_seqs(space: SearchSpace, leader: Replica, *, trades: bool) -> Replica:
     server = leader.capacity.server
     if space.spec.max_seqs or server.setting.arguments.max_num_seqs or not _chooses(space):
         return leader
@@ -149,6 +166,9 @@ def _with_best_seqs(space: SearchSpace, leader: Replica) -> Replica:
 
     # A limit at what the load was seen to need changes nothing, and shields TPOT from a burst. A lower one trades TTFT.
     most_running = server.run(leader.capacity.load(leader.highest)).most_running
-    if (ample := with_seqs(most_running)).keeps(leader.highest):
+    roomy = (with_seqs(share * most_running) for share in (1.0, 1.25, 1.5, 2.0))
+    if (ample := next((one for one in roomy if one.ceiling >= leader.highest), None)) and ample.keeps(leader.highest):
         leader = leader._replace(capacity=ample)
-    return _challenged(leader, with_seqs(0.8 * most_running)) if space.spec.max_tpot_s else leader
+    if trades and space.spec.max_tpot_s and space.spec.max_ttft_s:
+        return _challenged(leader, with_seqs(0.8 * most_running))
+    return leader

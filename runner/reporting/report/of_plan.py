@@ -17,7 +17,14 @@ from runner.reporting.report.charts import load, marks
 from runner.reporting.report.charts.of_ranking import breakdowns_of, charts_of, present
 from runner.reporting.report.document import Answer, Chart, Fact, Report, Section, ShellLine
 from runner.reporting.report.entries import reason_of, varying
-from runner.reporting.served_plan import capacity_words, deployment_words, highest_of, is_simulated, waits_words
+from runner.reporting.served_plan import (
+    capacity_words,
+    deployment_words,
+    highest_of,
+    is_simulated,
+    tuning_overrides,
+    waits_words,
+)
 
 
 def of_plan(name: str, folder: Path, plan: Plan) -> Report:
@@ -88,6 +95,8 @@ def _deployment(folder: Path, plan: Plan) -> Answer:
     sentences = [*capacity_words(plan), waits_words(plan, best), *plan.ways_out, *plan.assumptions]
     sentences += [*dataset_words(plan.spec), profile_words(predicted, "its")]
     commands = [ShellLine("Start a replica", printable(plan.server_command))] if plan.server_command else []
+    if overrides := tuning_overrides(plan):
+        commands.append(ShellLine("Measure a replica's highest rate", command(["tune", *overrides])))
     commands += _commands(folder, plan)
     name = deployment_words(best.layout)
     return Answer("Predicted best", [name], PREDICTED, "Not measured", False, sentences, figures, commands)

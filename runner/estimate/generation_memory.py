@@ -21,7 +21,8 @@ LATENT_CONTEXT_TOKENS = 65536.0
 
 
 def server_context_bytes(setting: Setting, tp: Values, pp: Values, ep: Values) -> Values:
-    return context_bytes(setting, 1.0 * (tp > 1) + (pp > 1) + (ep > tp))
+    """A model with experts has a group for them, even of the ranks of `tp` (initialize_model_parallel, in vLLM)."""
+    return context_bytes(setting, 1.0 * (tp > 1) + (pp > 1) + (setting.shape.experts > 0) * (maximum(tp, ep) > 1))
 
 
 class GenerationMemory:

@@ -20,13 +20,16 @@ MOST_SLOWDOWN = 10.0
 """What several runs that agree can show. Further off, it is their unit that is wrong."""
 CPU_SLACK, CPU_REACH, CPU_SLOWDOWN_SIGMA = 2.5, 50.0, 0.7
 """The shipped values were fitted to GPUs, and a CPU's own figures are guesses."""
+OF_ALL_GPUS = ("ample_watts_per_tflops", "power_exponent")
+"""They keep to their bounds. One is the other's exponent, so past those the two would explain any slow run."""
 SITE_SPREADS = {
     **dict.fromkeys(("link_speed", "network_efficiency"), 0.3),
+    "slowdown": 0.08,
     "attention_speed": 0.15,
     "attention_backward_efficiency": 0.2,
     "narrow_efficiency": 0.1,
 }
-"""A site's fabric, and its attention and fp8 kernels, vary more than the mean of all sites is in doubt."""
+"""A site's pace, its fabric, and its attention and fp8 kernels vary more than the mean of all sites is in doubt."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class Prior:
         known = definitions()
         spreads = np.array([constant.spread for constant in known.values()]) * (CPU_SLACK if cpu else 1)
         reach = np.full(len(known), CPU_REACH if cpu else REACH)
+        reach[[list(known).index(name) for name in OF_ALL_GPUS]] = 1.0
         position = list(known).index("slowdown")
         reach[position] = min(REACH * runs, MOST_SLOWDOWN)
         if sigma := max(slowdown_sigma, cpu * CPU_SLOWDOWN_SIGMA):

@@ -71,7 +71,7 @@ def test_a_fit_moves_the_constants_towards_slower_runs():
     frame = api.sweep(engine="estimator", tp=[1, 2, 4], zero=3, **JOB)
     frame.assign(status="ok", step_time_s=1.3 * frame["predicted_step_time_s"]).to_csv("runs.csv", index=False)
     fitted = fit([run_of(row) for row in read_runs(Path("runs.csv")).rows], shipped())
-    Path("ours.json").write_text(json.dumps({"format": 1, "constants": dict(fitted.constants)}))
+    Path("ours.json").write_text(json.dumps({"format": fitted.format, "constants": dict(fitted.constants)}))
     spec = api.spec(engine="estimator", zero=3, calibration="ours.json", **JOB)
     assert predict(spec)["step_time_s"] > 1.05 * frame["predicted_step_time_s"][0]
 

@@ -16,6 +16,7 @@ import pytest
 from runner.core.errors import BadInput
 from runner.estimate import constants, format_1
 from runner.estimate.constants import FORMAT, Calibration, definitions, from_stored, load_calibration, priors, shipped
+from runner.launch.base import load_launcher
 from runner.resolve.freeze import Cluster
 from runner.tables.predict import predict_rows
 from runner.tables.runs import read_runs
@@ -88,7 +89,7 @@ def test_it_is_migrated_once(tmp_path):
 def test_a_stored_tuning_run_resumes_from_its_migrated_calibration(tmp_path):
     shutil.copytree(STORED / "tune", folder := tmp_path / "tune")
     tuning = read_tuning(folder).model_copy(update={"constants": stored("cpu")})
-    assert TuningSpace.of(tuning, Cluster.of([])).base == load_calibration(MADE / "cpu.json")
+    assert TuningSpace.of(tuning, Cluster(load_launcher("local"))).base == load_calibration(MADE / "cpu.json")
 
 
 @pytest.mark.parametrize(

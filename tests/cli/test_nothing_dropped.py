@@ -7,7 +7,7 @@ import pytest
 
 from runner import api
 from runner.cli.compose import one_request
-from runner.core.software import Software
+from runner.core.software import ServerArgs, Software
 from runner.core.spec import DATASET_KEYS, KNOBS, RunSpec
 from runner.core.workloads import WORKLOADS
 from runner.engines.base import engines_by_preference, implemented
@@ -118,7 +118,7 @@ def test_what_is_known_not_to_matter_changes_no_estimate(in_process):
 
 def test_a_key_that_is_no_knob_acts_on_an_estimate_or_is_known_not_to():
     acted_on = {"arch", "engine", "launcher", "hardware", "workload", "device", "gpus", "env", "calibration", "profile"}
-    acted_on |= {*DATASET_KEYS, "examples"}
+    acted_on |= {*DATASET_KEYS, "examples", "recorded"}
     assert RunSpec.model_fields.keys() - KNOBS.keys() - acted_on == set(NO_PART_IN_A_PREDICTION)
 
 
@@ -129,6 +129,7 @@ def test_an_estimate_is_not_given_for_another_engine():
 
 def test_every_engine_refuses_a_switch_that_its_workload_has_no_use_for():
     other_values = {"loss_tile": 512, "kv_precision": "fp8", "memory_share": 0.5}
+    other_values |= {f"args.{name}": 64 for name, field in ServerArgs.model_fields.items() if "bool" not in str(field)}
     refused = set()
     for name, engine in engines_by_preference().items():
         for key in () if engine.hidden else sorted(implemented(engine)):

@@ -85,7 +85,7 @@ def test_a_large_file_of_text_is_sampled_with_its_longest_row(tmp_path, words, i
     assert (first.examples.rows, first.examples.counted, first.examples.longest) == (3000, 264, max(lengths) + 3)
     assert first.examples.tokens == pytest.approx(sum(lengths) + 9000, rel=0.005)
     assert first.dataset_digest != other.dataset_digest
-    census._READ.clear()
+    files._READ.clear()
     assert spec_on(path, tokenizer=words).examples == first.examples
 
 

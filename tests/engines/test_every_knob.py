@@ -21,8 +21,11 @@ from runner.resolve.spec import resolve
 
 ENGINES = {name: engine for name, engine in engines_by_preference().items() if not engine.hidden}
 NO_EFFECT = {
-    ("max_ttft_s", "max_tpot_s"): ({"launched", "predicted"}, "a limit judges a run and chooses a plan's layout"),
-    ("length_spread",): ({"predicted"}, "lengths are spread evenly about the mean that is predicted"),
+    ("max_ttft_s", "max_tpot_s", "percentile"): (
+        {"launched", "predicted"},
+        "a limit judges a run and chooses a plan's layout",
+    ),
+    ("engine.args.language_model_only",): ({"launched", "predicted"}, "engine=vllm never loads a vision tower"),
 }
 """The knobs that are known not to matter to a side, and why."""
 JOBS = (
@@ -33,10 +36,13 @@ JOBS = (
     {"arch": "gpt3-6.7b"},
     {"arch": "llama3-8b", "gpus": 8, "engine.flash_attention": False},
     {"arch": "qwen3-30b-a3b", "gpus": 64, "ep": 16, "pp": 4, "global_batch": 64},
+    {"arch": "llama3-8b", "prefix_len": 256, "max_ttft_s": 0.1},
+    {"arch": "qwen3-30b-a3b", "gpus": 8, "ep": 2},
 )
 """A knob has to act on one of them: some act only beside a pipeline, experts that are dealt out or a vision tower."""
 VALUES = {
     "dataset": (None, str(Path(__file__).parents[2] / "examples" / "chat_lengths.csv")),
+    "percentile": (None, 50),
     "algorithm": ("ppo", "grpo"),
     "recompute_modules": (None, "mlp"),
     "roles": (None, {"critic": "llama3-70b"}),

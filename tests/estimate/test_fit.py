@@ -98,9 +98,9 @@ def test_a_calibration_is_refused_on_other_hardware(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ({"format": 2, "constants": {}}, "has format 2"),
+        ({"format": 3, "constants": {}}, "has format 3"),
         ({"format": 1, "status": "ok"}, "is not a calibration"),
-        ({"format": 1, "constants": {"link_sped": 0.5}}, "Did you mean link_speed"),
+        ({"format": 2, "constants": {"link_sped": 0.5}}, "Did you mean link_speed"),
         ({"format": 1, "constants": {"overlap_efficiency": 1.5}}, "overlap_efficiency=1.5, which must be from"),
     ],
 )

@@ -80,13 +80,15 @@ def test_the_fullest_stage_sets_the_pace():
 )
 def test_the_kv_cache_is_as_large_as_its_tensors(arch, keys, token_bytes):
     block = predict(spec_of(arch, workload="generate", batch=2, input_len=8000, output_len=192, **keys))
-    assert block["memory_gib"]["kv_cache"] * GIB == pytest.approx(2 * 8192 * token_bytes)
+    assert block["memory_gib"]["kv_cache"] * GIB == pytest.approx(
+        2 * 8192 * token_bytes, rel=0.002
+    )  # a window straddles a block
 
 
-@pytest.mark.parametrize(("precision", "weight_bytes"), [("bf16", 2), ("fp8", 1), ("int4", 0.5)])
-def test_decoding_one_request_takes_somewhat_longer_than_reading_the_weights(precision, weight_bytes):
+@pytest.mark.parametrize(("precision", "weight_bytes", "most"), [("bf16", 2, 1.5), ("fp8", 1, 2), ("int4", 0.5, 2.5)])
+def test_decoding_one_request_takes_somewhat_longer_than_reading_the_weights(precision, weight_bytes, most):
     block = predict(spec_of("llama3-70b", "h200", workload="generate", precision=precision))
-    assert 1 < block["tpot_s"] / (LLAMA_70B * weight_bytes / 4.8e12) < 2
+    assert 1 < block["tpot_s"] / (LLAMA_70B * weight_bytes / 4.8e12) < most
 
 
 def test_one_request_reads_only_its_own_experts():

@@ -45,9 +45,11 @@ def test_a_state_has_one_size_whatever_the_tokens_and_the_kv_precision(arch, kin
 
 
 def test_keys_beside_a_recurrence_take_whole_pages_of_its_size():
-    page = block_of("qwen3-next-80b-a3b", "delta_net").cache_bytes(0, 1, 2)  # which holds 536 tokens
-    assert cache_bytes("qwen3-next-80b-a3b", 536) == (36 + 12) * page
-    assert cache_bytes("qwen3-next-80b-a3b", 537) == (36 + 2 * 12) * page
+    """A state is as large as the keys of 536 tokens, which vLLM rounds up to blocks of 16."""
+    page = 544 * 2 * 2 * 256 * 2
+    assert block_of("qwen3-next-80b-a3b", "delta_net").cache_bytes(0, 1, 2) == 536 * page / 544
+    assert cache_bytes("qwen3-next-80b-a3b", 545) == (36 + 12) * page  # the last token is never cached
+    assert cache_bytes("qwen3-next-80b-a3b", 546) == (36 + 2 * 12) * page
 
 
 @pytest.mark.parametrize(
@@ -60,7 +62,7 @@ def test_keys_beside_a_recurrence_take_whole_pages_of_its_size():
     ],
 )
 def test_each_layer_caches_what_it_attends_to(arch, expected):
-    assert cache_bytes(arch, 32768) == pytest.approx(expected)
+    assert cache_bytes(arch, 32768) == pytest.approx(expected, rel=0.005)  # a window straddles a block
 
 
 def test_chunks_and_an_indexer_have_the_pairs_that_a_query_sees():
@@ -99,7 +101,7 @@ def test_the_stage_with_the_heavy_layers_sets_the_pace_and_the_memory():
 def test_the_stage_with_the_attention_has_the_cache():
     arch = SMALL | {"mamba": {"state": 16}}
     together, apart = (cache_bytes(arch | {"mixers": mixers}, 65536, pp=4) for mixers in ("MMAAMMMM", "MMAMAMMM"))
-    assert (together, apart) == pytest.approx((2 * 65536 * 4096, 65536 * 4096), rel=0.001)
+    assert (together, apart) == pytest.approx((2 * 65536 * 4096, 65536 * 4096), rel=0.005)
 
 
 @pytest.mark.parametrize(

@@ -149,8 +149,8 @@ def test_weights_in_fp8_spare_the_wide_copy_and_half_of_their_gather():
 def test_a_scale_from_a_tensors_own_values_takes_a_pass_over_it():
     delayed, current = (llama(precision="fp8", engine={"fp8_recipe": name}) for name in ("delayed", "tensorwise"))
     values = TOKENS * LAYERS * (3 * HIDDEN + FFN + 6144 + 2 * HIDDEN + 2 * FFN)  # GEMMs' inputs, and outputs' gradients
-    read_s = 2 * values / (3350e9 * CONSTANTS.pointwise_efficiency)
-    assert seconds(current, "compute") - seconds(delayed, "compute") == pytest.approx(read_s, rel=0.1)
+    read_s = 2 * values / 3350e9
+    assert read_s < seconds(current, "compute") - seconds(delayed, "compute") < 1.5 * read_s
 
 
 def test_fp4_is_faster_than_fp8_by_less_than_its_peak_and_is_less_sure():

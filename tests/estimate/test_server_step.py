@@ -57,7 +57,8 @@ def test_a_mixed_step_reads_the_weights_once_and_attends_for_both(arch):
     assert prompt.decode_attention_s == decoding.prompt_attention_s == 0
     assert both.prompt_attention_s == pytest.approx(prompt.prompt_attention_s)
     assert both.decode_attention_s == pytest.approx(decoding.decode_attention_s)
-    assert max(prompt.total_s, decoding.total_s) < both.total_s < prompt.total_s + 0.5 * decoding.total_s
+    prompt_s, decoding_s, both_s = (sum(one.device_s.values()) for one in (prompt, decoding, both))
+    assert max(prompt_s, decoding_s) < both_s < prompt_s + 0.5 * decoding_s
 
 
 @pytest.mark.parametrize("arch", KINDS)

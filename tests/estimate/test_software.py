@@ -9,7 +9,7 @@ from estimate_specs import spec_of
 from runner.core.errors import BadInput
 from runner.core.knobs import Knob, with_keys
 from runner.core.result import Result
-from runner.core.software import FUSIONS
+from runner.core.software import FUSIONS, WEIGHT_FORMAT
 from runner.core.spec import KNOBS
 from runner.core.workloads import WORKLOADS
 from runner.estimate import setting
@@ -85,16 +85,21 @@ def test_vllm_takes_the_share_of_the_device_that_was_its_default_in_that_year():
 
 UNUSUAL = {"loss_tile": [512], "kv_precision": ["fp8"], "memory_share": [0.5], "dispatcher": ["deepep"]}
 UNUSUAL |= {"optimizer": ["muon"], "fp8_recipe": ["tensorwise"]}
+UNUSUAL |= {"weight_bits": [4.25], "unquantized_share": [0.5], "unquantized_experts_share": [0.5]}
+UNUSUAL |= {f"args_{name}": [640] for name in ("max_num_batched_tokens", "num_gpu_blocks_override", "block_size")}
+UNUSUAL |= {"args_max_num_seqs": [4], "args_max_model_len": [4000], "args_kv_cache_memory_bytes": [2**30]}
 BESIDE = {"dispatcher": {"ep": 8}, "ends_as_layers": {"pp": 4, "gpus": 32}, "param_offload": {"zero": 3}}
 BESIDE |= {"all_to_all": {"ep": 8}}
-BESIDE |= {key: {"precision": "fp8"} for key in ("fp8_recipe", "fp8_params")}
+BESIDE |= {key: {"precision": "fp8"} for key in ("fp8_recipe", "fp8_params", "weight_only")}
+BESIDE |= {key: {"precision": "int4"} for key in WEIGHT_FORMAT if key != "weight_only"}
+BESIDE |= {"args_enable_prefix_caching": {"prefix_len": 256}}
 SWITCHES = [knob for knob in KNOBS.values() if knob.role == "software"]
 
 
 @pytest.mark.parametrize("workload", WORKLOADS)
 @pytest.mark.parametrize("knob", SWITCHES, ids=lambda knob: knob.name)
 def test_a_switch_moves_the_prediction_or_is_refused_by_name(knob, workload):
-    """Among two models, one dense with biases and one with experts, it has something to act on."""
+    """Among three models, with experts, with biases and with a vision tower, it has something to act on."""
     work = {"workload": workload, "tp": 2, "gpus": 16}
     work |= {"sequence_parallel": True, "zero": 1} if WORKLOADS[workload].has("passes") else {}
     usual = {"flash_attention": False} if knob.name == "fusions_masked_softmax" else {}
@@ -107,7 +112,7 @@ def test_a_switch_moves_the_prediction_or_is_refused_by_name(knob, workload):
 
     try:
         values = UNUSUAL.get(knob.name, [False, True])
-        assert any(moves(arch, value) for arch in ("qwen3-30b-a3b", "gpt3-6.7b") for value in values)
+        assert any(moves(arch, value) for arch in ("qwen3-30b-a3b", "gpt3-6.7b", "qwen2.5vl-3b") for value in values)
     except BadInput as error:
         assert knob.key in str(error)
         assert not knob.serves(workload) or knob.name == "balanced_routing"

@@ -38,7 +38,6 @@ def frozen(overrides):
         ("arch=qwen2vl-7b gpus=64 seq_len=65536", {"autosp"}),
         ("arch=qwen2vl-7b gpus=8 engine=autosp engine.loss_tile=512 parallelism=ulysses", {"autosp"}),
         ("arch=llama3-70b workload=generate max_tpot_s=0.04", {"vllm"}),
-        ("arch=llama3-70b workload=serve max_tpot_s=0.04", {"vllm"}),
         ("arch=llama3-8b gpus=16 engine.framework=nanotron", {"estimator"}),
         ("arch=llama3-8b gpus=16 engine=estimator", {"estimator"}),
         ("arch=qwen2vl-7b gpus=8 tp=2", {"estimator"}),

@@ -149,23 +149,9 @@ def test_generation_searches_the_batch_within_the_limits(asked):
     assert not hopeless.best and hopeless.limited and "quickest later token" in hopeless.ways_out[0]
 
 
-def test_a_server_answers_sooner_and_decodes_slower_than_a_batch(asked):
-    line = f"arch=llama3-8b {H100} gpus=1"
-    (batch,) = make_plan(asked(f"{line} workload=generate batch=64"))[0].best
-    (served,) = make_plan(asked(f"{line} workload=serve concurrency=64"))[0].best
-    assert served.predicted["ttft_s"] < batch.predicted["ttft_s"] / 10
-    assert served.predicted["tpot_s"] > batch.predicted["tpot_s"]
-    assert served.predicted["ttft_s"] + 127 * served.predicted["tpot_s"] == pytest.approx(batch.predicted["latency_s"])
-    assert {"engine=vllm", "workload=serve", "concurrency=64"} <= set(served.overrides)
-    assert served.layout["concurrency"] == 64 and "batch" not in served.layout
-
-
-def test_a_rate_gets_the_fewest_gpus_that_keep_up(asked):
-    line = f"arch=llama3-70b {H100} workload=serve max_tpot_s=0.05 rate=100"
-    best = make_plan(asked(line))[0].best[0]
-    assert best.layout["concurrency"] / best.predicted["latency_s"] >= 100 and best.predicted["tpot_s"] <= 0.05
-    assert f"one of the {best.layout['dp']} replicas" in best.remark
-    assert not make_plan(asked(f"{line} gpus={best.layout['gpus'] - 4}"))[0].best
+def test_a_served_load_is_no_search_over_arrays(asked):
+    with pytest.raises(BadInput, match=r"workload=serve is simulated.*api\.plan"):
+        search(asked(f"arch=llama3-8b {H100} workload=serve"))
 
 
 def test_gpu_hours_and_cost_follow_from_the_step_time(asked):

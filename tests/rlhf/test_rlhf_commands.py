@@ -12,9 +12,11 @@ WORK = "workload=rlhf arch=llama3-8b hardware=h100-80gb gpus=16 global_batch=128
 
 
 def test_a_row_keeps_the_servers_limits_and_the_correlation(meshrunner, tmp_path):
-    job = ["engine=estimator", *WORK.split(), "algorithm=grpo", "placement.actor_generate.tp=2", "tp=4"]
+    job = ["-m", "engine=estimator", *WORK.split(), "algorithm=grpo", "placement.actor_generate.tp=2", "tp=4"]
     plain, limited = (meshrunner(*job, *more) for more in ([], ["max_seqs=8", "group_correlation=0.5"]))
-    assert (time_s := limited.result["predicted"]["step_time_s"]) > 1.2 * plain.result["predicted"]["step_time_s"]
+    assert (time_s := float(limited.rows[0]["predicted_step_time_s"])) > 1.2 * float(
+        plain.rows[0]["predicted_step_time_s"]
+    )
     assert meshrunner("predict", limited.out / "results.csv", "--out", tmp_path / "again.csv").code == 0
     with (tmp_path / "again.csv").open(newline="") as file:
         assert float(next(csv.DictReader(file))["predicted_step_time_s"]) == pytest.approx(time_s)

@@ -39,7 +39,7 @@ def simulated_s(spec, work, placed, rng):
     for own in np.array_split(lengths, int(layout.dp)):
         scheduler = Scheduler(server.policy, server.pool, [spec.input_len] * len(own), own.tolist())
         served = simulate([scheduler], server.table.timer(1.0, 1.0), Clients(None, len(own), [0.0] * len(own)))
-        sampled_s = served.steps.count @ sampling_s(setting, layout.gpus, served.steps.decodes)
+        sampled_s = served.steps.repeats @ sampling_s(setting, layout.gpus, served.steps.decodes)
         times_s.append(served.last_token_s.max() + sampled_s)
     return max(times_s)
 

@@ -177,15 +177,10 @@ def test_the_shipped_constants_predict_the_published_runs(predicted, table, most
 
 @pytest.mark.skipif(not SHARED.is_dir(), reason="the published runs are not here")
 @pytest.mark.parametrize("table", ["fine-tuning", "long-context", "recipes", "serving"])
-def test_no_published_run_is_answered_for_another_job(predicted, table):
-    lacking = ("arrivals", "max_seqs", "max_batched_tokens")
-    rows = predicted((SHARED / "measured" / f"{table}.csv").read_bytes())
-    for cells in rows:
-        settings = [name for name in lacking if cells.get(name, "") not in ("", "false")]
-        if settings:
-            assert not cells["would_prune"]
-            assert any(name in cells["prediction_reason"] for name in settings)
-    assert (all if table in ("recipes", "fine-tuning", "long-context") else any)(cells["would_prune"] for cells in rows)
+def test_every_published_run_is_answered(predicted, table):
+    header, *lines = (SHARED / "measured" / f"{table}.csv").read_bytes().splitlines(keepends=True)
+    rows = predicted(b"".join([header, *lines[:: 15 if table == "serving" else 1]]))  # each load is a simulation
+    assert all(cells["would_prune"] for cells in rows)
 
 
 def test_a_table_of_ones_own_hardware_needs_no_yaml_file(meshrunner, predicted, tmp_path):

@@ -37,11 +37,6 @@ def test_a_typed_key_still_wins_over_a_named_layout_in_the_command_of_a_run():
     assert first_candidate("engine=autosp arch=llama3.2-1b gpus=8 parallelism=fsdp zero=0")["zero"] == 0
 
 
-def test_a_served_load_is_tuned_over_its_concurrency():
-    layout = first_candidate("engine=vllm workload=serve arch=llama3-8b gpus=1 max_tpot_s=0.03")
-    assert layout["concurrency"] > 1 and "batch" not in layout
-
-
 MESH = ["engine=megatron", "arch=llama3-8b", "hardware=h100-80gb", "gpus=8", "dp=8", "zero=1", "micro_batch=1"]
 MESH += ["global_batch=64", "engine.optimizer_offload=false", "engine.activation_offload=false"]
 

@@ -114,7 +114,7 @@ def test_a_layout_that_the_engine_refuses_costs_no_run(in_process, tmp_path):
         ("arch=moe gpus=2", "does not implement moe blocks"),
         ("arch=llama device=cpu hardware=h100-80gb", "say nothing of hardware=h100-80gb"),
         ("arch=llama3-405b hardware=a100-40gb gpus=1", "predicted to fit"),
-        ("engine=vllm arch=llama workload=serve rate=3", "would cap"),
+        ("engine=vllm arch=llama workload=serve rate=3", "would fix the load"),
     ],
 )
 def test_bad_input_is_told_before_anything_is_written(in_process, tmp_path, words, told):

@@ -14,6 +14,7 @@ def main(worker: Worker) -> None:
     # The collector would spend a second on the libraries' objects, none of which is garbage.
     worker.phase("loading torch, transformers and DeepSpeed")
     gc.disable()
+    from runner.engines.autosp.worker_attention import causal_kernel
     from runner.engines.autosp.worker_ranks import take_place
     from runner.engines.autosp.worker_step import TrainingStep
     from runner.engines.autosp.worker_stock import StockStep
@@ -32,7 +33,8 @@ def main(worker: Worker) -> None:
         report_peak_memory(worker, device, stock_step)
         return
     step = TrainingStep(AutoSpJob(**worker.job), place, timeout)
-    worker.report(method={"attention": "sdpa", "deepspeed": step.config})
+    kernel = causal_kernel(device, worker.spec["precision"], worker.spec["seq_len"], worker.spec["arch"]["head_dim"])
+    worker.report(method={"attention": "sdpa", "attention_kernel": kernel, "deepspeed": step.config})
     upcoming = itertools.count(1 - worker.spec["warmup"])
 
     def values() -> dict[str, float] | None:

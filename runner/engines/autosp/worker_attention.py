@@ -10,6 +10,7 @@ import torch
 from deepspeed.sequence.layer import DistributedAttention
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend
 from transformers import AttentionInterface
 
 from runner.engines.autosp.worker_ranks import Place
@@ -99,6 +100,13 @@ def _fused_kernel_groups_heads(query: Tensor) -> bool:
     if not query.is_cuda:
         return True
     return bool(query.dtype != torch.float32 and torch.cuda.get_device_capability(query.device) >= (8, 0))
+
+
+def causal_kernel(device: torch.device, precision: str, length: int, head_dim: int) -> str:
+    """The backend of SDPA that torch picks here for plain causal attention, such as `cudnn_attention`."""
+    dtype = {"fp32": torch.float32, "fp16": torch.float16}.get(precision, torch.bfloat16)
+    heads = torch.empty(1, 1, length, head_dim, device=device, dtype=dtype, requires_grad=True)
+    return str(SDPBackend(torch._fused_sdp_choice(heads, heads, heads, is_causal=True)).name).lower()
 
 
 class AttentionLayers:

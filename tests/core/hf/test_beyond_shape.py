@@ -55,20 +55,54 @@ def test_a_server_takes_a_quantised_checkpoints_own_precision(stored, precision)
 def test_four_bit_weights_are_predicted_at_their_size():
     # The blocks have 6.48B weights of 4 bits and their scales, and the embedding and head 0.26B of 16 bits: 3.9 GB.
     spec = run({"quantization_config": GPTQ}, input_len=1, output_len=1)
-    assert predict(spec)["peak_memory_gib"] == pytest.approx(3.9e9 / 2**30, rel=0.1)
+    assert predict(spec)["memory_gib"]["weights"] == pytest.approx(3.9e9 / 2**30, rel=0.02)
+
+
+ATTENTION, MLP, ENDS = 32 * 4 * 4096**2, 32 * 3 * 4096 * 11008, 2 * 32000 * 4096
+BITSANDBYTES = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_use_double_quant": True}
+
+
+@pytest.mark.parametrize(
+    ("stored", "precision", "attention_bits", "mlp_bits"),
+    [
+        ({"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}, "int4", *[4 + 20 / 128] * 2),
+        (GPTQ | {"group_size": 32}, "int4", 4.5, 4.5),
+        (GPTQ | {"bits": 8}, "int8", 8.125, 8.125),
+        (GPTQ | {"modules_to_not_convert": ["lm_head", "self_attn"]}, "int4", 16, 4.125),
+        (FP8 | {"ignored_layers": ["model.layers.3.mlp.gate_proj"]}, "fp8", 8, 8 + 8 / 96),
+        (compressed({"weights": INT8}, ignore=["lm_head", "re:.*down_proj"]), "int8", 8, 8 + 8 / 3),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "fp4", 4.5, 4.5),
+        (BITSANDBYTES, "int4", 4.127, 4.127),
+    ],
+)
+def test_a_checkpoint_is_served_at_the_size_of_its_tensors(stored, precision, attention_bits, mlp_bits):
+    spec = run({"quantization_config": stored}, "estimator", workload="generate")
+    expected_bytes = (ATTENTION * attention_bits + MLP * mlp_bits) / 8 + 2 * ENDS
+    assert spec.precision == precision
+    assert predict(spec)["memory_gib"]["weights"] * 2**30 == pytest.approx(expected_bytes, rel=0.005)
+
+
+def test_mxfp4_narrows_the_routed_experts_alone():
+    """vLLM logged 64.4 GiB for gpt-oss-120b on one H100 (its issue 33155)."""
+    spec = run({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}})
+    assert (spec.precision, spec.quantized, unmodelled_settings(spec)) == ("fp4", "experts", [])
+    assert predict(spec)["memory_gib"]["weights"] == pytest.approx(64.4, rel=0.05) and predict(spec)["fits"]
 
 
 @pytest.mark.parametrize(
     ("stored", "setting"),
     [
-        ({"quant_method": "mxfp4"}, "quant_method=mxfp4"),
-        (GPTQ | {"bits": 8}, "bits=8"),
+        ({"quant_method": "hqq", "bits": 4}, "quant_method=hqq"),
         (GPTQ | {"lm_head": True}, "lm_head=true"),
-        (GPTQ | {"modules_to_not_convert": ["lm_head", "self_attn"]}, "modules_to_not_convert=self_attn"),
-        (FP8 | {"ignored_layers": ["model.layers.3.mlp.gate_proj"]}, "ignored_layers=model.layers.3.mlp.gate_proj"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "quant_algo=NVFP4"),
-        (compressed({"weights": INT8}), "config_groups.group_0.input_activations.num_bits=16"),
-        (compressed({"weights": INT4}, {"weights": INT8}), "config_groups.group_1.weights.num_bits=8"),
+        ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "load_in_8bit=true"),
+        (
+            compressed({"weights": INT4, "input_activations": INT8}),
+            "config_groups.group_0.input_activations.num_bits=8",
+        ),
+        (
+            compressed({"weights": INT4}, {"weights": INT8}),
+            'config_groups.group_1.weights={"num_bits": 8, "type": "int"}',
+        ),
         (compressed({"weights": INT4}, kv_cache_scheme={"num_bits": 8}), 'kv_cache_scheme={"num_bits": 8}'),
     ],
 )
@@ -80,7 +114,7 @@ def test_a_format_that_no_precision_describes_has_no_prediction(stored, setting)
 
 def test_weights_of_an_unknown_width_are_never_taken_for_16_bits():
     config = {"quantization_config": GPTQ | {"bits": 3}}
-    with pytest.raises(BadInput, match="quant_method=gptq, whose weights no precision describes"):
+    with pytest.raises(BadInput, match="bits=3, whose weights no precision describes"):
         run(config)
     assert unmodelled_settings(run(config, precision="int4"))
 

@@ -98,7 +98,14 @@ def test_layers_that_a_checkpoint_exempts_have_no_groups(tmp_path):
     assert real(tmp_path, "llama2-7b", AWQ | {"modules_to_not_convert": ["mlp.down_proj"]}, tp=4).tp == 4
 
 
-@pytest.mark.parametrize("damage", [{"group_size": "large"}, {"weight_block_size": [0, 128]}, {"config_groups": [1]}])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"group_size": "large"},
+        {"quant_method": "fp8", "weight_block_size": [0, 128]},
+        {"quant_method": "compressed-tensors", "config_groups": [1]},
+    ],
+)
 def test_a_damaged_quantization_config_is_bad_input(damage):
     with pytest.raises(BadInput, match=r"quantization_config .* cannot be read"):
         spec(preset("llama", AWQ | damage), precision="int4")

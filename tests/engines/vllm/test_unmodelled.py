@@ -7,13 +7,14 @@ from vllm_specs import spec
 
 from runner.core.errors import BadInput
 from runner.core.presets import read_preset
+from runner.core.software import SERVER_ARGS
 from runner.engines.base import default_interpreter, unmodelled_settings
 from runner.engines.vllm import arguments, installed, unmodelled
 from runner.engines.vllm.adapter import Vllm
 from runner.estimate.predict import predict
 
 HARMLESS = {name for names in unmodelled.HARMLESS.values() for name in names}
-LIMITS = {*unmodelled.SEQUENCE_LIMITS, *unmodelled.STEP_LIMITS}
+LIMITS = {*unmodelled.SEQUENCE_LIMITS, *SERVER_ARGS, "max_num_scheduled_tokens"}
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +44,7 @@ def test_every_real_engine_argument_is_acted_on_harmless_refused_or_unmodelled(v
     assert predicted <= HARMLESS | LIMITS | {"gpu_memory_utilization"}
     assert {*HARMLESS, *LIMITS, *arguments._HAS_A_KEY} <= real
     changing = ("speculative_config", "cpu_offload_gb", "enable_lora", "decode_context_parallel_size", "watermark")
-    assert {outcomes[name] for name in (*changing, "kv_cache_memory_bytes", "compilation_config")} == {"unmodelled"}
+    assert {outcomes[name] for name in (*changing, "compilation_config")} == {"unmodelled"}
     assert {outcomes[name] for name in arguments._HAS_A_KEY} == {"refused"}
 
 
@@ -59,10 +60,11 @@ def test_the_variables_are_vllms(vllm_source):
         ({"engine": {"n": 2, "beam_search": True}}, ["engine.n=2", "engine.beam_search=true"]),
         ({"arch": "moe", "engine": {"balanced_routing": False}}, ["engine.balanced_routing=false"]),
         ({"args": {"max_num_seqs": 8, "max_num_batched_tokens": 16384}, "batch": 8}, []),
-        ({"args": {"max_num_batched_tokens": 512}}, ["engine.args.max_num_batched_tokens=512"]),
-        ({"args": {"max_num_seqs": 8}, "workload": "serve", "concurrency": 8}, []),
-        ({"args": {"max_num_seqs": 8}, "workload": "serve", "concurrency": 9}, ["engine.args.max_num_seqs=8"]),
-        ({"args": {"max_num_seqs": 8}, "workload": "serve", "rate": 2}, ["engine.args.max_num_seqs=8"]),
+        ({"args": {"max_num_batched_tokens": 512, "kv_cache_memory_bytes": 2**30}}, []),
+        ({"args": {"max_num_seqs": 8}, "workload": "serve", "concurrency": 9}, []),
+        ({"args": {"max_num_scheduled_tokens": 512}}, ["engine.args.max_num_scheduled_tokens=512"]),
+        ({"args": {"max_num_active_seqs": 8}, "workload": "serve", "concurrency": 8}, []),
+        ({"args": {"max_num_active_seqs": 8}, "workload": "serve", "rate": 2}, ["engine.args.max_num_active_seqs=8"]),
         ({"engine": {"chunked_prefill": False}, "workload": "serve"}, ["engine.chunked_prefill=false"]),
         ({"args": {"dtype": "float32"}, "precision": "fp8"}, ["engine.args.dtype=float32"]),
         ({"env": {"VLLM_MLA_DISABLE": "1", "VLLM_BATCH_INVARIANT": "0", "A": "1"}}, ["env.VLLM_MLA_DISABLE=1"]),

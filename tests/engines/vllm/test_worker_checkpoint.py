@@ -15,7 +15,7 @@ def compressed(bits, kind):
         ({"quant_method": "awq", "bits": 4}, "int4"),
         ({"quant_method": "gptq", "bits": 8}, "int8"),
         ({"quant_method": "fp8"}, "fp8"),
-        ({"quant_method": "mxfp4"}, "int4"),
+        ({"quant_method": "mxfp4"}, "fp4"),
         (compressed(8, "float"), "fp8"),
         (compressed(8, "int"), "int8"),
     ],

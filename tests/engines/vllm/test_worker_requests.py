@@ -1,16 +1,12 @@
-import statistics
-from itertools import pairwise
-
 import pytest
 
-from runner.engines.vllm.worker_requests import Requests, TimedRequest, arrivals_s, batch_times, request_times
+from runner.engines.vllm.worker_requests import Requests, TimedRequest, batch_times, request_times
 from runner.engines.worker_protocol import RunFailed
 
 SPEC = {
     "seed": 0,
     "input_len": 100,
     "output_len": 10,
-    "length_spread": 0.5,
     "arch": {"vocab": 50},
     "engine": {"n": 1, "detokenize": False},
 }
@@ -31,23 +27,13 @@ def test_prompts_differ_and_cover_the_vocabulary_and_no_more():
     assert {token for request in requests for token in request.prompt} == set(range(50))
 
 
-def test_lengths_spread_evenly_about_their_means():
-    requests = drawn(2000)
-    assert {request.output_len for request in requests} == set(range(5, 16))
-    assert statistics.mean(len(request.prompt) for request in requests) == pytest.approx(100, rel=0.02)
-    assert {len(request.prompt) for request in drawn(20, length_spread=None)} == {100}
+def test_prompts_share_their_prefix_and_no_more():
+    first, second = drawn(2, prefix_len=60)
+    assert len(first.prompt) == 100 and first.prompt[:60] == second.prompt[:60] and first.prompt != second.prompt
 
 
-def test_the_seed_decides_the_load():
+def test_the_seed_decides_the_prompts():
     assert drawn(5) == drawn(5) != drawn(5, seed=1)
-    assert arrivals_s(5, 2, seed=0) == arrivals_s(5, 2, seed=0) != arrivals_s(5, 2, seed=1)
-
-
-def test_arrivals_are_poisson_at_exactly_the_rate():
-    gaps = [later - earlier for earlier, later in pairwise(arrivals_s(5000, 20, seed=0))]
-    assert statistics.mean(gaps) == pytest.approx(1 / 20)
-    assert statistics.stdev(gaps) == pytest.approx(1 / 20, rel=0.05)
-    assert arrivals_s(1, 20, seed=0) == [0]
 
 
 def test_decoding_is_timed_only_while_the_whole_batch_runs():

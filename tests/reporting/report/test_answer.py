@@ -72,10 +72,10 @@ def test_a_prediction_never_settles_a_choice():
 
 
 def test_a_load_is_chosen_by_what_it_serves_in_time():
-    (answer,) = answers(load(1, 100, 0.1, within=1), load(4, 300, 0.3, within=0.9), load(16, 400, 2, within=0.1))
+    (answer,) = answers(load(1, 100, 0.1, within=1), load(4, 300, 0.3, within=0.96), load(16, 400, 2, within=0.9))
     assert answer.layouts == ["concurrency=4"]
-    assert "2.70 requests/s within max_ttft_s=0.5" in told(answer)
-    assert "The best load that does is concurrency=1." in told(answer)
+    assert "2.88 requests/s within max_ttft_s=0.5" in told(answer)
+    assert "for 95% of requests. The next heavier load, concurrency=16, does not." in told(answer)
     (unlimited,) = answers(load(1, 100, 0.1), load(16, 400, 2))
     assert (unlimited.lead, unlimited.layouts) == ("Highest throughput", ["concurrency=16"])
 

@@ -83,8 +83,8 @@ def test_generation_gets_its_front_and_a_load_its_waits():
     found = charts(*batches)
     assert trace(found["Latency and throughput"], "the front")["x"] == [1.1, 2]
     assert trace(found["Where the time goes"], "decode")["x"] == [1.75, pytest.approx(0.85)]
-    waits = trace(charts(load(1, 100, 0.1, 1), load(8, 400, 1, 0.5))["Wait for the first token"], "p99")
-    assert (waits["x"], waits["y"]) == ([100, 400], [0.2, 2])
+    waits = trace(charts(load(1, 100, 0.1, 1), load(8, 400, 1, 0.5))["Wait for the first token"], "measured")
+    assert (waits["x"], waits["y"]) == ([1, 8], [0.2, 2])
 
 
 def test_a_slow_node_is_named():

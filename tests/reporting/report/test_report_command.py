@@ -100,7 +100,7 @@ def test_an_rlhf_plan_and_the_estimate_of_its_best_draw_each_call_where_and_when
         }
         for call in calls:
             assert drawn[call["name"]] == pytest.approx(
-                (call["first_gpu"], call["gpus"], call["end_s"] - call["offload_s"])
+                (call["first_gpu"], call["gpus"], call["end_s"] - call["offload_s"] - call["controller_s"])
             )
         assert memory.data[1].x == pytest.approx([call["active_gib"] for call in calls])
 

@@ -66,8 +66,8 @@ def paging(setting: Setting, tp: Values, stages: list[Stage]) -> Paging:
     keyed, recurrent = [0.0] * len(shape.kinds), [0.0] * len(shape.kinds)
     for place, layer in enumerate(shape.kinds):
         for block in (cost.block for cost in layer.blocks if layer.place == "decoder"):
-            if block.slot == "recurrence":
-                states = states.plus(layer.count, each_bytes := block.cache_bytes(0.0, tp, kv_bytes))
+            if any_(each_bytes := block.cache_bytes(0.0, tp, kv_bytes)):
+                states = states.plus(layer.count, each_bytes)
                 recurrent[place] = recurrent[place] + (each_bytes > 0)
             elif any_(each_bytes := block.cache_bytes(1.0, tp, kv_bytes)):
                 share = masked * block.attends

@@ -28,7 +28,8 @@ def drawn(spec):
     [
         TRACE,
         "Timestamp_ms;Prompt_Tokens;Completion_Tokens\r\n0;100;5\r\n1000;200;1\r\n\r\n4000;300;7\r\n",
-        "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46,100,5\n2023-11-16 18:15:47,200,1\n2023-11-16 18:15:50,300,7\n",
+        "TIMESTAMP,ContextTokens,GeneratedTokens\n"
+        "2023-11-16 18:15:46,100,5\n2023-11-16 18:15:47,200,1\n2023-11-16 18:15:50,300,7\n",
         "timestamp,input_len,output_len\n1700000000000,100,5\n1700000001000,200,1\n1700000004000,300,7\n",
     ],
 )

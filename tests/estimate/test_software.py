@@ -112,7 +112,7 @@ def test_a_switch_moves_the_prediction_or_is_refused_by_name(knob, workload):
 
     try:
         values = UNUSUAL.get(knob.name, [False, True])
-        assert any(moves(arch, value) for arch in ("qwen3-30b-a3b", "gpt3-6.7b", "qwen2.5vl-3b") for value in values)
+        assert any(moves(arch, value) for arch in ("qwen3-30b-a3b", "gpt3-6.7b", "qwen2.5vl-7b") for value in values)
     except BadInput as error:
         assert knob.key in str(error)
         assert not knob.serves(workload) or knob.name == "balanced_routing"
@@ -126,9 +126,9 @@ def test_a_graph_with_no_generation_refuses_a_servers_switch():
 def test_a_servers_share_of_the_gpu_bounds_its_batch():
     spec = spec_of("llama3-8b", engine={"memory_share": 0.3}, workload="generate", input_len=4000, output_len=1000)
     predicted = predict(spec.model_copy(update={"batch": 80}))
-    # 0.3 of 79.2 GiB, less 15 GiB of weights, holds 14 caches of 5,000 tokens at 128 KiB each. Activations and
-    # buffers take up to 1.5 GiB of that, and the context lies outside it.
-    assert 12 <= predicted["largest_batch"] <= 14 and not predicted["fits"]
+    # 0.3 of 79.2 GiB, less 15 GiB of weights, holds 14 caches of 5,000 tokens at 128 KiB each. The profiling run of
+    # 16,384 tokens and 1,024 sequences and the graphs take 2 to 3.5 GiB of that, and the context lies outside it.
+    assert 9 <= predicted["largest_batch"] <= 11 and not predicted["fits"]
     assert predicted["reserved_memory_gib"] <= 0.3 * spec.hardware.memory_gib
 
 

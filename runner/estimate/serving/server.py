@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from runner.core.errors import BadInput
 from runner.core.workloads import FEWEST_REQUESTS, LOAD_S, TURNS
 from runner.estimate.generation_memory import GenerationMemory
 from runner.estimate.layouts import Layouts
@@ -21,6 +22,10 @@ from runner.estimate.setting import Setting
 
 STEADY_REQUESTS, STEADY_TURNS = 600, 6
 """A load with no end is judged on so many requests, and at least so many times those in flight."""
+MOST_RUNNING = 8192
+"""Of a fluid's requests on one scheduler. Long before so many, more add no throughput."""
+MOST_CLIENTS = 65_536
+"""Of one replica. The time of a simulation grows with them."""
 SETTLING_TURNS = 40
 """Clients that start together take so many to fall out of step, as far as they ever do."""
 LONG_LOAD_REQUESTS = 4000
@@ -99,6 +104,11 @@ class Server:
         lanes, constants, framework = self._lanes, self.setting.constants, self.setting.framework
         lanes = int(min(lanes, load.concurrency, load.requests))
         rate, clients = load.rate / lanes, np.ceil(load.concurrency / lanes)
+        if rate == math.inf and min(clients, load.requests / lanes) > MOST_CLIENTS:
+            raise BadInput(
+                f"concurrency={load.concurrency:.0f} gives a replica more than {MOST_CLIENTS:,} clients, which is the "
+                "most that is simulated. Give fewer, or more replicas."
+            )
         count, judged = self._counts(load, lanes, pace)
         inputs, outputs, due = self.traffic.requests(count, lanes)
         api = framework.api_server * pace.reading * constants.slowdown / self.setting.device.host_speed
@@ -150,7 +160,7 @@ class Server:
         share = 1.0 if self.policy.admission == "whole" else 0.5
         shared_blocks = pool.prefix_len // pool.block_tokens * pool.caches * pool.growing
         each_blocks = paging.held(traffic.input_len + share * traffic.output_len) - shared_blocks
-        return int(min(self.policy.max_seqs, max((pool.blocks - shared_blocks) // max(each_blocks, 1), 1)))
+        return int(min(self.policy.max_seqs, MOST_RUNNING, max((pool.blocks - shared_blocks) // max(each_blocks, 1), 1)))
 
     def steady(self, running: int, pace: Pace = AS_COSTED) -> Steady:
         """With so many requests always running on each scheduler, taken as a fluid.

@@ -23,10 +23,13 @@ _TILE = 128
 
 
 def _grid(most: float, *edges: float) -> Times:
-    """From 1 to `most`, with a point on each side of every edge at which a cost jumps."""
-    points = np.round(2 ** np.arange(0, np.log2(most), 1 / _POINTS_AN_OCTAVE))
+    """From 1 to past `most`, with a point on each side of every edge at which a cost jumps.
+
+    No point depends on `most`, so a server's times do not depend on the limits for which its table was made.
+    """
+    points = np.round(2 ** np.arange(0, np.log2(most) + 1, 1 / _POINTS_AN_OCTAVE))
     points = np.where(points > 4 * _TILE, points // _TILE * _TILE + _TILE / 2, points)
-    return np.unique(np.minimum([*points, most, *(edge + side for edge in edges for side in (0, 1) if edge)], most))
+    return np.unique([*points, *(edge + side for edge in edges for side in (0, 1) if 0 < edge < points[-1])])
 
 
 class _Curve(dict[int, float]):
@@ -97,7 +100,7 @@ class StepTable:
                 _Curve(seqs, host_s["short"]),
                 _Curve(tokens, host_s["body"]),
                 float(host_s["beside"][0] - host_s["body"][0]),
-                float(host_s["short"][1] - host_s["short"][0]) if len(seqs) > 1 else 0.0,
+                float(host_s["short"][1] - host_s["short"][0]),
             )
             for host_s in map(by_series, (timed.host.launch_s + timed.host.overlapped_s, timed.host.serial_s))
         ]

@@ -65,8 +65,11 @@ def search(space: SearchSpace, setting: Setting, *, sizes_seqs: bool = True) -> 
         if not (fitting := [choice for choice in choices if choice.server.fits]):
             found.too_large.append(choices[-1].server)
             continue
+        usual_budget = limits(setting, mesh).max_batched_tokens
+        if spec.max_tpot_s and not spec.max_ttft_s:  # a small budget would keep that limit by letting prompts queue
+            fitting = [one for one in fitting if one.server.limits.max_batched_tokens >= usual_budget] or fitting[:1]
         guesses = {choice: choice.guess() for choice in fitting}
-        ranked = _by_promise(guesses, limits(setting, mesh).max_batched_tokens)
+        ranked = _by_promise(guesses, usual_budget)
         guessed.append((max(guesses.values()) / mesh.gpus, ranked[:RIVAL_BUDGETS]))
     guessed.sort(key=lambda pair: -pair[0])
 

@@ -69,7 +69,7 @@ BITSANDBYTES = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_
         (GPTQ | {"group_size": 32}, "int4", 4.5, 4.5),
         (GPTQ | {"bits": 8}, "int8", 8.125, 8.125),
         (GPTQ | {"modules_to_not_convert": ["lm_head", "self_attn"]}, "int4", 16, 4.125),
-        (FP8 | {"ignored_layers": ["model.layers.3.mlp.gate_proj"]}, "fp8", 8, 8 + 8 / 96),
+        (FP8 | {"ignored_layers": ["model.layers.3.mlp.down_proj"]}, "fp8", 8, 8 + 8 / 96),
         (compressed({"weights": INT8}, ignore=["lm_head", "re:.*down_proj"]), "int8", 8, 8 + 8 / 3),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "fp4", 4.5, 4.5),
         (BITSANDBYTES, "int4", 4.127, 4.127),

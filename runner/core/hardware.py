@@ -90,6 +90,11 @@ class Hardware(Record):
         return self
 
     @property
+    def domain(self) -> int:
+        """Devices that the fast link joins."""
+        return self.link_domain or self.gpus_per_node
+
+    @property
     def generation(self) -> Architecture:
         """As given, or by its figures: Ampere brought bf16, Hopper fp8, and Blackwell fp4."""
         if self.architecture:

@@ -89,7 +89,10 @@ class Software(Record):
     overlap: Annotated[bool | None, Knob("software", "backward")] = None
     """Whether the data-parallel collectives at a step's end overlap compute."""
     tp_overlap: Annotated[
-        bool | None, _tried_on("passes", lambda s: s.sequence_parallel & (s.tp > 1), "tp_comm_overlap")
+        bool | None,
+        _tried_on(
+            "passes", lambda s: s.sequence_parallel & (s.tp > 1) & (s.tp <= s.hardware.domain), "tp_comm_overlap"
+        ),
     ] = None
     """Whether sequence-parallel collectives overlap their own product."""
     dispatcher: Annotated[

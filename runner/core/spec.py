@@ -63,7 +63,7 @@ def _lightens_last_stage(s: Any) -> Any:
 
 def _fast_groups(s: Any) -> tuple[int, ...]:
     """The ranks that the fast link joins."""
-    return (0, s.hardware.link_domain or s.hardware.gpus_per_node) if s.hardware else (0,)
+    return (0, s.hardware.domain) if s.hardware else (0,)
 
 
 def _offloads(s: Any) -> bool:

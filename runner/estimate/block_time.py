@@ -187,7 +187,9 @@ class BlockTime:
         """For so many pairs of column- and row-parallel GEMMs (Korthikanti et al. 2022, section 4.2.2)."""
         framework, network, sharded = self.framework, self.network, self.layouts.sequence_parallel
         all_reduce_s = self._all_reduce_s(layer, work)
-        hidden_s = framework.tp_overlap * sharded * (all_reduce_s - network.exposed(all_reduce_s, gemms_s))
+        # Userbuffers and async TP copy through memory that the ranks map into one another, so only over the fast link.
+        overlaps = framework.tp_overlap * sharded * (self.layouts.tp <= network.device.domain)
+        hidden_s = overlaps * (all_reduce_s - network.exposed(all_reduce_s, gemms_s))
         forward_s = all_reduce_s - hidden_s
         if not passes.backward:
             return pairs * forward_s

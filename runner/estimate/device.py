@@ -181,7 +181,7 @@ def describe(
         wide_share=served.unquantized_share * (not only_experts),
         wide_experts_share=served.unquantized_experts_share,
         node_gpus=hardware.gpus_per_node,
-        domain=hardware.link_domain or hardware.gpus_per_node,
+        domain=hardware.domain,
         mesh=float(hardware.link == "mesh"),
         pcie=float(hardware.link == "pcie"),
         link_bytes_s=hardware.link_gb_s * 1e9,

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from runner.core.errors import BadInput
-from runner.core.hardware import Hardware
 from runner.core.layout import COMMON_RULES, Rule, enforce, fill_degrees
 from runner.core.recompute import ALTERNATE, USUAL_MODULES, modules_to_try
 from runner.core.software import switch
@@ -80,7 +79,7 @@ def complete_run(
         key: getattr(spec, key, guessed.get(key))
         for key in (*guessed, *_defaults_that_matter(spec, values, nodes, accumulation))
     }
-    if network_guessed := not network_stated and spec.gpus > _link_domain(spec.hardware):
+    if network_guessed := not network_stated and spec.gpus > spec.hardware.domain:
         assumed["internode_gbps_per_node"] = spec.hardware.internode_gbps_per_node
     framework = framework_of_spec(spec)
     # People swap the kernels of transformers' modules, the loss's above all.
@@ -149,10 +148,6 @@ def _leaner(spec: RunSpec, rules: Sequence[Rule], open_keys: Collection[str]) ->
         leaner = spec.model_copy(update=changes[key] | ({"recompute_modules": None} if key == "recompute" else {}))
         if all(rule.holds(leaner) for rule in rules):
             yield (spec := leaner)
-
-
-def _link_domain(hardware: Hardware) -> int:
-    return hardware.link_domain or hardware.gpus_per_node
 
 
 def _fill_batches(settings: dict[str, Any], accumulation: int) -> None:

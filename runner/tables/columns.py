@@ -146,6 +146,8 @@ def spec_row(spec: Mapping[str, Any]) -> dict[str, Any]:
         cells = restated(cells)
     if spec.get("recompute") == "selective":  # an empty cell would leave it to be guessed
         cells.setdefault("recompute_modules", USUAL_MODULES)
+    if _has(spec, "load") and spec.get("seed"):  # it draws the requests
+        cells["seed"] = spec["seed"]
     if _has(spec, "graph"):
         cells[GRAPH] = json.dumps({key: spec.get(key) for key in RLHF_KEYS})
     first = dict.fromkeys(INFERENCE if _has(spec, "latency") else TRAINING)

@@ -71,7 +71,7 @@ _STEMS |= {
 _UNIT = r"us|ms|msec|s|secs?|seconds|mins?|minutes|h|hours|bytes|[kmgt]i?b"
 _MEASUREMENT = re.compile(rf"({'|'.join(_STEMS)})(?:_({_UNIT}))?(?:_({_UNIT}))?")
 
-_OF_THE_ROW = ("status", "memory_kind", "ran_on", "routing", "overrides", UNPREDICTED, IGNORE, GRAPH)
+_OF_THE_ROW = ("status", "memory_kind", "ran_on", "routing", "overrides", "seed", UNPREDICTED, IGNORE, GRAPH)
 _OUR_LABELS = ("source", "sweep", "model", "notes")
 _WRITTEN = re.compile(rf"(predicted|traced|rehearsal)_.*|would_prune|headroom_share|{REASON}|{ASSUMED}")
 _STATISTIC = r"mean|median|avg|average|std|min|p\d\d|total|train|training"
@@ -97,7 +97,7 @@ _HARMLESS = re.compile(
         )
     )
 )
-_HARMLESS_KEYS = {"device", "launcher", "iters", "warmup", "budget_s", "time_limit_s", "seed"} & {*RunSpec.model_fields}
+_HARMLESS_KEYS = {"device", "launcher", "iters", "warmup", "budget_s", "time_limit_s"} & {*RunSpec.model_fields}
 
 
 class Header(NamedTuple):

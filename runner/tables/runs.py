@@ -47,6 +47,8 @@ def run_of(row: Row) -> Run:
     refuse_undescribed(row)
     given = restated(read_settings(row)) if is_first_format(row) else read_settings(row)
     graph = WORKLOADS[given["workload"]].has("graph")
+    if WORKLOADS[given["workload"]].has("load") and (seed := row.get("seed", "").strip()).isdecimal():
+        given = {**given, "seed": int(seed)}
     run = _graph_run(given, row.get(GRAPH, "")) if graph else _single_run(given, status_of(row))
     kind = row.get("memory_kind", "").strip().lower()
     if kind and kind not in MEMORY_KEYS:
@@ -84,7 +86,7 @@ def _single_run(given: Mapping[str, Any], status: str = "estimated") -> Run:
         raise BadInput(f"The row needs {', '.join(missing)}.")
     groups: dict[str, list[tuple[str, Any]]] = {"": [], "arch": [], "hardware": [], "engine": []}
     for name, value in given.items():
-        groups[_GROUPS[name]].append((name, value))
+        groups[_GROUPS.get(name, "")].append((name, value))
     values = dict(groups[""])
     nodes, accumulation = (_count(values, name) for name in ("nodes", "gradient_accumulation_steps"))
     if (checkpointing := values.pop("gradient_checkpointing", None)) is not None:

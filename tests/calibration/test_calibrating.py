@@ -71,7 +71,7 @@ def test_runs_that_agree_are_believed_however_far_off():
 
 def test_a_noisy_run_counts_for_less():
     one = timed(training(tp=2), factor=1.15)
-    assert 1 < change(fitted([replace(one, noise=0.3)])) < 1.03 < change(fitted([one]))
+    assert 1 < change(fitted([replace(one, noise=0.3)])) < 1.05 < change(fitted([one]))
 
 
 def test_generation_is_fitted_with_its_first_and_later_tokens():

@@ -7,24 +7,21 @@ noise.
 """
 
 import json
-import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from runner.cli.compose import one_request
 from runner.core.errors import BadInput
 from runner.estimate import constants, format_1
 from runner.estimate.constants import FORMAT, Calibration, definitions, from_stored, load_calibration, priors, shipped
-from runner.launch.base import load_launcher
 from runner.resolve.freeze import Cluster
 from runner.tables.predict import predict_rows
 from runner.tables.runs import read_runs
-from runner.tuning.record import read_tuning
-from runner.tuning.space import TuningSpace
+from runner.tuning.space import TuningSpace, new_tuning
 
 MADE = Path(__file__).with_name("format-1")
-STORED = Path(__file__).parents[1] / "stored" / "format-1"
 NAMES = sorted(path.stem for path in MADE.glob("*.json"))
 
 
@@ -86,10 +83,12 @@ def test_it_is_migrated_once(tmp_path):
     assert json.loads(path.read_text())["format"] == FORMAT and load_calibration(path) == migrated
 
 
-def test_a_stored_tuning_run_resumes_from_its_migrated_calibration(tmp_path):
-    shutil.copytree(STORED / "tune", folder := tmp_path / "tune")
-    tuning = read_tuning(folder).model_copy(update={"constants": stored("cpu")})
-    assert TuningSpace.of(tuning, Cluster(load_launcher("local"))).base == load_calibration(MADE / "cpu.json")
+def test_a_stored_tuning_run_resumes_from_its_migrated_calibration():
+    request, _ = one_request(["engine=autosp", "arch=llama", "device=cpu", "gpus=1"], "tune")
+    tuning = new_tuning(request, cluster := Cluster.of([request])).model_copy(
+        update={"constants": stored("slower") | {"hardware": []}}
+    )
+    assert TuningSpace.of(tuning, cluster).base.constants == load_calibration(MADE / "slower.json").constants
 
 
 @pytest.mark.parametrize(

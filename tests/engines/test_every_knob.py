@@ -25,6 +25,7 @@ NO_EFFECT = {
         {"launched", "predicted"},
         "a limit judges a run and chooses a plan's layout",
     ),
+    ("engine.args.enable_prefix_caching",): ({"predicted"}, "engine=vllm refuses prefix_len without it"),
     ("engine.args.language_model_only",): ({"launched", "predicted"}, "engine=vllm never loads a vision tower"),
 }
 """The knobs that are known not to matter to a side, and why."""

@@ -119,7 +119,8 @@ def test_it_takes_memory(answers):
 
 def test_its_cache_takes_the_place_of_attentions(answers):
     assert more(answers, "served", "memory_gib", "kv_cache") * GIB == pytest.approx(
-        SHIFTS * (1 - 2 * 1000) * HIDDEN * 2
+        SHIFTS * (1 - 2 * 1000) * HIDDEN * 2,
+        rel=0.01,  # a server keeps whole pages
     )
 
 

@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
+from estimate_specs import spec_of
 
 from runner.core.hardware import load_preset
 from runner.estimate.collectives import Network
 from runner.estimate.constants import Constants, priors
 from runner.estimate.device import describe
 from runner.estimate.links import Curve, Curves
+from runner.estimate.predict import predict
 from runner.estimate.values import stack_records
 
 TERABYTE, MIB = 1e12, 2**20
@@ -98,3 +100,11 @@ def test_many_devices_at_once_each_keep_their_own_curves():
     network = Network(stack_records([device_of(name) for name in names]), priors().values)
     together = network.all_reduce(network.group(np.full(len(names), 8.0)), 8 * MIB)
     assert together == pytest.approx([one.all_reduce(one.group(8.0), 8 * MIB) for one in map(fitted, names)])
+
+
+def test_tensor_parallel_overlap_needs_the_fast_link():
+    def exposed_s(tp, overlap):
+        job = {"gpus": 16, "tp": tp, "sequence_parallel": True, "engine": {"tp_overlap": overlap}}
+        return predict(spec_of("gpt3-175b", **job))["breakdown_s"]["tp"]
+
+    assert exposed_s(8, True) < 0.5 * exposed_s(8, False) and exposed_s(16, True) == exposed_s(16, False)

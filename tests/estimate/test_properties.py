@@ -15,6 +15,7 @@ from runner.estimate import cost
 from runner.estimate.frameworks import frameworks
 from runner.estimate.layouts import Layouts
 from runner.estimate.predict import predict
+from runner.estimate.rates import chip_of
 from runner.estimate.setting import Setting
 
 ARCHS = ("gpt3-6.7b", "llama3-70b", "gemma2-9b", "mixtral-8x7b", "deepseek-v3", "qwen2.5vl-7b", "gpt-oss-20b", "llama")
@@ -74,6 +75,7 @@ def test_the_parts_add_up_and_none_is_negative(spec):
 @given(specs(), one_of("memory_gb_s", "link_gb_s", "internode_gbps_per_node", "host_link_gb_s"), st.floats(1, 50))
 def test_more_bandwidth_never_slows_a_run(spec, figure, factor):
     faster = spec.hardware.model_copy(update={figure: getattr(spec.hardware, figure) * factor})
+    assume(chip_of(faster).rates("gemm") == chip_of(spec.hardware).rates("gemm"))  # or else it is another timed GPU
     assert estimate(spec.model_copy(update={"hardware": faster})).time_s <= estimate(spec).time_s * (1 + 1e-12)
 
 

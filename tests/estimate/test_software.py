@@ -87,7 +87,7 @@ UNUSUAL = {"loss_tile": [512], "kv_precision": ["fp8"], "memory_share": [0.5], "
 UNUSUAL |= {"optimizer": ["muon"], "fp8_recipe": ["tensorwise"]}
 UNUSUAL |= {"weight_bits": [4.25], "unquantized_share": [0.5], "unquantized_experts_share": [0.5]}
 UNUSUAL |= {f"args_{name}": [640] for name in ("max_num_batched_tokens", "num_gpu_blocks_override", "block_size")}
-UNUSUAL |= {"args_max_num_seqs": [4], "args_max_model_len": [4000], "args_kv_cache_memory_bytes": [2**30]}
+UNUSUAL |= {"args_max_num_seqs": [4], "args_max_model_len": [4000, 10**6], "args_kv_cache_memory_bytes": [2**30]}
 BESIDE = {"dispatcher": {"ep": 8}, "ends_as_layers": {"pp": 4, "gpus": 32}, "param_offload": {"zero": 3}}
 BESIDE |= {"all_to_all": {"ep": 8}}
 BESIDE |= {key: {"precision": "fp8"} for key in ("fp8_recipe", "fp8_params", "weight_only")}
@@ -129,7 +129,7 @@ def test_a_servers_share_of_the_gpu_bounds_its_batch():
     # 0.3 of 79.2 GiB, less 15 GiB of weights, holds 14 caches of 5,000 tokens at 128 KiB each. The profiling run of
     # 16,384 tokens and 1,024 sequences and the graphs take 2 to 3.5 GiB of that, and the context lies outside it.
     assert 9 <= predicted["largest_batch"] <= 11 and not predicted["fits"]
-    assert predicted["reserved_memory_gib"] <= 0.3 * spec.hardware.memory_gib
+    assert predicted["peak_memory_gib"] <= 0.3 * spec.hardware.memory_gib
 
 
 def test_a_new_switch_reaches_the_fact_of_its_name_also_as_an_array(monkeypatch):

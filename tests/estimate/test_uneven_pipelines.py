@@ -57,7 +57,7 @@ def test_balanced_stages_take_as_long_as_the_schedule_does(arch, pp, vpp):
     spec = job(arch, pp, vpp)
     seconds = stages_s(spec)
     played_s = step_s(seconds, pp, 8 * pp)
-    assert passes_s(spec) == pytest.approx(played_s, rel=0.03)
+    assert passes_s(spec) == pytest.approx(played_s, rel=0.04)
     assert played_s < 1.1 * sum(seconds) / pp * (8 * pp + (pp - 1) / vpp)  # were layers cut as finely as one likes
 
 

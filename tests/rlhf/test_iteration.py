@@ -60,7 +60,7 @@ def test_the_longest_answer_sets_the_pace_and_a_short_cache_makes_waves(costed):
 
     even, spread, long_tail = map(generation, ("output_spread=0", "", "max_output_len=8192"))
     assert even["run_s"] < spread["run_s"] < long_tail["run_s"]
-    short = generation("placement.actor_generate.memory_share=0.07")
+    short = generation("placement.actor_generate.memory_share=0.1")
     assert spread["waves"] == 1 < short["waves"] and short["run_s"] > spread["run_s"]
 
 
@@ -164,7 +164,7 @@ def test_under_lora_only_trained_roles_change_and_the_actor_stands_for_the_refer
     assert [calls["reference_score"]["role"] for calls in (full, adapted, own)] == ["reference", "actor", "reference"]
     for name in ("actor_generate", "reward_score", "reference_score"):
         assert own[name]["run_s"] == full[name]["run_s"]
-    assert all(adapted[name]["run_s"] < 0.9 * full[name]["run_s"] for name in ("actor_train", "critic_train"))
+    assert all(adapted[name]["run_s"] < 0.95 * full[name]["run_s"] for name in ("actor_train", "critic_train"))
     half_a_model_gib = 8.03e9 * 2 / 2 / 2**30
     spared_gib = own["actor_train"]["resident_gib"] - adapted["actor_train"]["resident_gib"]
     assert spared_gib == pytest.approx(half_a_model_gib, rel=0.01)

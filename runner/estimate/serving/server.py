@@ -160,7 +160,9 @@ class Server:
         share = 1.0 if self.policy.admission == "whole" else 0.5
         shared_blocks = pool.prefix_len // pool.block_tokens * pool.caches * pool.growing
         each_blocks = paging.held(traffic.input_len + share * traffic.output_len) - shared_blocks
-        return int(min(self.policy.max_seqs, MOST_RUNNING, max((pool.blocks - shared_blocks) // max(each_blocks, 1), 1)))
+        return int(
+            min(self.policy.max_seqs, MOST_RUNNING, max((pool.blocks - shared_blocks) // max(each_blocks, 1), 1))
+        )
 
     def steady(self, running: int, pace: Pace = AS_COSTED) -> Steady:
         """With so many requests always running on each scheduler, taken as a fluid.

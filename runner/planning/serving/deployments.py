@@ -100,7 +100,7 @@ def _copies(replica: Replica, size: float) -> Iterator[Deployment]:
         layout = server.layout.replace(dp=server.layout.dp * copies)
         capacity = replica.capacity.of(Server(server.setting, layout, server.table))
         if capacity.keeps(size):
-            highest = copies * replica.highest if copies == fewest else capacity.highest(size)
+            highest = round(copies * replica.highest, 6) if copies == fewest else capacity.highest(size)
             yield Deployment(capacity, max(highest, size), size)
             return
         copies = math.ceil(copies * _GROWTH)

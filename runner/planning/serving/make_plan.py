@@ -42,7 +42,8 @@ def write_plan(space: SearchSpace, folder: Path) -> Plan:
     plan, winner = make_plan(space)
     write_plan_file(folder, plan)
     write_points(folder, plan)
-    run = {"sweep": folder.absolute().name, "status": "estimated"}
+    run: dict[str, Any] = {"sweep": folder.absolute().name, "status": "estimated"}
+    run["api_server"] = served_setting(space).framework.api_server
     rows = [_row(plan, candidate) | run for candidate in plan.best]
     write_table(folder / TABLE_FILE, rows, rows[0] if rows else spec_row(plan.spec) | run)
     if winner:

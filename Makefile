@@ -9,7 +9,7 @@ WORKERS := $(wildcard runner/engines/worker*.py runner/engines/*/worker*.py) run
 # A file stays in one process, so that its fixtures are made once. Each process has a Slurm cluster of its own.
 SIDE_BY_SIDE := --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: quick traces profile-accuracy alarms run test setup engines lint slurm faults benchmarks refit report-speed installs docs snapshot
+.PHONY: quick serving-accuracy traces profile-accuracy alarms run test setup engines lint slurm faults benchmarks refit report-speed installs docs snapshot
 .PHONY: each-engine transformer-engine always
 .NOTPARALLEL: # two pips cannot share an environment
 
@@ -89,6 +89,9 @@ report-speed: setup ## what the HTML report costs, up to 10,000 points
 
 profile-accuracy: engines ## predictions after `profile` against real CPU runs; needs an idle machine
 	$(BIN)/python benchmarks/profile_accuracy.py
+
+serving-accuracy: engines ## the predicted highest rate against real vLLM on the CPU; needs an idle machine
+	$(BIN)/python benchmarks/serve_on_cpu.py
 
 traces: engines ## rehearsals against real CPU runs, and the estimator's memory against rehearsals
 	$(BIN)/python benchmarks/trace_against_cpu.py

@@ -13,10 +13,10 @@ def empty_app(folder: str) -> list[str]:
     return ["empty.py"]
 
 
-def cost(arguments: list[str], folder: str, code: int = 0) -> tuple[float, float]:
+def cost(arguments: list[str], folder: str, code: int = 0, python: Path | str = sys.executable) -> tuple[float, float]:
     """CPU seconds and peak resident GiB of one Python process, with the children that it waited for."""
     process = subprocess.Popen(
-        [sys.executable, *arguments], cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        [python, *arguments], cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     )
     _, status, usage = os.wait4(process.pid, 0)
     if os.waitstatus_to_exitcode(status) != code:

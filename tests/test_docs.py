@@ -23,9 +23,8 @@ SMALL = {
         ("", 2),
     ],
     "serving": [
-        ("arch=llama input_len=32 output_len=8 gpus=1", 0),
-        (f"arch=llama input_len=32 output_len=8 {QUICK}", 3),
-        ("arch=llama input_len=32 output_len=8 tp=1 rate=8,16 requests=8 device=cpu", 2),
+        ("", 0),
+        ("arch=llama input_len=32 output_len=8 tp=1 requests=20 max_runs=2 max_tpot_s=5 max_ttft_s=20 device=cpu", 2),
     ],
     "new-cluster": [(f"arch=gpt tp=1 gpus=1 global_batch=1 repeats=1 {QUICK}", 2), ("", 2)],
     "check-a-job": [

@@ -19,7 +19,7 @@ class Framework:
     """How well its bytes for each parameter are known: `traced`, where the formulas are held to a trace of it;
     `fixed` by its source; `open` to options that a run does not state; or `unknown`."""
     layers_known: str = "open"
-    """The same of what its layers and its loss keep."""
+    """The same of what its layers and its loss keep; or `at_least`, where that is fixed and more may stay cached."""
     builds_on_host: bool = False
     """Whether the weights are made or loaded on the host, before they go to the device."""
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from runner.estimate.setting import Setting
-from runner.estimate.values import Values, minimum
+from runner.estimate.values import Values, minimum, where
 
 LEVELS = ("traced", "fixed", "open", "unknown")
 """How well a framework's memory is known, as Framework.state_known explains."""
@@ -79,6 +79,7 @@ def _reach(setting: Setting, parts_gib: Mapping[str, Values], side: int) -> Memo
 
 def _shares(state: Values, layers: Values, routed: Values, side: int, scale: float) -> dict[str, Values]:
     shares: dict[str, Values] = {}
+    layers = where(layers == "at_least", ("fixed", "unknown")[side], layers)
     for table, level in ((STATE_DOUBT, state), (LAYERS_DOUBT, layers)):
         row = LEVELS.index(level) if type(level) is str else np.argmax(level[:, None] == np.array(LEVELS), axis=1)
         for name, ends in table.items():

@@ -89,7 +89,8 @@ def plain_heirs(old: dict[str, float]) -> list[format_1.Heir]:
     heirs = [heir(name, old[name], {name: 1}) for name in definitions() if name in old and name not in RENAMED]
     heirs += [heir(name, 1.0, {was: 1}) for name, was in RENAMED.items()]
     heirs.append(heir("send_overlap_efficiency", old["overlap_efficiency"], {"overlap_efficiency": 1}))
-    heirs.append(heir("power_exponent", old["power_exponent"], {"ample_watts_per_tflops": 0, "power_exponent": 1}))
+    for name in ("ample_watts_per_tflops", "power_exponent"):  # with matmul_efficiency they gave one rate
+        heirs.append(heir(name, old[name], {"matmul_efficiency": 0, name: 1}))
     for end in ("step_s", "request_s"):
         heirs.append(heir(f"persistent_{end}", old[f"native_{end}"], {f"native_{end}": 1}))
         heirs.append(heir(f"persistent_{end}", old[f"scheduler_{end}"] * old[share], {share: 1, f"scheduler_{end}": 1}))

@@ -14,6 +14,8 @@ from runner.core.sweep import load_results
 from runner.engines.collect import with_times
 
 QUICK = "device=cpu iters=3 warmup=1"
+SLOW_HOST = "device=cpu hardware.host_speed=0.01 max_tpot_s=60 max_ttft_s=60"
+"""A search then starts at a rate which even a busy machine keeps."""
 # Later overrides win, so these shrink each of a guide's commands to what two cores can measure. Beside each is the
 # number of `ok` results that its folder then holds.
 SMALL = {
@@ -24,7 +26,7 @@ SMALL = {
     ],
     "serving": [
         ("", 0),
-        ("arch=llama input_len=32 output_len=8 tp=1 requests=20 max_runs=2 max_tpot_s=5 max_ttft_s=20 device=cpu", 2),
+        ("arch=llama input_len=32 output_len=8 tp=1 requests=12 max_seqs=4 max_runs=2 " + SLOW_HOST, 2),
     ],
     "new-cluster": [(f"arch=gpt tp=1 gpus=1 global_batch=1 repeats=1 {QUICK}", 2), ("", 2)],
     "check-a-job": [

@@ -5,6 +5,7 @@ from operator import sub
 from typing import NamedTuple
 
 from runner.estimate.collectives import Network
+from runner.estimate.gradient_buffers import LIVE_VALUES
 from runner.estimate.pipeline import StageParameters
 from runner.estimate.step import ShardedStep
 from runner.estimate.values import Values, any_, ceil, dot, maximum, minimum, where
@@ -58,7 +59,9 @@ class DataParallel:
         early = (1 - zero.waits_for_gradients) * (1 - 1 / calls)
         each_hidden_s, once_hidden_s = overlaps * early * each_s, framework.dp_overlap * early * once_s
         forward_s = minimum(zero.micro_batch_gathers, 1.0) * gather_s
-        backward_s = zero.micro_batch_gathers * gather_s - forward_s + each_hidden_s
+        # DeepSpeed keeps the last weights of the forward pass, which the backward pass needs again soon enough.
+        kept = (framework.reducer == "deepspeed") * minimum(LIVE_VALUES / held.total, 1.0)
+        backward_s = (zero.micro_batch_gathers * gather_s - forward_s) * (1 - kept) + each_hidden_s
         updated_s = zero.step_gathers * updated_s
         prefetched_s = framework.dp_overlap * (1 - zero.waits_for_weights) * updated_s
         return (

@@ -128,7 +128,7 @@ def test_an_estimate_is_not_given_for_another_engine():
 
 
 def test_every_engine_refuses_a_switch_that_its_workload_has_no_use_for():
-    other_values = {"api_server": "false", "loss_tile": 512, "kv_precision": "fp8", "memory_share": 0.5}
+    other_values = {"loss_tile": 512, "kv_precision": "fp8", "memory_share": 0.5}
     other_values |= {f"args.{name}": 64 for name, field in ServerArgs.model_fields.items() if "bool" not in str(field)}
     refused = set()
     for name, engine in engines_by_preference().items():
@@ -141,7 +141,7 @@ def test_every_engine_refuses_a_switch_that_its_workload_has_no_use_for():
                 continue
             for workload in (workload for workload in engine.workloads if not knob.serves(workload)):
                 job = {"arch": "llama", "hardware": "h100-80gb", "engine": name, "workload": workload}
-                with pytest.raises(api.BadInput, match=f"{key}=.* means nothing to workload={workload}|is not impl"):
+                with pytest.raises(api.BadInput, match=f"{key}=.* means nothing to workload={workload}|is not impl|be False"):
                     api.spec(f"{key}={other_values.get(switch, 'true')}", **job)
                 refused.add(workload)
     assert refused == {

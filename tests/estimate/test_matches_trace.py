@@ -53,7 +53,7 @@ class CountingNetwork(Network):
 @pytest.mark.parametrize("zero", [0, 1, 2, 3])
 def test_data_parallel_bytes_are_those_that_deepspeed_sends(meshrunner, zero):
     job = (
-        "engine=autosp arch=llama3.2-1b arch.layers=2 arch.tied_embeddings=false hardware=h100-80gb gpus=8 seq_len=128"
+        "engine=autosp arch=llama3-8b arch.layers=3 hardware=h100-80gb gpus=8 seq_len=128"
     )
     result = meshrunner("rehearse", *job.split(), "micro_batch=1", "global_batch=16", f"zero={zero}").result
     spec, traced = RunSpec.parse(result["spec"]), Counter()

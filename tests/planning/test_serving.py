@@ -101,3 +101,12 @@ def test_the_report_draws_latency_against_load_with_the_limits(meshrunner):
     charts = {chart["title"]: chart["figure"]["data"] for chart in data["sections"][0]}
     curve, limit = charts["Time for each later token"]
     assert curve["y"] == sorted(curve["y"]) and curve["y"][0] < limit["y"][0] == 20 < curve["y"][-1]
+
+
+def test_a_recording_is_planned_for_the_engine_that_replays_it(asked, tmp_path):
+    rows = [f"{row * 0.1 + row % 3 * 0.03},{200 + 37 * (row % 50)},{20 + row % 90}" for row in range(400)]
+    (path := tmp_path / "trace.csv").write_text("\n".join(["arrival_s,input_len,output_len", *rows]))
+    plan, _ = make_plan(asked(f"arch=llama3-8b hardware=h100-80gb workload=serve dataset={path} rate=60 {LIMITS}"))
+    best = plan.best[0]
+    assert (best.engine, best.layout["rate"]) == ("vllm", 60) and best.layout["dp"] > 1
+    assert api.spec(*best.overrides).arrivals == api.spec(*tuning_overrides(plan)).arrivals == "recorded"

@@ -4,7 +4,9 @@ import json
 
 import pytest
 
-TUNE = "tune engine=vllm arch=llama device=cpu workload=serve input_len=32 output_len=8 requests=30 warmup=1"
+TUNE = "tune engine=vllm arch=llama device=cpu workload=serve input_len=32 output_len=8 requests=12 max_seqs=4 warmup=1"
+SLOW = "hardware.host_speed=0.01"
+"""So that the search starts at a rate which even a busy machine keeps."""
 
 
 def outcome(ran):
@@ -13,7 +15,7 @@ def outcome(ran):
 
 @pytest.mark.engine
 def test_it_measures_rates_on_one_loaded_model_and_goes_on_when_resumed(meshrunner):
-    ran = meshrunner(*TUNE.split(), "max_ttft_s=20", "max_runs=2", "margin=0.001")
+    ran = meshrunner(*TUNE.split(), SLOW, "max_ttft_s=60", "max_runs=2", "margin=0.001")
     assert (ran.code, ran.statuses, outcome(ran)["stop"]) == (0, ["ok", "ok"], "runs"), ran.text
     assert [(ran.out / point / "ranks").exists() for point in "01"] == [True, False]
     first, second = (result["spec"]["rate"] for result in ran.results)
@@ -32,3 +34,8 @@ def test_a_dry_run_starts_from_the_plans_rate(meshrunner):
     ran = meshrunner("tune", *job.split(), "launcher=slurm", "dry_run=true")
     assert ran.code == 0, ran.text
     assert float(ran.text.partition("rate=")[2].split()[0]) == pytest.approx(float(planned["rate"]), rel=0.05)
+
+
+def test_too_few_requests_to_prove_a_rate_are_refused(in_process):
+    code, text = in_process(*TUNE.split(), "requests=5")
+    assert code == 2 and "requests=5 would be one burst" in text and "requests=12" in text

@@ -17,6 +17,8 @@ from runner.planning.space import SearchSpace
 
 FEWEST_REQUESTS = 200
 """Of these, ten lie beyond the 95th percentile."""
+FEWEST_TURNS = 3
+"""Times the requests in flight. In a shorter load, waits have no time to grow."""
 LIGHT_SHARE = 0.25
 """Of the rate that saturates a server which is predicted to break the limits at any. The prediction may be wrong."""
 
@@ -45,7 +47,13 @@ def first_load(space: SearchSpace, calibration: Calibration) -> FirstLoad:
     rate, replicas = highest or LIGHT_SHARE * server.saturation_per_s(), server.layout.dp
     layout = {key: int(getattr(server.layout, key)) for key in SERVER_KEYS if key != "max_seqs" or space.spec.max_seqs}
     values = measuring_run(space, layout | {"rate": rate}).values
-    requests = max(FEWEST_REQUESTS, STEADY_TURNS * server.running_at(rate) * server.layout.pp)
+    in_flight = server.running_at(rate) * server.layout.pp
+    if space.spec.requests and space.spec.requests < FEWEST_TURNS * in_flight:
+        raise BadInput(
+            f"requests={space.spec.requests} would be one burst, and prove no rate: about {in_flight:.0f} are predicted "
+            f"to be in flight at once. Give at least requests={FEWEST_TURNS * in_flight:.0f}, or leave it out."
+        )
+    requests = max(FEWEST_REQUESTS, STEADY_TURNS * in_flight)
     requests = space.spec.requests or math.ceil(max(requests, rate / replicas * space.spec.budget_s))
     own = rounded_down(highest / replicas) if highest else 0.0
     return FirstLoad(values | {"rate": own or rounded(rate / replicas), "requests": requests}, own)

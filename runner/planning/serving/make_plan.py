@@ -109,7 +109,8 @@ def _runnable(asked: SearchSpace) -> tuple[SearchSpace, list[str]]:
 
 def _refuse_work(space: SearchSpace) -> None:
     """For what no layout would mend. The engine's rules say which layouts it takes."""
-    space.engine.check(unchecked_run(space, {"gpus": 1, "tp": 1, "pp": 1, "ep": 1, "dp": 1, "requests": 1}))
+    smallest = dict.fromkeys(("gpus", "tp", "pp", "ep", "dp"), 1)
+    space.engine.check(unchecked_run(space, smallest | {"requests": space.spec.requests or 1}))
 
 
 def layout_of(deployment: Deployment) -> dict[str, Any]:

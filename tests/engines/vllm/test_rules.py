@@ -18,7 +18,7 @@ LAYOUTS = {
     "int4, cut experts": ("qwen3-30b-a3b", {}, {"precision": "int4", "tp": 4}, "(192) to be divisible"),
     "int4, whole experts": ("qwen3-30b-a3b", {}, {"precision": "int4", "tp": 4, "ep": 4}, None),
     "int4, a width of 2,880": ("gpt-oss-20b", OSS, {"precision": "int4"}, "not divisible by group_size=128"),
-    "mxfp4": ("gpt-oss-20b", OSS | {"quantised": {"quant_method": "mxfp4"}}, {"precision": "int4", "tp": 8}, None),
+    "mxfp4": ("gpt-oss-20b", OSS | {"quantised": {"quant_method": "mxfp4"}}, {"precision": "fp4", "tp": 8}, None),
     "fp8 by tensor": ("qwen2.5-72b", {}, {"precision": "fp8", "tp": 2}, None),
     "fp8 by block": (
         "qwen2.5-72b",

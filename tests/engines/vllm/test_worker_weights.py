@@ -61,7 +61,7 @@ def loaded():
     specs["block fp8"] = spec(preset("qwen3-30b-a3b", BLOCK_FP8, **shape), precision="fp8")
     specs["unbalanced"] = spec(preset("qwen3-30b-a3b", **shape), {"balanced_routing": False}, precision="fp8")
     mxfp4 = preset("gpt-oss-20b", {"quant_method": "mxfp4"}, **shape, window_layers=1)
-    return ask_vllm("build_rank.py", specs | {"mxfp4": spec(mxfp4, precision="int4")})
+    return ask_vllm("build_rank.py", specs | {"mxfp4": spec(mxfp4, precision="fp4")})
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ def main() -> int:
         run("calibrate", folder / "batches", "--out", calibration := folder / "calibration.json")
         for place, load in enumerate(LOADS):
             job = [*MODEL, "workload=serve", "gpus=1", f"calibration={calibration}", *load.split()]
-            run("tune", *job, "requests=500", "budget_s=10", "margin=0.04", f"out={folder / str(place)}")
+            run("tune", *job, "requests=400", "margin=0.05", f"out={folder / str(place)}")
             rates = json.loads((folder / str(place) / "tune.json").read_text())["outcome"]["rates"]
             errors.append(rates["predicted"] / rates["kept"] - 1)
             print(f"{load}: predicted {rates['predicted']}, measured {rates['kept']}, {errors[-1]:+.0%}", flush=True)

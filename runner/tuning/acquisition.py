@@ -27,7 +27,7 @@ RISK = 0.15
 the memory of all the others."""
 LEAST_RUNS = 3
 """Two timed runs have one difference, which may agree with the model by luck."""
-LARGE_GAIN, RARER = 2.5, 5.0
+LARGE_GAIN, RARER = 2.5, 10.0
 """A gain of so many margins must be so many times less likely than `chance`. So must any, before LEAST_RUNS."""
 
 

@@ -15,9 +15,7 @@ def empty_app(folder: str) -> list[str]:
 
 def cost(arguments: list[str], folder: str, code: int = 0, python: Path | str = sys.executable) -> tuple[float, float]:
     """CPU seconds and peak resident GiB of one Python process, with the children that it waited for."""
-    process = subprocess.Popen(
-        [python, *arguments], cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    )
+    process = subprocess.Popen([python, *arguments], cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if os.waitstatus_to_exitcode(status) != code:
         sys.exit(f"{' '.join(arguments)} did not exit {code}")

@@ -141,7 +141,9 @@ def test_every_engine_refuses_a_switch_that_its_workload_has_no_use_for():
                 continue
             for workload in (workload for workload in engine.workloads if not knob.serves(workload)):
                 job = {"arch": "llama", "hardware": "h100-80gb", "engine": name, "workload": workload}
-                with pytest.raises(api.BadInput, match=f"{key}=.* means nothing to workload={workload}|is not impl|be False"):
+                with pytest.raises(
+                    api.BadInput, match=f"{key}=.* means nothing to workload={workload}|is not impl|be False"
+                ):
                     api.spec(f"{key}={other_values.get(switch, 'true')}", **job)
                 refused.add(workload)
     assert refused == {

@@ -52,9 +52,7 @@ class CountingNetwork(Network):
 
 @pytest.mark.parametrize("zero", [0, 1, 2, 3])
 def test_data_parallel_bytes_are_those_that_deepspeed_sends(meshrunner, zero):
-    job = (
-        "engine=autosp arch=llama3-8b arch.layers=3 hardware=h100-80gb gpus=8 seq_len=128"
-    )
+    job = "engine=autosp arch=llama3-8b arch.layers=3 hardware=h100-80gb gpus=8 seq_len=128"
     result = meshrunner("rehearse", *job.split(), "micro_batch=1", "global_batch=16", f"zero={zero}").result
     spec, traced = RunSpec.parse(result["spec"]), Counter()
     for one in result["traced"]["collectives"]:

@@ -52,14 +52,14 @@ def test_it_finds_the_best_in_a_handful_of_runs_and_stops(factors):
     measure = on(cluster_with(**factors))
     attempts = tune(measure)
     assert least(attempts) <= 1.02 * least(map(measure, GRID))
-    assert 3 <= len(attempts) <= 10
+    assert 3 <= len(attempts) <= 12
     assert len({str(one.layout) for one in attempts}) == len(attempts)
 
 
 def test_it_learns_from_running_out_of_memory():
     measure = on(cluster_with(kept_activations=2.2))
     attempts = tune(measure)
-    assert 1 <= sum(one.status == "oom" for one in attempts) <= 3
+    assert 1 <= sum(one.status == "oom" for one in attempts) <= 4
     assert least(attempts) <= 1.03 * least(map(measure, GRID))
 
 

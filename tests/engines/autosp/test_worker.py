@@ -24,6 +24,7 @@ def test_layouts_of_one_seed_train_alike(meshrunner):
     for name in ("first_loss", "first_grad_norm", "loss", "grad_norm"):
         assert wide.result["metrics"][name] == pytest.approx(alone.result["metrics"][name], rel=1e-5)
     assert wide.result["metrics"]["loss"] < wide.result["metrics"]["first_loss"]
+    assert alone.result["method"]["attention_kernel"] == "flash_attention"
 
 
 def test_a_dataset_gives_each_step_its_own_batch_and_every_layout_the_same(meshrunner, tmp_path):

@@ -50,8 +50,8 @@ def first_load(space: SearchSpace, calibration: Calibration) -> FirstLoad:
     in_flight = server.running_at(rate) * server.layout.pp
     if space.spec.requests and space.spec.requests < FEWEST_TURNS * in_flight:
         raise BadInput(
-            f"requests={space.spec.requests} would be one burst, and prove no rate: about {in_flight:.0f} are predicted "
-            f"to be in flight at once. Give at least requests={FEWEST_TURNS * in_flight:.0f}, or leave it out."
+            f"requests={space.spec.requests} would be one burst, and prove no rate: about {in_flight:.0f} "
+            f"would be in flight at once. Give at least requests={FEWEST_TURNS * in_flight:.0f}, or leave it out."
         )
     requests = max(FEWEST_REQUESTS, STEADY_TURNS * in_flight)
     requests = space.spec.requests or math.ceil(max(requests, rate / replicas * space.spec.budget_s))

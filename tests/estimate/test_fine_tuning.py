@@ -86,7 +86,7 @@ def test_4_bit_weights_take_4_127_bits_and_time_to_widen():  # Dettmers et al. 2
 
 
 def test_zero_3_gathers_4_bit_weights_as_they_are():
-    job = "engine.framework=deepspeed gpus=16 zero=3 hardware.internode_gbps_per_node=1"
+    job = "engine.framework=torchtune gpus=16 zero=3 hardware.internode_gbps_per_node=1"
     ratio = cost(f"{job} peft=qlora").breakdown_s["dp"] / cost(f"{job} peft=lora").breakdown_s["dp"]
     assert ratio == pytest.approx((ALL - 0.75 * MATRICES + 1.5 * ADAPTERS) / (ALL + 1.5 * ADAPTERS), rel=0.02)
 

@@ -80,7 +80,7 @@ faults: setup ## fifty seeded kills and a full disk
 	tests/install_system_packages.sh
 	FAULT_SEEDS=50 $(BIN)/python -m pytest tests/launch/test_faults.py
 
-alarms: setup ## false alarms and power of `compare`, on 40 real pairs of runs; it resumes
+alarms: setup ## false alarms and power of `compare`, on 160 real runs; it resumes
 	$(BIN)/python benchmarks/compare_alarms.py
 
 report-speed: setup ## what the HTML report costs, up to 10,000 points

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from runner.comparing.entries import EXACT, Entry, FigureKind, compared_as, failure_of, figures_of
+from runner.comparing.machine import INTERLEAVED, Contrast, contrast
 from runner.comparing.matching import flattened, knobs_off, match, settings_of, why_unmatched, without_nulls
 from runner.comparing.noise import ASSUMED_NOISE, THRESHOLD, Level, Noise, Ratio, Verdict
 from runner.core.errors import BadInput, suggest
@@ -16,7 +17,7 @@ from runner.core.result import Result
 from runner.core.training import TRAINING_KEYS
 
 Pair = tuple[Entry, Entry]
-_ALWAYS_DIFFERENT = ("created", "slurm_job", "stopped_by", "launcher.chdir", "time_limit_s")
+_ALWAYS_DIFFERENT = ("created", "slurm_job", "stopped_by", "launcher.chdir", "time_limit_s", INTERLEAVED)
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,10 @@ class Change:
     new_value: float
     ratio: Ratio
     verdict: Verdict
+    machine: float | None = None
+    """The ratio that the machine's own change would give, by the runs' references."""
+    net: bool = False
+    """Whether `ratio` is without that."""
 
     @property
     def memory_ratio(self) -> float | None:
@@ -64,6 +69,12 @@ class Comparison:
 
     def count(self, verdict: Verdict) -> int:
         return len({id(row.new) for series in self.series for row in series.rows if row.verdict == verdict})
+
+    @property
+    def unclear(self) -> list[Pair]:
+        """All the points of a series whose mean is so."""
+        rows = ((row, series.overall_verdict) for series in self.series for row in series.rows)
+        return list(dict.fromkeys((row.base, row.new) for row, overall in rows if "unclear" in (row.verdict, overall)))
 
     @property
     def worse_overall(self) -> bool:
@@ -146,29 +157,57 @@ def _comparable(pair: Pair, metric: str) -> bool:
 
 
 def _series(metric: str, kind: FigureKind, pairs: list[Pair], threshold: float, assumed: float, tests: int) -> Series:
-    def level(point: Entry) -> Level:
-        if kind in EXACT:
-            return Level(math.log(figures_of(point.good[0])[metric]))
-        return Level.of(point.good, metric, assumed)
-
-    levels = [(level(old), level(now)) for old, now in pairs]
-    logs = [now.log_value - old.log_value for old, now in levels]
-    noise = None
-    if kind not in EXACT:
-        noise = Noise.of([side for both in levels for side in both], [log / math.sqrt(2) for log in logs], assumed)
-    variances = [noise.variance(*both) if noise else 0.0 for both in levels]
-
-    def judged(log_ratio: float, variance: float) -> tuple[Ratio, Verdict]:
-        ratio = noise.ratio(log_ratio, variance, tests) if noise else Ratio(*[math.exp(log_ratio)] * 3)
+    def judged(ratio: Ratio) -> tuple[Ratio, Verdict]:
         return ratio, ratio.verdict(threshold, higher_is_better=metric_of(metric).higher_is_better)
 
+    values = [[_value(side, metric) for side in pair] for pair in pairs]
+    if kind in EXACT:
+        contrasts = [Contrast(Level(math.log(old)), Level(math.log(now))) for old, now in values]
+        views = [_ratios(contrasts, None, tests)]
+        noise = None
+    else:
+        # The fast steps are the steadier measure, but a slowdown of only some steps shows in the median alone.
+        contrasts, by_median = (
+            [contrast(old.good, now.good, metric, assumed, fast=fast) for old, now in pairs] for fast in (True, False)
+        )
+        noise = _noise(contrasts, assumed)
+        views = [_ratios(contrasts, noise, tests), _ratios(by_median, _noise(by_median, assumed), tests)]
+    *each, overall = (min(map(judged, ratios), key=_severity) for ratios in zip(*views, strict=True))
     rows = [
-        Change(*pair, old.value, now.value, *judged(log, variance))
-        for pair, (old, now), log, variance in zip(pairs, levels, logs, variances, strict=True)
+        Change(*pair, old, now, *verdict, None if one.machine is None else math.exp(one.machine), one.net)
+        for pair, (old, now), verdict, one in zip(pairs, values, each, contrasts, strict=True)
     ]
-    if len(rows) == 1:
-        return Series(metric, kind, rows, noise, None, None)
-    return Series(metric, kind, rows, noise, *judged(statistics.fmean(logs), sum(variances) / len(rows) ** 2))
+    return Series(metric, kind, rows, noise, *(overall if len(rows) > 1 else (None, None)))
+
+
+def _value(point: Entry, metric: str) -> float:
+    return statistics.geometric_mean(figures_of(result)[metric] for result in point.good)
+
+
+def _severity(judged: tuple[Ratio, Verdict]) -> int:
+    return {"worse": 0, "unclear": 1}.get(judged[1], 2)
+
+
+def _noise(contrasts: Sequence[Contrast], assumed: float) -> Noise:
+    levels = [side for one in contrasts for side in (one.old, one.new)]
+    return Noise.of(levels, [one.log_ratio / math.sqrt(2) for one in contrasts], assumed)
+
+
+def _ratios(contrasts: Sequence[Contrast], noise: Noise | None, tests: int) -> list[Ratio]:
+    """Of each point, and last their geometric mean."""
+    logs = [one.log_ratio for one in contrasts]
+    if noise is None:
+        return [Ratio.exact(math.exp(log)) for log in (*logs, statistics.fmean(logs))]
+    variances = [noise.variance(one.old, one.new) + one.variance for one in contrasts]
+    slacks = [one.slack for one in contrasts]
+    mean_slack = [statistics.fmean(end) for end in zip(*slacks, strict=True)]
+    return [
+        *(
+            noise.ratio(log, variance, tests, slack)
+            for log, variance, slack in zip(logs, variances, slacks, strict=True)
+        ),
+        noise.ratio(statistics.fmean(logs), sum(variances) / len(logs) ** 2, tests, mean_slack),
+    ]
 
 
 def failures(point: Entry) -> str:

@@ -19,10 +19,8 @@ _METHOD = ("iters", "warmup", "budget_s", "time_limit_s", "seed", "profile", "la
 """Runs that differ only in these are repeats of one point."""
 _CIRCUMSTANCES = (
     *("launcher", "hardware", "env", "calibration"),
-    *(
-        f"engine.{key}"
-        for key in ("python", "code_base", "cache", "download_limit_s", "profile", "year", "kernels_off")
-    ),
+    *(f"engine.{key}" for key in ("python", "code_base", "cwd", "data", "tokenizer", "cache", "download_limit_s")),
+    *(f"engine.{key}" for key in ("profile", "year", "kernels_off")),
     *(f"arch.{key}" for key in ("name", "small", "typical", "source", "hf_config")),
 )
 """These tell points apart only where one folder has the same work under several of them."""
@@ -82,6 +80,11 @@ def settings_of(result: Result) -> Settings:
     if digest := result.spec.get("dataset_digest"):  # a file is known by its lengths, wherever it lies
         spec["dataset"] = digest
     settings = {key: value for key, value in flattened(spec).items() if key not in _METHOD} | knobs_off(result)
+    if folder := settings.get("engine.cwd"):  # a command's paths are known by their place in its folder
+        argv = settings.get("engine.argv") or ()
+        settings["engine.argv"] = [word.replace(f"{folder.rstrip('/')}/", "").removeprefix("./") for word in argv]
+        if "engine.cwd" not in map(key_of, result.overrides):  # it is only where the user happened to stand
+            del settings["engine.cwd"]
     # Those of a run are among its engine's options already.
     settings["unmodelled"] = sorted(result.unmodelled) if "imported_from" in result.environment else []
     if result.status != "estimated" and not result.rehearsal:

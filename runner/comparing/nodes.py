@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from runner.comparing.entries import Entry, entries_by
+from runner.comparing.machine import crowding, machines_of, unsteady_level
 from runner.comparing.matching import is_under, settings_of
 from runner.comparing.noise import ASSUMED_NOISE, THRESHOLD, Level, Noise, Ratio, Verdict
 from runner.core.result import Result
@@ -21,6 +22,8 @@ class NodeTime:
     ratio: Ratio
     """Of its time to the median of the other nodes'."""
     verdict: Verdict
+    reference: float | None = None
+    """The same ratio for its reference workload."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,11 @@ def _device(result: Result) -> str:
 
 def _peers(runs: Mapping[str, list[Result]], tests: int) -> Peers:
     example = next(iter(runs.values()))[0]
-    levels = {node: Level.of(repeats, example.time_key, ASSUMED_NOISE) for node, repeats in runs.items()}
+    # A node's own speed is the question here, so its reference is not divided out.
+    levels = {node: unsteady_level(repeats, example.time_key, ASSUMED_NOISE) for node, repeats in runs.items()}
+    machines = {node: machines_of(repeats, example.time_key) for node, repeats in runs.items()}
+    comparable = all(machines.values()) and len({one.kind for own in machines.values() for one in own}) == 1
+    speeds = {node: statistics.fmean(one.usual for one in own) for node, own in machines.items() if comparable}
     noise = Noise.of(list(levels.values()), [level.log_value for level in levels.values()], ASSUMED_NOISE)
     ordered = sorted(levels, key=lambda node: levels[node].log_value)
     logs = [levels[node].log_value for node in ordered]
@@ -88,6 +95,9 @@ def _peers(runs: Mapping[str, list[Result]], tests: int) -> Peers:
     nodes = []
     for place, node in enumerate(ordered):
         usual = Level(percentile(logs[:place] + logs[place + 1 :], 50), runs_behind, step_variance=usual_step_variance)
-        ratio = noise.ratio(levels[node].log_value - usual.log_value, noise.variance(usual, levels[node]), tests)
-        nodes.append(NodeTime(node, levels[node].value, ratio, ratio.verdict(THRESHOLD)))
+        variance, slack = noise.variance(usual, levels[node]), (crowding(machines[node]), 0.0)
+        ratio = noise.ratio(levels[node].log_value - usual.log_value, variance, tests, slack)
+        others_speeds = [speed for other, speed in speeds.items() if other != node]
+        reference = math.exp(speeds[node] - statistics.median(others_speeds)) if speeds else None
+        nodes.append(NodeTime(node, levels[node].value, ratio, ratio.verdict(THRESHOLD), reference))
     return Peers(example, nodes[::-1], noise)

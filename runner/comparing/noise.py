@@ -49,10 +49,13 @@ class Level:
     repeat_variance: float = 0.0
     step_variance: float = 0.0
     """How unsure a run's own steps leave its figure."""
+    machine_variance: float = 0.0
+    """What an unsteady machine adds to the noise between runs."""
 
     @classmethod
-    def of(cls, results: Sequence[Result], metric: str, assumed: float) -> Self:
-        logs = [math.log(result.metrics[metric]) for result in results]
+    def of(cls, results: Sequence[Result], metric: str, assumed: float, shifts: Sequence[float] = ()) -> Self:
+        """`shifts` are added to the runs' logarithms."""
+        logs = [math.log(run.metrics[metric]) + (shifts[n] if shifts else 0.0) for n, run in enumerate(results)]
         mean, degrees = statistics.fmean(logs), len(logs) - 1
         variance = sum((log - mean) ** 2 for log in logs) / max(degrees, 1)
         unsure = statistics.fmean(_step_variance(run, metric, assumed, repeated=degrees > 0) for run in results)
@@ -88,13 +91,15 @@ class Noise:
     """How much one run differs from the next."""
 
     deviation: float
-    source: Literal["repeats", "spread", "assumed"]
+    source: Literal["repeats", "spread", "reference", "assumed"]
     degrees: float = math.inf
     assumed: float = ASSUMED_NOISE
 
     @classmethod
     def of(cls, levels: Sequence[Level], scatter: Sequence[float], assumed: float) -> Self:
         """`scatter` has a value for each point that would, if no point had changed, vary as one run does."""
+        of_machine = statistics.median(level.machine_variance for level in levels)
+        given, assumed = assumed, math.sqrt(assumed**2 + of_machine)
         if repeated := [level for level in levels if level.repeat_degrees]:
             # One erratic point answers for itself, and must not blind the others.
             cap = _WILD * statistics.median(level.repeat_variance for level in repeated)
@@ -103,7 +108,7 @@ class Noise:
         elif len(scatter) >= FEWEST_FOR_SPREAD:
             degrees, variance = len(scatter) - 1, min(_spread(scatter, assumed), LARGEST_SPREAD * assumed) ** 2
         else:
-            return cls(assumed, "assumed", assumed=assumed)
+            return cls(assumed, "reference" if of_machine > given**2 else "assumed", assumed=assumed)
         from scipy.special import chdtri  # late: most commands compare nothing
 
         source: Literal["repeats", "spread"] = "repeats" if repeated else "spread"
@@ -117,15 +122,20 @@ class Noise:
         """Of the ratio of two levels."""
         degrees = max(old.repeat_degrees + new.repeat_degrees, 1)
         pooled = (old.repeat_variance * old.repeat_degrees + new.repeat_variance * new.repeat_degrees) / degrees
-        return sum(max(self.deviation**2, pooled, level.step_variance) / level.runs for level in (old, new))
+        return sum(
+            max(self.deviation**2, pooled, level.step_variance, level.machine_variance) / level.runs
+            for level in (old, new)
+        )
 
-    def ratio(self, log_ratio: float, variance: float, among: int) -> "Ratio":
-        """With an interval wide enough that `among` such hold together (Bonferroni)."""
+    def ratio(self, log_ratio: float, variance: float, among: int, slack: Sequence[float] = (0.0, 0.0)) -> "Ratio":
+        """With an interval wide enough that `among` such hold together (Bonferroni), and `slack` at either end."""
         from scipy.special import stdtrit
 
         deviation = math.sqrt(max(variance, 2 * (DRIFT * self.assumed) ** 2))
         reach = min(-float(stdtrit(self.degrees, FALSE_ALARMS / among)) * deviation, 100)
-        return Ratio(math.exp(log_ratio), math.exp(log_ratio - reach), math.exp(log_ratio + reach))
+        below, above = slack
+        ends = (log_ratio, log_ratio - reach - below, log_ratio + reach + above, log_ratio - below, log_ratio + above)
+        return Ratio(*map(math.exp, ends))
 
 
 def _spread(values: Sequence[float], assumed: float) -> float:
@@ -142,15 +152,25 @@ class Ratio:
     value: float
     low: float
     high: float
+    least: float
+    most: float
+    """With `least`, what the value may be even without noise, where the machine may have changed it."""
+
+    @classmethod
+    def exact(cls, value: float) -> Self:
+        return cls(*[value] * 5)
+
+    def inverse(self) -> "Ratio":
+        return Ratio(1 / self.value, 1 / self.high, 1 / self.low, 1 / self.most, 1 / self.least)
 
     def verdict(self, threshold: float, *, higher_is_better: bool | None = False) -> Verdict:
-        """`unclear` is worse by more than the threshold, but not by more than the noise.
+        """`unclear` may be worse by more than the threshold, and the evidence cannot tell.
 
         A figure that has no better direction is only ever `changed` or the `same`.
         """
         if higher_is_better is None:
             return "changed" if self.verdict(threshold) in ("worse", "better") else "same"
-        cost = Ratio(1 / self.value, 1 / self.high, 1 / self.low) if higher_is_better else self
-        if cost.value > 1 + threshold:
-            return "worse" if cost.low > 1 else "unclear"
+        cost = self.inverse() if higher_is_better else self
+        if cost.most > 1 + threshold:
+            return "worse" if cost.low > 1 and cost.value > 1 + threshold else "unclear"
         return "better" if cost.value < 1 / (1 + threshold) and cost.high < 1 else "same"

@@ -28,7 +28,18 @@ def reported(events: Events) -> Measurement:
                 section |= report.get(name, {})
     if hosts := list(dict.fromkeys(rank["host"] for rank in ranks.values() if "host" in rank)):
         sections["environment"]["hosts"] = hosts
+    sections["method"] |= machine_of(events)
     return Measurement(ranks=list(ranks.values()), **sections)
+
+
+def machine_of(events: Events) -> dict[str, Any]:
+    """The `machine` of a result's method, if the ranks left evidence. A step waits for its slowest rank."""
+    if not (seen := [event for written in events.values() for event in written if event["event"] == "machine"]):
+        return {}
+    machine = {name: value for name, value in seen[0].items() if name not in ("event", "at")}
+    for name in (name for name, value in machine.items() if isinstance(value, list)):
+        machine[name] = [max(at_once) for at_once in zip(*(event[name] for event in seen), strict=False)]
+    return {"machine": machine}
 
 
 def with_times(measured: Measurement, series: Mapping[str, Sequence[float]]) -> Measurement:

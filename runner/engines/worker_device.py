@@ -12,9 +12,11 @@ import torch
 import torch.distributed as dist
 
 from runner.engines.worker_cpu_memory import cpu_peak_bytes
+from runner.engines.worker_machine import Reference
 from runner.engines.worker_protocol import PEER_PATIENCE_S, RunFailed, Worker
 
 GIB = 2**30
+REFERENCE_WIDTH, REFERENCE_GEMMS = 2048, 50
 
 
 def join_ranks(worker: Worker, packages: Iterable[str]) -> torch.device:
@@ -48,6 +50,22 @@ def describe_device(device: torch.device) -> dict[str, Any]:
     }
 
 
+def gemm_reference(device: torch.device) -> Reference:
+    """Its speed depends on torch too, so its name has torch's version."""
+
+    def seconds() -> float:
+        factor = torch.full((REFERENCE_WIDTH, REFERENCE_WIDTH), 1 / REFERENCE_WIDTH, dtype=torch.half, device=device)
+        product = factor @ factor
+        float(product[0, 0])  # waits for the device
+        began_s = time.perf_counter()
+        for _ in range(REFERENCE_GEMMS):
+            torch.mm(factor, factor, out=product)
+        float(product[0, 0])
+        return time.perf_counter() - began_s
+
+    return Reference(f"GEMM 1, torch {torch.__version__}", seconds)
+
+
 class TorchClock:
     """CUDA events on a GPU, the monotonic clock on a CPU."""
 
@@ -55,6 +73,7 @@ class TorchClock:
         self._device = device
         self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)] if device.type == "cuda" else []
         self._started_s = 0.0
+        self.reference = gemm_reference(device) if self._events else None
 
     def slowest(self, seconds: float) -> float:
         if not dist.is_initialized() or dist.get_world_size() == 1:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol, SupportsFloat
 
 from runner.core.statistics import median_interval
+from runner.engines.worker_machine import MachineWatch, Reference
 from runner.engines.worker_protocol import RunFailed, Worker
 
 TIGHT = 0.01
@@ -52,6 +53,9 @@ class Sampler:
 
 
 class Clock(Protocol):
+    reference: Reference | None
+    """A fixed workload for its device. With none, that of the host stands in."""
+
     def start(self) -> None:
         """Waits until every rank's device is idle."""
 
@@ -64,6 +68,8 @@ class Clock(Protocol):
 
 class WallClock:
     """For one process whose step returns only when its work is done."""
+
+    reference: Reference | None = None
 
     def start(self) -> None:
         self._started_s = time.perf_counter()
@@ -82,6 +88,7 @@ class StepTimer:
     def __init__(self, worker: Worker, clock: Clock) -> None:
         self._worker, self._clock = worker, clock
         self._sampler = Sampler(worker.spec)
+        self._machine = MachineWatch(clock.reference, computes_here=worker.spec.get("device") != "cuda")
         self._skipped_in_a_row = 0
         self._energy_at_start_j: float | None = None
         self._metered_from_s = 0.0
@@ -94,10 +101,13 @@ class StepTimer:
     def start(self) -> None:
         if not self._sampler.warming_up and not self._sampler.samples:
             self._energy_at_start_j, self._metered_from_s = self._clock.energy_j(), time.perf_counter()
+        self._machine.before()
         self._clock.start()
 
     def stop(self) -> None:
         self._seconds = self._clock.stop()
+        if not self._sampler.warming_up:
+            self._machine.after(self._seconds[1])
 
     def record(self, values: Mapping[str, SupportsFloat] | None) -> None:
         """`values` are the step's loss and the like; None for a step that fp16 skipped, which is not timed."""
@@ -121,6 +131,7 @@ class StepTimer:
             timed_share = min(sum(self._sampler.samples) / (time.perf_counter() - self._metered_from_s), 1)
             energy = {} if before_j is None or after_j is None else {"energy_j": (after_j - before_j) * timed_share}
             self._worker.report(method={"stopped_by": self._sampler.stopped_by}, rank=energy)
+            self._worker.emit("machine", **self._machine.evidence())
 
 
 def time_steps(

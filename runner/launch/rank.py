@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO
 
 from runner.core.secrets import scrub
+from runner.engines.worker_machine import WATCH_AROUND, WatchAround
 from runner.engines.worker_protocol import FOLDER_VARIABLE, JOB_FILE, emit, host_name, log_path
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -101,7 +102,7 @@ def main() -> int:
         OSError
     ):  # if the host runs out of memory, the kernel should take this and not a bystander
         Path("/proc/self/oom_score_adj").write_text("1000")
-    oom_kills = _kernel_oom_kills()
+    oom_kills, machine = _kernel_oom_kills(), WatchAround() if job["job"].get(WATCH_AROUND) else None
     try:
         child = subprocess.Popen(
             job["argv"],
@@ -130,6 +131,8 @@ def main() -> int:
         emit(folder, rank, "start", pid=child.pid, host=host_name())
         code = _wait(child)
         copier.join(timeout=2)  # a grandchild may hold the pipe open
+        if machine and not code:
+            emit(folder, rank, "machine", **machine.evidence(os.times().children_user + os.times().children_system))
         ending = {"stopped": stopped.is_set(), "oom_kill": _kernel_oom_kills() > oom_kills}
         emit(folder, rank, "exit", code=code, lost_output=lost.is_set(), **ending)
     finally:

@@ -10,11 +10,13 @@ from rich.text import Text
 
 from runner.comparing.comparison import Change, Comparison, Series, failures
 from runner.comparing.entries import EXACT, Entry, failure_of
-from runner.comparing.noise import Noise, Ratio, Verdict
+from runner.comparing.interleaving import why_unrepeatable
+from runner.comparing.noise import THRESHOLD, Noise, Ratio, Verdict
 from runner.core.metrics import metric_of
 from runner.reporting.columns import MEMORY
-from runner.reporting.console import console, labels, quantity
+from runner.reporting.console import command, console, labels, printable, quantity
 from runner.reporting.heading import unmodelled_words
+from runner.reporting.markup import as_code, escaped
 from runner.reporting.table import Column, Table
 
 MOST_ROWS = 40
@@ -32,6 +34,7 @@ class _Line(NamedTuple):
     base: float | None = None
     new: float | None = None
     memory_ratio: float | None = None
+    machine: float | None = None
 
 
 def interval(ratio: Ratio) -> str:
@@ -42,6 +45,7 @@ def noise_note(noise: Noise, over: str) -> str:
     source = {
         "repeats": "measured from the repeats",
         "spread": f"estimated from the spread over the {over}",
+        "reference": "estimated from how the reference workload wandered within the runs",
         "assumed": "assumed (repeats=3 measures it)",
     }[noise.source]
     return f"Run-to-run noise: {noise.deviation:.1%}, {source}. Runs with unsteady steps get wider intervals."
@@ -62,13 +66,21 @@ def conclusion(comparison: Comparison) -> str:
         return f"Regression: {'; '.join(faults)}."
     if not comparison.series:
         return "Nothing could be compared: no point has a figure on both sides."
-    if unclear := comparison.count("unclear"):
+    if unclear := comparison.unclear:
         return (
-            f"No regression is certain: {_points(unclear)} got worse by more than {limit}, but within the noise. "
-            "Run both sides with repeats=3 or more to settle it."
+            f"No regression is certain: the runs cannot tell whether {_points(len(unclear))} got worse by over {limit}."
         )
     better = comparison.count("better")
     return f"No regression of more than {limit}{f'; {_points(better)} got better' * bool(better)}."
+
+
+def _how_to_settle(comparison: Comparison, settling: Sequence[str]) -> tuple[str, str] | None:
+    """A sentence, and the command that follows it, if any."""
+    if not comparison.unclear:
+        return None
+    if reason := next(filter(None, map(why_unrepeatable, comparison.unclear)), None):
+        return f"Repeats of both sides in turn would settle what is unclear, but {reason}.", ""
+    return "This settles what is unclear, by running both sides in turn as they now are on disk:", command(settling)
 
 
 def _points(count: int) -> str:
@@ -126,16 +138,17 @@ def _ratios(series: Series, names: Mapping[Entry, str]) -> Table[_Line]:
     def line(row: Change) -> _Line:
         runs = len(row.base.good), len(row.new.good)
         name = names[row.new] + f" ({runs[0]} and {runs[1]} runs)" * (runs != (1, 1))
-        return _Line(name, row.ratio, row.verdict, row.old_value, row.new_value, row.memory_ratio)
+        return _Line(name, row.ratio, row.verdict, row.old_value, row.new_value, row.memory_ratio, row.machine)
 
     shown = sorted(series.rows, key=order)[:MOST_ROWS]
-    lines = list(map(line, shown))
+    lines, net = list(map(line, shown)), any(row.net for row in shown)
     if series.overall and series.overall_verdict:
         lines.append(_Line(f"all {len(series.rows)} (geometric mean)", series.overall, series.overall_verdict))
     columns: list[Column[_Line]] = [
         Column("point", lambda line: line.name, left=True),
         *(Column(side, attrgetter(side), partial(quantity, metric.name)) for side in ("base", "new")),
-        Column("new / base", lambda line: line.ratio.value, "{:.3f}".format),
+        Column("machine", attrgetter("machine"), "{:.3f}".format, optional=True),
+        Column("new / base" + ", net" * net, lambda line: line.ratio.value, "{:.3f}".format),
         Column("95% interval", lambda line: series.noise and line.ratio, interval, optional=True),
         Column("", lambda line: line.verdict),
     ]
@@ -143,6 +156,11 @@ def _ratios(series: Series, names: Mapping[Entry, str]) -> Table[_Line]:
         columns.append(Column(metric_of(MEMORY).label, attrgetter("memory_ratio"), lambda ratio: f"{ratio - 1:+.1%}"))
     notes = [f"{len(series.rows) - len(shown)} more points are not shown."] * (len(shown) < len(series.rows))
     notes += [noise_note(series.noise, "points")] if series.noise else []
+    if any(row.machine for row in shown):
+        use = "The net ratio is without it" if net else "The intervals allow for it"
+        notes.append(f"The machine's own ratio is that of a reference workload, timed off the clock. {use}.")
+    if series.noise and any(row.ratio.most > row.ratio.least * (1 + THRESHOLD) for row in shown if row.net):
+        notes.append("Other programs were using the cores, which widens the intervals.")
     if metric.higher_is_better is None:
         notes.append(
             f"Neither a higher nor a lower {metric.label} is known to be better, so no change is a regression."
@@ -153,12 +171,18 @@ def _ratios(series: Series, names: Mapping[Entry, str]) -> Table[_Line]:
     return Table(columns, lines, title, notes, lambda line: VERDICT_STYLES[line.verdict])
 
 
-def show_comparison(comparison: Comparison) -> None:
+def show_comparison(comparison: Comparison, settling: Sequence[str]) -> None:
+    """`settling` is the command that would run the unclear points again."""
     for table in _tables(comparison):
         table.show()
         console.print()
     console.print(Text(conclusion(comparison), "bold red" if comparison.regressed else "bold"))
+    if how := _how_to_settle(comparison, settling):
+        console.print(printable("\n  ".join(filter(None, how))))
 
 
-def comparison_markdown(comparison: Comparison) -> str:
-    return "\n\n".join([f"**{conclusion(comparison)}**", *(table.markdown() for table in _tables(comparison))]) + "\n"
+def comparison_markdown(comparison: Comparison, settling: Sequence[str]) -> str:
+    parts = [f"**{conclusion(comparison)}**"]
+    if how := _how_to_settle(comparison, settling):
+        parts.append(f"{escaped(how[0])} {how[1] and as_code(how[1])}".rstrip())
+    return "\n\n".join([*parts, *(table.markdown() for table in _tables(comparison))]) + "\n"

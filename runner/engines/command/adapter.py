@@ -11,11 +11,12 @@ from runner.core.model import Model
 from runner.core.result import Measurement
 from runner.core.spec import KNOBS, RunSpec
 from runner.engines.base import Command, Engine, Resources, SweepPoint, interpreter, untouched_default_arch
-from runner.engines.collect import with_throughput
+from runner.engines.collect import machine_of, with_throughput
 from runner.engines.command.options import DEFAULT_ITERS, ScriptOptions
 from runner.engines.command.sweeps import refuse_unheard, refuse_unpassed
 from runner.engines.command.work import placeholder_values, step_sequences, told_its_batch
 from runner.engines.command.worker import OF_THE_NODE, OF_THE_PROCESS
+from runner.engines.worker_machine import WATCH_AROUND
 from runner.engines.worker_protocol import log_path, read_events
 
 NO_MODEL = Model(name="script", small=True, layers=1, hidden=1, heads=1, vocab=1)
@@ -85,7 +86,7 @@ class UserCommand(Engine):
     def command(self, spec: RunSpec, folder: Path) -> Command:
         return Command(
             [interpreter(spec), "-m", "runner.engines.command.worker"],
-            job={"values": placeholder_values(spec, str(folder))},
+            job={"values": placeholder_values(spec, str(folder)), WATCH_AROUND: spec.device == "cpu"},
         )
 
     def collect(self, spec: RunSpec, folder: Path) -> Measurement:
@@ -97,6 +98,7 @@ class UserCommand(Engine):
         measured = read_output(spec, logs, lost=lost)
         hosts = (event["host"] for written in events.values() for event in written if event["event"] == "start")
         measured.environment["hosts"] = list(dict.fromkeys(hosts))
+        measured.method.update(machine_of(events))
         sure = options.runs_arch or told_its_batch(options)
         if not step_sequences(spec) or (not sure and measured.metrics.keys() & {"tokens_per_s", "samples_per_s"}):
             return measured

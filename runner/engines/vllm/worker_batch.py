@@ -6,13 +6,17 @@ from runner.core.statistics import summary
 from runner.engines.vllm.capacity import Demand
 from runner.engines.vllm.worker_engine import LoadedEngine
 from runner.engines.vllm.worker_requests import Requests, TimedRequest, batch_times, gap_statistics, gaps_s
+from runner.engines.worker_machine import MachineWatch
 from runner.engines.worker_protocol import Worker
 from runner.engines.worker_timing import Sampler
 
 
 def measure_batch(case: Worker, engine: LoadedEngine) -> None:
     spec, source, sampler = case.spec, Requests(case.spec), Sampler(case.spec)
-    beams = spec["engine"]["beam_search"]
+    beams, machine = (
+        spec["engine"]["beam_search"],
+        MachineWatch(computes_here=spec["device"] == "cpu" and spec["gpus"] == 1),
+    )
 
     def run() -> list[TimedRequest]:
         requests = [source.draw() for _ in range(spec["batch"])]
@@ -23,10 +27,12 @@ def measure_batch(case: Worker, engine: LoadedEngine) -> None:
 
     timed, gaps, own_ttfts, cached_tokens, prefill_steps = [], array("d"), list[float](), 0, 1
     while sampler.stopped_by is None:
+        machine.before()
         requests = run()
         times = {"latency_s": requests[0].last_token_s - requests[0].arrival_s} if beams else batch_times(requests)
         case.emit("step", kind="warmup" if sampler.warming_up else "timed", seconds=times["latency_s"], values={})
         if not sampler.warming_up:
+            machine.after(times["latency_s"])
             timed.append(times)
             if not beams:
                 gaps.extend(gaps_s(requests))
@@ -51,4 +57,6 @@ def measure_batch(case: Worker, engine: LoadedEngine) -> None:
         with engine.traced(case):
             run()
     case.report(method=method)
+    if spec["device"] == "cpu":  # the GPUs belong to vLLM's own processes
+        case.emit("machine", **machine.evidence())
     case.emit("measured", timed=timed, statistics=statistics, ranks=engine.ranks)

@@ -2,7 +2,7 @@
 
 python benchmarks/compare_alarms.py [--pairs 40] [--folder DIR] [--minutes M] [OVERRIDES]
 
-A round has four runs of AutoSP: a plain one, one whose DeepSpeed is 20% slower, a plain one, and one that is 10% slower.
+A round has four runs of AutoSP: a plain one, one whose DeepSpeed is 20% slower, a plain one, and one 10% slower.
 Rounds that the folder has already are kept, so it can be stopped and started again.
 """
 

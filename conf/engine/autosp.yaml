@@ -9,3 +9,4 @@ optimizer_offload: null
 param_offload: null
 activation_offload: null
 tiled_mlp: null
+profile: false     # trace one more, untimed step, and measure where its time goes

@@ -50,4 +50,5 @@ tokenizer: null  # a tokenizer.json, a folder or a hub id; null takes bytes for 
 cache: null
 download_limit_s: 600
 
+profile: false  # trace one more, untimed step, and measure where its time goes
 extra_args: []  # more of Megatron's own flags

@@ -7,6 +7,8 @@ from runner.core.workloads import WORKLOADS, Trait
 
 Unit = Literal["s", "ms", "gib", "j", "per_s", "share", "count", "exact"]
 """A `share` is shown as a percentage, a `count` with three digits, and an `exact` figure, such as a loss, with six."""
+COMMUNICATION_PARTS = ("tp", "sp", "cp", "ep", "pp", "dp")
+"""Those of a step's breakdown that make up `communication_s`."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,9 @@ METRICS = {
     metric.name: metric
     for metric in (
         Metric("step_time_s", "step time", "s", predicted=True, fitted=True, needs="passes", shown="column"),
+        Metric("profiled_step_s", "profiled step", "s", needs="passes"),
+        Metric("communication_s", "exposed communication", "s", needs="passes"),
+        Metric("data_wait_s", "waiting for data", "s", needs="passes"),
         Metric("rank_compute_s", "one rank's compute", "s", needs="passes"),
         Metric("latency_s", "latency", "s", predicted=True, fitted=True, needs="latency", shown="column"),
         Metric("ttft_s", "TTFT", "s", predicted=True, fitted=True, needs="latency", shown="column"),

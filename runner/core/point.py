@@ -43,6 +43,7 @@ class Point(Record):
         measured = measured or Measurement()
         frozen = {name: getattr(self, name) for name in ("overrides", "spec", "repeat", "predicted")}
         frozen |= {"format": RESULT_FORMAT, "rehearsal": self.rehearsal} if self.rehearsal else {}
+        frozen |= {"format": RESULT_FORMAT} if measured.breakdown_s else {}
         both = {"model": measured.model or self.model, "environment": self.environment | measured.environment}
         return Result(status=status, reason=reason, **frozen, **(dict(measured) | both))
 

@@ -11,7 +11,7 @@ from runner.core.secrets import blanked_override, scrub, without_secrets
 from runner.core.workloads import WORKLOADS, Workload
 
 FORMAT = 2
-"""The newest, which a rehearsal has. All else is written as format 1, so that an older command can wait for a job."""
+"""The newest, which a rehearsal and a profiled run have. All else is format 1, so older commands can wait for a job."""
 Status = Literal["ok", "estimated", "traced", "invalid", "pruned", "oom", "timeout", "diverged", "cancelled", "crashed"]
 SUCCESSES = ("ok", "estimated", "traced")
 INFEASIBLE = ("invalid", "pruned", "oom")
@@ -67,12 +67,21 @@ class Measurement(Record):
     """95% intervals of metrics."""
     statistics: dict[str, dict[str, int | float]] = Field(default_factory=dict)
     samples: dict[str, list[float]] = Field(default_factory=dict)
+    breakdown_s: dict[str, float] = Field(default_factory=dict, exclude_if=lambda parts: not parts)
+    """Of the profiled step, under the names of a prediction's parts, with `data` and `idle`."""
     ranks: list[dict[str, Any]] = Field(default_factory=list)
     """Each rank's host, memory and own times."""
     method: dict[str, Any] = Field(default_factory=dict)
     """How it was measured: warm-up, why timing stopped, the FLOP convention, the kernels."""
     environment: dict[str, Any] = Field(default_factory=dict)
     model: dict[str, Any] = Field(default_factory=dict)
+
+    def step_breakdown_s(self) -> dict[str, float]:
+        """The profiled step's parts, for the median timed step. The profiler's own cost falls on the host first."""
+        parts, step_s = dict(self.breakdown_s), self.metrics.get("step_time_s", 0.0)
+        if "host" in parts:
+            parts["host"] -= min(max(sum(parts.values()) - step_s, 0.0), parts["host"])
+        return {part: seconds * step_s / sum(parts.values()) for part, seconds in parts.items() if seconds}
 
 
 class Result(Measurement):

@@ -9,6 +9,7 @@ from runner.core.flops import CONVENTION, step_flops
 from runner.core.result import Measurement
 from runner.core.spec import RunSpec
 from runner.core.statistics import median_interval, summary
+from runner.engines.kineto.breakdown import with_breakdown
 from runner.engines.ragged_steps import for_the_mean_step
 from runner.engines.worker_protocol import RunFailed, read_events
 
@@ -146,4 +147,6 @@ def collect_steps(spec: RunSpec, folder: Path, flops: float | Literal["model"] |
     )
     measured.method.update({f"{kind}_steps": kinds.count(kind) for kind in ("warmup", "timed", "skipped")})
     measured = with_rank_totals(with_times(measured, {"step_time_s": times}), times)
+    if profiled := {rank: event for rank in events for event in events[rank] if event["event"] == "profiled"}:
+        measured = with_breakdown(measured, profiled, spec.pp)
     return with_throughput(measured, spec, step_flops(spec) if flops == "model" else flops)

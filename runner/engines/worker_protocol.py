@@ -20,6 +20,7 @@ FOLDER_VARIABLE = "MESHRUNNER_FOLDER"
 ADDRESS_VARIABLE = "MESHRUNNER_ADDRESS"
 """The IP address at which the run's other nodes reach this one."""
 JOB_FILE = "job.json"
+TRACE_FOLDER = "trace"
 SHARED_DISK_LAG_S = 90.0
 """NFS may show another node's writes a minute late."""
 PEER_PATIENCE_S = 7 * 24 * 3600

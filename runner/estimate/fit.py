@@ -21,13 +21,14 @@ from runner.estimate.intervals import PART_SIGMA, Z_90, load_sigma
 from runner.estimate.layouts import Layouts
 from runner.estimate.predict import figures
 from runner.estimate.prior import Floats, Prior, nudged
-from runner.estimate.residuals import OOM, Residuals, figure_of
+from runner.estimate.residuals import COMMUNICATION, OOM, STEP_TIME, Residuals, figure_of
 from runner.estimate.runs import Run
 from runner.estimate.values import Values
 
 TAILS = 3.0
 TIME_SIGMA, MEMORY_SIGMA = 0.025, 0.02
 """Standard deviations of the part of a run's error, in logarithms, that no choice of constants explains."""
+PROFILED_SIGMA = 0.1
 PART_SHARE = 0.4
 """Times a part's own sigma and its share of the time: runs that are mostly communication scatter more."""
 SIGMA_RUNS = 8
@@ -87,10 +88,11 @@ class Fit:
         self.reach = np.array(reaches, float).reshape(-1, 2).T
         """How far the 90% interval of each measurement goes below and above, in logarithms, before the fit."""
         time_sigmas = np.array([_time_sigma(*pair) for pair in zip(observations, before, strict=True)])
-        of_loads = [_load_sigma(runs[run], before[run], name) for run, name in self._residuals.labels]
-        self._sigmas = np.where(self._timed, np.hypot(time_sigmas[self.runs], of_loads), MEMORY_SIGMA)
+        own = [_own_sigma(runs[run], before[run], name) for run, name in self._residuals.labels]
+        self._sigmas = np.where(self._timed, np.hypot(time_sigmas[self.runs], own), MEMORY_SIGMA)
         # Repeats share their layout's error, and a latency is made of the first token's time and the others'.
-        alike = list(zip((self.runs if self._weighted else self.layouts).tolist(), self._timed.tolist(), strict=True))
+        kinds = (self._timed + 2 * (self.names == COMMUNICATION)).tolist()
+        alike = list(zip((self.runs if self._weighted else self.layouts).tolist(), kinds, strict=True))
         counts = Counter(alike)
         totals = 1.0 if weights is None else np.array(weights, float)[self.runs]
         self._weights = totals / np.array([counts[key] for key in alike], float)
@@ -219,8 +221,10 @@ def _time_sigma(observation: Observation, cost: Estimate) -> float:
     return math.hypot(TIME_SIGMA, observation.noise, PART_SHARE * math.hypot(*part_sigmas(cost)))
 
 
-def _load_sigma(run: Run, cost: Estimate, name: str) -> float:
-    """What a served load's figure adds. Near saturation a small error in a step is a large one in the waits."""
+def _own_sigma(run: Run, cost: Estimate, name: str) -> float:
+    """What one figure adds to its run's. Near saturation a small error in a step is a large one in a load's waits."""
+    if name == COMMUNICATION:  # one step's, in which ranks also wait for one another
+        return math.hypot(PROFILED_SIGMA, TIME_SIGMA * run.measured[STEP_TIME] / run.measured[name])
     if not WORKLOADS[run.spec.workload].has("load"):
         return 0.0
     return math.hypot(load_sigma(name), PART_SHARE * sum(_reach(run, cost, name)) / (2 * Z_90))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from runner.core.metrics import fitted_metrics
+from runner.core.metrics import COMMUNICATION_PARTS, fitted_metrics
 from runner.core.workloads import WORKLOADS
 from runner.estimate.constants import Calibration, Constants
 from runner.estimate.cost import evaluate
@@ -22,6 +22,9 @@ OOM_LOAD = 1.04
 """A run that was out of memory is fitted as needing this much at least, which puts it clearly past the limit."""
 RANK_TIME = "rank_compute_s"
 """Of one rank that ran alone: a step's time but for its collectives."""
+COMMUNICATION, STEP_TIME = "communication_s", "step_time_s"
+LEAST_COMMUNICATION_SHARE = 0.02
+"""Of a step. Less is the cost of the calls, and says nothing of the network."""
 
 
 class Residuals:
@@ -62,7 +65,8 @@ class Residuals:
 def fitted_names(run: Run) -> list[str]:
     """Those of its measurements that a fit uses. A closed loop's throughput is one, and is no other's inverse."""
     closed_loop = WORKLOADS[run.spec.workload].has("load") and not run.spec.rate
-    names = (*fitted_metrics(run.spec.workload), RANK_TIME, *[RATE] * closed_loop)
+    talks = run.measured.get(COMMUNICATION, 0) > LEAST_COMMUNICATION_SHARE * run.measured.get(STEP_TIME, 0)
+    names = (*fitted_metrics(run.spec.workload), RANK_TIME, *[RATE] * closed_loop, *[COMMUNICATION] * talks)
     return [name for name in names if name in run.measured]
 
 
@@ -76,7 +80,8 @@ def _targets(run: Run) -> list[tuple[str, str, float]]:
     if run.status != "ok":
         # A server that is short of room makes requests wait, so a load's failure says nothing of a size.
         return [(OOM, OOM, OOM_LOAD)] * (run.status == OOM and not WORKLOADS[run.spec.workload].has("load"))
-    return [(name, figure_of(run, name), run.measured[name]) for name in fitted_names(run)]
+    left_out = {STEP_TIME: run.measured.get("data_wait_s", 0.0)}  # the model has no data loader
+    return [(name, figure_of(run, name), run.measured[name] - left_out.get(name, 0)) for name in fitted_names(run)]
 
 
 def _predictor(runs: Sequence[Run], settings: Sequence[Setting]) -> Callable[[Constants, int], dict[str, Values]]:
@@ -93,4 +98,6 @@ def _figures(setting: Setting, layouts: Layouts) -> dict[str, Values]:
     predicted = figures(setting.workload, cost) | {OOM: memory_load(setting, layouts, cost)}
     if WORKLOADS[setting.workload].has("passes"):
         predicted[RANK_TIME] = sum(cost.breakdown_s[part] for part in ("compute", "host", "optimizer"))
+        # What is wholly hidden has no logarithm.
+        predicted[COMMUNICATION] = sum(cost.breakdown_s[part] for part in COMMUNICATION_PARTS) + 1e-3 * cost.time_s
     return predicted

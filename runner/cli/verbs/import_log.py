@@ -12,7 +12,8 @@ from runner.core.result import Result
 from runner.core.secrets import refuse_secrets
 from runner.core.store import write_result
 from runner.core.sweep import refuse_used
-from runner.engines.megatron.imported import ENGINE, FOR_PREDICTION, import_log
+from runner.engines.megatron.described import ENGINE
+from runner.engines.megatron.imported import FOR_PREDICTION, import_log
 from runner.reporting.console import console, printable
 
 

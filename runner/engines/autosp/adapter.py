@@ -13,7 +13,7 @@ from runner.core.training import TRAINING_KEYS
 from runner.engines.autosp import export, stock, ulysses
 from runner.engines.autosp.options import AutoSPOptions
 from runner.engines.autosp.rules import RULES
-from runner.engines.autosp.worker_job import PACKAGES, packages_for
+from runner.engines.autosp.worker_job import PACKAGES, packages_for, ranks_that_differ
 from runner.engines.base import Command, Engine, Traceable, interpreter
 from runner.engines.collect import collect_steps
 from runner.engines.trace.job import rehearsal_command, sharing_key
@@ -89,8 +89,7 @@ class AutoSP(Engine):
         return Traceable(spec, ["FlexAttention"] * capped, sharing_key(spec))
 
     def rehearsal(self, spec: RunSpec, folder: Path) -> Command:
-        """The first rank has the most heads. ZeRO 1 and 2 cut the weights anywhere, so the last holds other ones."""
-        ranks = sorted({0, (spec.gpus - 1) * (spec.zero in (1, 2))})
+        ranks = ranks_that_differ(vars(spec))
         return rehearsal_command(spec, "runner.engines.autosp.worker_rehearsal", self.command(spec, folder), ranks)
 
     def collect(self, spec: RunSpec, folder: Path) -> Measurement:

@@ -13,6 +13,8 @@ class AutoSPOptions(EngineOptions):
     loss_tile: LengthOrZero = 1024
     lr: Positive = 1e-4
     """The learning rate."""
+    profile: bool = False
+    """Profiles one more, untimed step: traces go into `trace/`, and the result gets a measured breakdown."""
     optimizer: Optimizer | None = None
     optimizer_offload: bool | None = None
     param_offload: bool | None = None

@@ -3,8 +3,10 @@
 import gc
 import itertools
 from datetime import timedelta
+from typing import Any
 
-from runner.engines.autosp.worker_job import AutoSpJob, StockJob, packages_for
+from runner.engines.autosp.worker_job import AutoSpJob, StockJob, packages_for, ranks_that_differ
+from runner.engines.kineto.timeline import OPTIMIZER
 from runner.engines.worker_protocol import Worker, run_worker
 from runner.engines.worker_timing import time_steps
 
@@ -30,6 +32,7 @@ def main(worker: Worker) -> None:
     if worker.spec["engine"]["strategy"] == "stock":
         stock_step = StockStep(StockJob(**worker.job), place)
         time_steps(worker, TorchClock(device), stock_step)
+        _profile(worker, place, stock_step)
         report_peak_memory(worker, device, stock_step)
         return
     step = TrainingStep(AutoSpJob(**worker.job), place, timeout)
@@ -44,8 +47,18 @@ def main(worker: Worker) -> None:
         return found
 
     time_steps(worker, TorchClock(device), step, values)
+    _profile(worker, place, step)
     step.load(None)
     report_peak_memory(worker, device, step)
+
+
+def _profile(worker: Worker, place: Any, step: Any) -> None:
+    if worker.spec["engine"].get("profile"):
+        from runner.engines.kineto.worker_step import marked, profile_step
+
+        if engine := getattr(step, "engine", None):
+            engine.step = marked(OPTIMIZER, engine.step)
+        profile_step(worker, place.device, step, place.name_of, ranks_that_differ(worker.spec))
 
 
 if __name__ == "__main__":

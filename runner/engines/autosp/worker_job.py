@@ -1,5 +1,6 @@
 """What the adapter tells the worker. It needs the standard library alone."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,6 +12,11 @@ PACKAGES = ("torch", "deepspeed", "transformers")
 
 def packages_for(peft: str, optimizer: str | None) -> tuple[str, ...]:
     return (*PACKAGES, *["peft"] * (peft != "none"), *["bitsandbytes"] * (peft == "qlora" or optimizer == "adam_8bit"))
+
+
+def ranks_that_differ(spec: Mapping[str, Any]) -> list[int]:
+    """The first rank has the most heads. ZeRO 1 and 2 cut the weights anywhere, so the last holds other ones."""
+    return sorted({0, (spec["gpus"] - 1) * (spec["zero"] in (1, 2))})
 
 
 @dataclass(frozen=True)

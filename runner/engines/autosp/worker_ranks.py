@@ -19,6 +19,9 @@ class Place:
     group: dist.ProcessGroup | None = None
     """The ranks that share this one's sequences."""
 
+    def name_of(self, group: dist.ProcessGroup) -> str:
+        return "sp" if group is self.group else "dp"
+
     def share(self, length: int, multiple: int = 1) -> int:
         """How many of `length` rows each rank holds. The last ranks' are filled up with padding."""
         return -(-length // (self.sp * multiple)) * multiple
@@ -42,8 +45,7 @@ def take_place(device: torch.device, sp: int, timeout: timedelta | None = None) 
         # It also refuses fp16 on processors without instructions for it, though torch runs it on any.
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
     deepspeed.init_distributed()
-    group = dist.group.WORLD
-    if 1 < sp < dist.get_world_size():
-        group, _ = dist.new_subgroups(sp, timeout=timeout)
+    # Where it spans all ranks it is still a group of its own, so that a trace tells its collectives from ZeRO's.
+    group = dist.new_subgroups(sp, timeout=timeout)[0] if sp > 1 else None
     dp_rank, sp_rank = divmod(dist.get_rank(), sp)
-    return Place(device, sp, sp_rank, dp_rank, group if sp > 1 else None)
+    return Place(device, sp, sp_rank, dp_rank, group)

@@ -106,7 +106,7 @@ def _run_rank(tracer: Any, job: AutoSpJob, step_class: Any) -> None:
     # These compare gathered lists, which are too long to keep their values.
     stage3.assert_ints_same_as_other_ranks = partitioned_param_coordinator.assert_ints_same_as_other_ranks = id
     place = take_place(tracer.device, job.sp)
-    tracer.collectives.name_of = lambda group: "sp" if group is place.group else "dp"
+    tracer.collectives.name_of = place.name_of
     step = step_class(job, place)
     step.load(None)
     optimizer, batches = step.engine.optimizer, step.batches

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from runner.engines.logs import megatron_arguments, megatron_endings
 from runner.engines.logs.megatron_arguments import Listing, with_all_dots
+from runner.engines.logs.megatron_timers import Timers
 from runner.engines.logs.text import blocks, lines_with
 
 GIB = 2**30
@@ -82,6 +83,7 @@ class MegatronLog:
     """The status and the text of what ended it after its last iteration."""
     finished: bool = False
     earlier_starts: int = 0
+    timers: Timers = field(default_factory=Timers)
 
 
 def read_megatron_log(path: Path) -> MegatronLog:
@@ -91,6 +93,7 @@ def read_megatron_log(path: Path) -> MegatronLog:
         plain = _COLOUR.sub("", block) if "\x1b" in block else block
         for line in lines_with(with_all_dots(plain.replace("\N{NO-BREAK SPACE}", " ")), _MARKS):
             reader.take(line)
+        reader.log.timers.take(plain)
     return reader.log if _got_anywhere(reader.log) or not reader.earlier else reader.earlier
 
 

@@ -48,6 +48,8 @@ def measure_log(log: MegatronLog, warmup: int) -> Measurement:
     measured = measure_steps(_steps([it for it in log.iterations if it.global_batch in (size, None)]), warmup)
     if log.unread:
         measured.method.update(unread_lines=len(log.unread), note=_unread_note(log))
+    if timers := log.timers.usual(len(log.iterations) - warmup):
+        measured.method["timers"] = timers
     ranks = [{"rank": rank, **peaks} for rank, peaks in sorted(log.memory.items())]
     return with_rank_totals(measured.model_copy(update={"ranks": ranks}), ())
 

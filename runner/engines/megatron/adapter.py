@@ -171,6 +171,7 @@ class Megatron(Engine):
             weights_by_name=not own_init,
             data=_data(spec, options),
             method=method,
+            traced_ranks=rehearsal.ranks_that_differ(spec) if options.profile else (),
         )
         argv = [interpreter(spec), "-m", "runner.engines.megatron.worker"]
         return Command(argv, env=megatron_env(spec), job=asdict(job))

@@ -4,7 +4,7 @@ from runner.core.errors import BadInput
 from runner.core.model import Model
 from runner.core.recompute import recomputes
 from runner.core.spec import RunSpec
-from runner.engines.megatron.code_base import broken_by_fpdt
+from runner.engines.megatron.code_base import DEEPSPEED, broken_by_fpdt
 from runner.engines.megatron.extra_args import check_extra_args
 from runner.engines.megatron.hybrids import projection_widths, unbuildable
 from runner.engines.megatron.kernels import check_kernels, computes_in
@@ -15,11 +15,11 @@ from runner.engines.megatron.options import BALANCE_FLAG, CONNECTIONS, MegatronO
 
 def check(spec: RunSpec) -> None:
     options = MegatronOptions.of(spec)
+    _check_framework(options)
     _check_model(spec.arch, options)
     check_code_base(spec, options)
     check_kernels(spec, possible(spec))
     _check_settings(spec, options)
-    _check_framework(options)
     check_extra_args(spec, options)
 
 
@@ -28,7 +28,7 @@ def _check_framework(options: MegatronOptions) -> None:
         return
     from runner.estimate.framework_entries import entry_for, lineage  # late: few runs name one
 
-    family = options.kind if options.deepspeed else "megatron-core"
+    family = DEEPSPEED if options.kind == DEEPSPEED else "megatron-core"
     if family not in (entry.name for entry in lineage(entry_for(options.framework))):
         raise BadInput(
             f"engine.framework={options.framework} is not built on {family}, which this run launches, so its "

@@ -10,6 +10,7 @@ from runner.core.errors import Malformed
 SCRIPT = "pretrain_gpt.py"
 HYBRID_SCRIPT = "pretrain_hybrid.py"
 Kind = Literal["megatron-core", "megatron-lm", "megatron-deepspeed"]
+DEEPSPEED: Kind = "megatron-deepspeed"
 _CONFIG = "megatron/core/transformer/transformer_config.py"
 _PARSER = (
     *("megatron/training/arguments.py", _CONFIG, "megatron/core/model_parallel_config.py"),

@@ -6,85 +6,45 @@ from typing import Any, cast
 
 from runner.core.errors import BadInput
 from runner.core.flops import step_flops
-from runner.core.hardware import Hardware
-from runner.core.hf import read_model
-from runner.core.knobs import top_level, with_keys
-from runner.core.layout import COMMON_RULES, enforce, expert_tp, fill_degrees, shard_copies
-from runner.core.model import Model
-from runner.core.overrides import format_value
+from runner.core.knobs import with_keys
 from runner.core.parameters import describe
-from runner.core.recompute import USUAL_MODULES
-from runner.core.record import PluginConfig
 from runner.core.result import Measurement, Result, Status
 from runner.core.secrets import scrub
-from runner.core.spec import KNOBS, PLAIN_LAYOUT, RunSpec
+from runner.core.spec import RunSpec
 from runner.engines.collect import with_throughput
 from runner.engines.logs.megatron import MegatronLog, read_megatron_log
 from runner.engines.logs.megatron_steps import cut_short, measure_log, unreadable
-from runner.engines.megatron.arguments import Arguments
-from runner.engines.megatron.hybrids import shortest_period
-from runner.engines.megatron.logged_recipe import logged_recipe
+from runner.engines.megatron.described import ENGINE, agreed, described, given_keys, typed_options
 from runner.engines.megatron.logged_spec import (
     logged_arguments,
-    logged_ends_as_layers,
-    logged_framework,
-    logged_model,
     logged_routing,
-    logged_run,
-    logged_switches,
-)
-from runner.engines.megatron.logged_stages import (
-    ENDS,
-    SPLIT_ARGUMENTS,
-    end_layers,
-    keys_of_split,
-    logged_split,
-    uneven_arguments,
 )
 from runner.engines.megatron.options import MegatronOptions
-from runner.engines.megatron.unmodelled import shown, unmodelled_arguments
 from runner.engines.worker_protocol import RunFailed
 
-ENGINE = "megatron"
 _FOR_CALIBRATION = ("arch", "hardware", "gpus", "seq_len", "global_batch")
 FOR_PREDICTION = (*_FOR_CALIBRATION, "micro_batch", "precision", "zero", "recompute")
-_KEYS = (
-    *(key for key, knob in KNOBS.items() if knob.serves("train")),
-    *("gpus", "device", "seed", "warmup", "iters", "calibration"),
-)
-_GROUPS = ("arch", "engine", "hardware", "launcher")
-_ANY_MODEL = Model(layers=1, hidden=1, heads=1, vocab=1)
 _RATES_NEED = {"tokens_per_s": {"seq_len"}, "tokens_per_s_per_gpu": {"seq_len", "gpus"}}
 
 
 def import_log(path: Path, values: Mapping[str, Any], typed: Collection[str]) -> Result:
     """`values` is a composed config, null where nothing was given; `typed` has the keys of the command line."""
-    given = _given(values)
+    given = given_keys(values)
     log = read_megatron_log(path)
     if not (log.iterations or log.unread or log.error or "num_layers" in log.listing.arguments):
         raise BadInput(
             f"{path} has no line with `iteration N/M | ... elapsed time per iteration`, and no error. Give a log in "
-            "UTF-8 with the output of Megatron's last rank, which prints those lines."
+            "UTF-8 with the output of Megatron's last rank, which prints those lines. For a launch script, use "
+            "`explain`, which takes one that is named .sh or starts with #!."
         )
     warmup = given.get("warmup", _warmup(log))
     log = cut_short(log, warmup, given.get("iters"))
     if not log.error and (fault := unreadable(log)):
         raise BadInput(f"{path}: {fault}")
-    options = _typed_options(values, typed)
-    args = logged_arguments(log, MegatronOptions.parse(with_keys({"name": ENGINE}, options), "engine.").extra_args)
-    unmodelled = unmodelled_arguments(args)
+    options = MegatronOptions.parse(with_keys({"name": ENGINE}, typed_options(values, typed)), "engine.")
+    args = logged_arguments(log, options.extra_args)
+    spec, stated, unmodelled = described(log, args, {**values, "warmup": warmup}, typed, agreed)
     untrue = set(unmodelled.values())
-    recipe = logged_recipe(args).keys
-    run = {key: value for key, value in (logged_run(log, args) | top_level(recipe)).items() if key not in untrue}
-    groups = {"engine": _engine(log, args, recipe, options)} | _groups(
-        {} if "arch" in untrue else logged_model(args), values, typed
-    )
-    stated = _agreed(given, run, "") | groups | {"workload": "train", "warmup": warmup}
-    unmodelled |= _add_the_split(stated, args)
-    spec = _spec(stated)
-    for key in _idle_keys(spec) - given.keys():
-        stated.pop(key, None)
-        spec = spec.model_copy(update={key: None})
     known_model = "arch" in stated and not unmodelled
     status, reason = "ok", None
     try:
@@ -118,127 +78,10 @@ def import_log(path: Path, values: Mapping[str, Any], typed: Collection[str]) ->
     return result
 
 
-def _given(values: Mapping[str, Any]) -> dict[str, Any]:
-    given = {key: value for key, value in values.items() if value not in (None, "auto", {}) and key not in _GROUPS}
-    if given.get("workload") == "train":
-        del given["workload"]
-    checked = RunSpec.parse(given | {"arch": _ANY_MODEL, "engine": PluginConfig(name=ENGINE)})
-    for key in given.keys() - _KEYS:
-        raise BadInput(f"{key}={given[key]} means nothing to the log of a training run. Leave it out.")
-    return {key: getattr(checked, key) for key in given}
-
-
 def _warmup(log: MegatronLog) -> int:
     """The first line holds the start's compilation and allocation. A log of one line has nothing better."""
     size = log.iterations[-1].global_batch if log.iterations else None
     return int(sum(not line.skipped and line.global_batch == size for line in log.iterations) > 1)
-
-
-def _agreed(given: Mapping[str, Any], logged: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    for key in sorted(given.keys() & logged.keys()):
-        if given[key] != logged[key]:
-            raise BadInput(
-                f"{prefix}{key}={format_value(given[key])} was given, and the log says {format_value(logged[key])}. "
-                "Leave out what the log states, or check that it is the log of this run."
-            )
-    return {**logged, **given}
-
-
-def _edits(group: str, values: Mapping[str, Any], typed: Collection[str]) -> dict[str, Any]:
-    named = {key.split(".")[1] for key in typed if key.startswith(f"{group}.")}
-    return {key: value for key, value in values[group].items() if key in named}
-
-
-def _typed_options(values: Mapping[str, Any], typed: Collection[str]) -> dict[str, Any]:
-    """By their dotted keys under `engine.`."""
-    if (engine := values["engine"].get("name")) != ENGINE:
-        raise BadInput(f"`import` reads Megatron's logs, and not those of engine={engine}. Leave engine out.")
-    options = _edits("engine", values, typed)
-    if isinstance(options.get("fusions"), Mapping):
-        options |= {f"fusions.{name}": value for name, value in options.pop("fusions").items()}
-    return {key: value for key, value in options.items() if value is not None}
-
-
-def _engine(log: MegatronLog, args: Arguments, recipe: Mapping[str, Any], options: Mapping[str, Any]) -> PluginConfig:
-    switches = logged_switches(args) | with_keys({"engine": {}}, recipe)["engine"]
-    if "framework" in options and switches.get("transformer_engine"):
-        del switches["transformer_engine"]  # each framework that is described with it has it by default
-    if routing := logged_routing(args):
-        _agreed(options, {"balanced_routing": routing == "balanced"}, "engine.")
-    named = {"name": ENGINE} | ({"framework": framework} if (framework := logged_framework(log, args)) else {})
-    return PluginConfig(**with_keys(named, _agreed(options, switches, "engine.")))
-
-
-def _groups(shape: Mapping[str, Any], values: Mapping[str, Any], typed: Collection[str]) -> dict[str, Any]:
-    """The model and the hardware, where they are known."""
-    groups: dict[str, Any] = {}
-    arch_edits, hardware_edits = (_edits(group, values, typed) for group in ("arch", "hardware"))
-    if "arch" in typed:
-        # A preset leaves out the multi-token prediction that the job may have trained.
-        trained = _agreed(arch_edits, {key: shape[key] for key in shape.keys() & {"mtp_layers"}}, "arch.")
-        groups["arch"] = read_model({**values["arch"], **trained})
-        _agreed({key: getattr(groups["arch"], key) for key in ("layers", "hidden", "heads")}, shape, "arch.")
-        if shape:  # a log has no letter for attention that sees everything among windows
-            own = shortest_period(groups["arch"].mixer_letters.replace("G", "A"))
-            _agreed({"mixers": own}, {"mixers": shape.get("mixers", "A")}, "arch.")
-    elif arch_edits or "vocab" in shape:
-        groups["arch"] = Model.parse({"name": "imported"} | _agreed(arch_edits, shape, "arch."), "arch.")
-    if values["hardware"].get("name") != "detect":
-        groups["hardware"] = Hardware.parse(values["hardware"], "hardware.")
-    elif hardware_edits:
-        raise BadInput(f"hardware.{min(hardware_edits)} has nothing to change. Name a preset with hardware=.")
-    return groups
-
-
-def _add_the_split(stated: dict[str, Any], args: Arguments) -> dict[str, None]:
-    """Adds the keys that give the log's pipeline stages. Where none do, it returns the arguments as unmodelled."""
-    uneven, typed = uneven_arguments(args), {key: stated[key] for key in ENDS if key in stated}
-    if not (uneven or (typed and args.keys() & SPLIT_ARGUMENTS)):
-        return {}
-    if "arch" not in stated or "num_layers" not in args:  # the stages cannot be worked out
-        stated |= _agreed(typed, {key: count for key, name in ENDS.items() if (count := args.count(name))}, "")
-        unread = [name for name in uneven if name not in ENDS.values() and not logged_ends_as_layers(args)]
-        return {shown(name, args[name]): None for name in unread}
-    spec = RunSpec.parse({key: value for key, value in stated.items() if key not in ENDS})
-    if (split := logged_split(args, spec.pp, spec.vpp)) and spec.pp > 1:
-        _agreed(typed, end_layers(split, spec.pp), "")
-    if (keys := keys_of_split(args, spec, typed)) is None:
-        return {shown(name, args[name]): None for name in uneven}
-    stated |= top_level(keys)
-    stated["engine"] = PluginConfig(**with_keys({"engine": dict(spec.engine)}, keys)["engine"])
-    return {}
-
-
-def _idle_keys(spec: RunSpec) -> set[str]:
-    """Those of a recipe that say no more than null does."""
-    whole_by_default = not getattr(spec.engine, "framework", None)  # another framework splits experts in its own way
-    idle = {
-        "expert_tp": whole_by_default and expert_tp(spec) == expert_tp(spec.model_copy(update={"expert_tp": None})),
-        "shard_group": shard_copies(spec) == 1,
-        "recompute_layers": spec.recompute_layers is None,
-        "recompute_modules": spec.recompute_modules == USUAL_MODULES,
-    }
-    return {key for key, is_idle in idle.items() if is_idle}
-
-
-def _spec(stated: dict[str, Any]) -> RunSpec:
-    """Completes the degrees in `stated`. In the spec, what it lacks is a stand-in."""
-    if stated.keys() & {"gpus", "dp"}:
-        RunSpec.parse({"arch": _ANY_MODEL} | stated)
-        fill_degrees(stated)
-        stated |= {key: stated.get(key, 1) for key, off in PLAIN_LAYOUT.items() if off == 1 and off is not True}
-    elif "hardware" in stated:
-        raise BadInput(
-            f"The log does not say on how many of hardware={stated['hardware'].name} it ran. Give gpus=N as well."
-        )
-    if "hardware" in stated:
-        stated.setdefault("device", "cuda")
-        if stated["device"] == "cpu" and stated["hardware"].vendor != "cpu":
-            raise BadInput(f"A log is from device=cpu or from hardware={stated['hardware'].name}. Give only one.")
-    spec = RunSpec.parse({"arch": _ANY_MODEL, "micro_batch": 1} | stated)
-    if stated.keys() >= {"arch", "gpus"}:
-        enforce(COMMON_RULES, spec)
-    return spec
 
 
 def _with_rates(measured: Measurement, spec: RunSpec, stated: Collection[str], known_model: bool) -> Measurement:

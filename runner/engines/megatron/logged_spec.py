@@ -209,6 +209,9 @@ def under_fsdp(args: Arguments) -> bool:
 def logged_zero(args: Arguments) -> int | None:
     if args.is_set("deepspeed"):  # its config decides, and not --zero-stage
         stage = args.get("zero_optimization_stage", "")
+        # In a pipeline, BF16_Optimizer shards the state as stage 1 does: _do_optimizer_sanity_check in its engine.py.
+        if stage == "0" and args.is_set("bf16") and args.count("pipeline_model_parallel_size") > 1:
+            return 1
         return int(stage) if stage in ("0", "1", "2", "3") else None
     if args.is_set("use_torch_fsdp2"):
         return 3

@@ -10,7 +10,7 @@ from runner.core.record import CountOrZero, Positive, Seconds
 from runner.core.software import Dispatcher, Fp8Recipe, Fusions, Optimizer
 from runner.engines.argv import AbsolutePath, Words, absolute
 from runner.engines.base import EngineOptions
-from runner.engines.megatron.code_base import Kind, can_balance, kind_of
+from runner.engines.megatron.code_base import DEEPSPEED, Kind, can_balance, kind_of
 
 BALANCE_FLAG = "--moe-router-force-load-balancing"
 BIAS_FLAG = "--moe-router-force-biased"
@@ -86,6 +86,8 @@ class MegatronOptions(EngineOptions):
     download_limit_s: Seconds = 600.0
     """The longest that fetching a URL may take."""
 
+    profile: bool = False
+    """Profiles one more, untimed step: traces go into `trace/`, and the result gets a measured breakdown."""
     extra_args: Words = Field(default_factory=list)
     """More of Megatron's own flags. With one that the estimator does not know, the run has no prediction."""
 
@@ -95,7 +97,8 @@ class MegatronOptions(EngineOptions):
 
     @property
     def deepspeed(self) -> bool:
-        return self.kind == "megatron-deepspeed"
+        """A job from elsewhere has no checkout here, so its framework tells."""
+        return DEEPSPEED in (self.kind, self.framework)
 
     @property
     def balances(self) -> bool:

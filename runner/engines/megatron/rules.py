@@ -8,7 +8,7 @@ from runner.core.layout import RING_NEEDS_TRANSFORMER_ENGINE, WHOLE_ROUNDS, Rule
 from runner.core.recompute import ALTERNATE, recomputes
 from runner.core.software import KERNELS_OFF, lacks_transformer_engine
 from runner.core.stages import BALANCED, given_ends, is_even
-from runner.engines.megatron.code_base import kind_of, knows
+from runner.engines.megatron.code_base import DEEPSPEED, kind_of, knows
 from runner.engines.megatron.kernels import builds_in_shards
 from runner.engines.megatron.pipeline import LAYOUT_FLAG
 from runner.engines.megatron.worker_job import FSDP_FLAG
@@ -20,7 +20,7 @@ DEEPEP_NODE = 8
 
 
 def _deepspeed(s: Any) -> bool:
-    return kind_of(getattr(s.engine, "code_base", None)) == "megatron-deepspeed"
+    return DEEPSPEED in (kind_of(getattr(s.engine, "code_base", None)), getattr(s.engine, "framework", None))
 
 
 def _knows(s: Any, flag: str) -> bool:

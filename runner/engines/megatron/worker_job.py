@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from runner.engines.kineto.timeline import megatron_group
+
 DEEPSPEED_CONFIG = "ds_config.json"
 """In the run's folder, where the workers start."""
 FSDP_FLAG = "--use-megatron-fsdp"
@@ -36,6 +38,8 @@ class MegatronJob:
     data: Data
     method: Mapping[str, Any]
     """What the result records of the adapter's choices, however the run ends."""
+    traced_ranks: Sequence[int] = ()
+    """Those that leave a trace of one more step. With none, no step is profiled."""
 
     @property
     def fsdp(self) -> bool:
@@ -44,3 +48,8 @@ class MegatronJob:
     @classmethod
     def parse(cls, stored: Mapping[str, Any]) -> "MegatronJob":
         return cls(**{**stored, "data": Data(**stored["data"])})
+
+
+def name_of(group: Any) -> str:
+    """A process group of Megatron Core that has no name spans all ranks."""
+    return megatron_group(group.group_desc, "world")

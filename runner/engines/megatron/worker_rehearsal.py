@@ -10,25 +10,10 @@ from typing import Any
 from unittest.mock import patch
 
 from runner.engines.megatron.worker import SCRATCH, accepted_flags, adapt, data_flags, load, run_script
-from runner.engines.megatron.worker_job import MegatronJob
+from runner.engines.megatron.worker_job import MegatronJob, name_of
 from runner.engines.trace.worker_job import TraceJob
 from runner.engines.worker_protocol import Worker, run_worker
 
-_GROUPS = {
-    "EXPERT_DATA_PARALLEL": "expert_dp",
-    "EXPERT_TENSOR_PARALLEL": "expert_tp",
-    "EXPERT_TENSOR_MODEL_PIPELINE": "ep+pp",
-    "EXPERT": "ep",
-    "TENSOR_AND_CONTEXT": "tp+cp",
-    "TENSOR_AND_DATA": "tp+dp",
-    "TENSOR": "tp",
-    "PIPELINE": "pp",
-    "CONTEXT": "cp",
-    "DATA_PARALLEL": "dp",
-    "EMBEDDING": "embedding",
-    "MODEL_PARALLEL": "tp+pp",
-}
-"""By the first of these that Megatron's own name holds. Any other group spans all ranks."""
 _FSDP_BUFFERS = {"optimizer": "main_weight_buffer", "gradients": "main_grad_buffer", "weights": "model_weight_buffer"}
 
 
@@ -61,7 +46,7 @@ def _rehearse(tracer: Any, training: ModuleType, arguments: ModuleType, worker: 
         importlib.import_module("runner.engines.megatron.worker_cpu_fsdp").start_faster()
     flags = [*accepted_flags(job, arguments), *data, *job.extra_args]
     worker.report(method={"code_base": job.kind, "flags": flags})
-    tracer.collectives.name_of = _name_of
+    tracer.collectives.name_of = name_of
     _trace_train_step(tracer, training)
     load_data = training.build_train_valid_test_data_loaders
 
@@ -77,10 +62,6 @@ def _rehearse(tracer: Any, training: ModuleType, arguments: ModuleType, worker: 
 
     report_ranks(worker, tracer, run_rank)
     shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _name_of(group: Any) -> str:
-    return next((name for part, name in _GROUPS.items() if part in group.group_desc), "world")
 
 
 def _trace_train_step(tracer: Any, training: ModuleType) -> None:

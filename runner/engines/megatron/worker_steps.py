@@ -4,11 +4,14 @@ import sys
 from itertools import cycle
 from types import ModuleType
 from typing import Any, SupportsFloat
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 
-from runner.engines.megatron.worker_job import MegatronJob
+from runner.engines.kineto.timeline import OPTIMIZER, UNNAMED
+from runner.engines.kineto.worker_step import marked, profile_step
+from runner.engines.megatron.worker_job import MegatronJob, name_of
 from runner.engines.worker_device import TorchClock, report_peak_memory
 from runner.engines.worker_protocol import RunFailed, Worker
 from runner.engines.worker_timing import StepTimer
@@ -41,7 +44,12 @@ def time_train_step(worker: Worker, job: MegatronJob, training: ModuleType, devi
             return outcomes[0]
         if not timer.done and worker.spec["iters"]:
             raise RunFailed("diverged", "fp16 skipped too many steps for `iters` to be timed. Try precision=bf16.")
-        batches = _endless(batches)  # on a CPU this step may be taken twice
+        batches = _endless(batches)  # this step may be taken several times
+        if job.traced_ranks:
+            stepper = model[0] if job.deepspeed else optimizer
+            name = "_take_model_step" if job.deepspeed else "step"
+            with patch.object(stepper, name, marked(OPTIMIZER, getattr(stepper, name))):
+                profile_step(worker, device, step, _deepspeed_group if job.deepspeed else name_of, job.traced_ranks)
         report_peak_memory(worker, device, step)
         method = {"kernels": _kernels(job, args, model, optimizer, config), **_facts(job, training, args)}
         worker.report(method=method | ({} if timer.done else {"stopped_by": "steps"}))
@@ -50,6 +58,16 @@ def time_train_step(worker: Worker, job: MegatronJob, training: ModuleType, devi
         return outcomes[0]
 
     training.train_step = timed  # type: ignore[attr-defined]
+
+
+def _deepspeed_group(group: dist.ProcessGroup) -> str:
+    """Megatron-DeepSpeed names no group, and DeepSpeed makes copies of them, so their ranks must tell."""
+    state, ranks = sys.modules["megatron.core.parallel_state"], dist.get_process_group_ranks(group)
+    known = {"tp": "tensor_model_parallel", "dp": "data_parallel", "pp": "pipeline_model_parallel"}
+    for name, kind in known.items():
+        if ranks == dist.get_process_group_ranks(getattr(state, f"get_{kind}_group")()):
+            return name
+    return "pp" if state.get_pipeline_model_parallel_world_size() > 1 else UNNAMED
 
 
 def _endless(batches: Any) -> Any:

@@ -15,9 +15,7 @@ from vllm.sampling_params import BeamSearchParams, RequestOutputKind
 
 from runner.engines.vllm.capacity import GIB, Cache, Demand, over_limits
 from runner.engines.vllm.worker_requests import TimedRequest
-from runner.engines.worker_protocol import RunFailed, Worker
-
-TRACE_FOLDER = "trace"
+from runner.engines.worker_protocol import TRACE_FOLDER, RunFailed, Worker
 
 
 class LoadedEngine:

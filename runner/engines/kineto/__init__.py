@@ -1,0 +1,1 @@
+"""Traces of torch.profiler, which its library Kineto writes: taking one, and reading where a step's time went."""

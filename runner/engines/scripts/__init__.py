@@ -1,0 +1,1 @@
+"""Reads a launch script as bash would, without running anything."""

@@ -44,6 +44,7 @@ __all__ = [
     "BadInput",
     "Result",
     "estimate",
+    "explain",
     "export",
     "load",
     "plan",
@@ -115,6 +116,14 @@ def plan(*overrides: str, **keys: Any) -> "pd.DataFrame":
         folder, options = write_plan(argv := _argv(overrides, keys))
         finish(folder, tracking=options.tracking, flags=config_flags(argv))
     return load(folder)
+
+
+def explain(source: str | os.PathLike[str], *overrides: str, **keys: Any) -> dict[str, Any]:
+    """What explain.json holds, for a script, config, log, trace or result. A script's arguments follow "--"."""
+    from runner.cli.verbs.explain import write_explanation  # late: it needs numpy
+
+    with _own_environment():
+        return write_explanation([os.fspath(source), *_argv((), keys), *overrides])[0].model_dump(mode="json")
 
 
 def export(*overrides: str, **keys: Any) -> list[Path]:

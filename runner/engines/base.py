@@ -41,7 +41,7 @@ FIRST_BLOCKS = frozenset(
 LONGEST_SETTING = 160
 NOTES_FILE = "README.txt"
 """Of an export: how to use its other files, and what they cannot hold."""
-_VARIABLES = ("CUDA_LAUNCH_BLOCKING", "HIP_LAUNCH_BLOCKING", "PYTORCH_NO_CUDA_MEMORY_CACHING")
+BLOCKING_VARIABLES = ("CUDA_LAUNCH_BLOCKING", "HIP_LAUNCH_BLOCKING", "PYTORCH_NO_CUDA_MEMORY_CACHING")
 """With one of these, any engine on a GPU waits for each kernel or allocation."""
 _FP32_VARIABLES = ("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")
 """They turn fp32 GEMMs into TF32."""
@@ -299,7 +299,7 @@ def unmodelled_settings(spec: RunSpec) -> list[str]:
 
 def _unmodelled(engine: Engine, spec: RunSpec) -> list[str]:
     of_source = [f"the checkpoint's {setting}" for setting in as_typed(unmodelled_keys(spec))]
-    variables = _VARIABLES + _FP32_VARIABLES * (spec.precision == "fp32") if spec.device != "cpu" else ()
+    variables = BLOCKING_VARIABLES + _FP32_VARIABLES * (spec.precision == "fp32") if spec.device != "cpu" else ()
     return [*engine.unmodelled(spec), *as_typed(set_variables(spec, variables)), *of_source]
 
 

@@ -1,5 +1,6 @@
 """The uncertainty of a time. Its causes are independent, and a job is exposed to each by so much."""
 
+import math
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,6 +24,8 @@ _CAUSE_OF_PART = {
     QUEUE: "queue",
 }
 PART_SIGMA = {part: PRIOR_SIGMAS[cause] for part, cause in _CAUSE_OF_PART.items()}
+CHANGE_SIGMA = 0.2
+"""Of a ratio of two layouts' times, for the share of the step in which they differ. benchmarks/explain_gains.py."""
 
 
 def exposures(
@@ -68,6 +71,29 @@ def sigma(
     fitted = checked().sigmas
     exposed = exposures(setting, layouts, breakdown_s, profiled_share).items()
     return sum([fitted.get(cause, PRIOR_SIGMAS[cause]) ** 2 * exposure for cause, exposure in exposed]) ** 0.5
+
+
+def ratio_interval(
+    setting: Setting, before_s: Mapping[str, float], after_s: Mapping[str, float]
+) -> tuple[float, float]:
+    """Of the time of one layout over that of another of the same job, from their parts. 90% should lie inside.
+
+    What is wrong in both cancels. So a part's doubt counts by how far its share of the time moves.
+    """
+    total_s, after_total_s = sum(before_s.values()), sum(after_s.values())
+    ratio = after_total_s / total_s
+    moves = {part: after_s[part] / after_total_s - before_s[part] / total_s for part in before_s}
+    of_parts = math.hypot(*(PART_SIGMA[part] * move for part, move in moves.items()))
+    of_change = (
+        CHANGE_SIGMA * sum(abs(after_s[part] - before_s[part]) for part in before_s) / max(total_s, after_total_s)
+    )
+    factor = math.exp(Z_90 * math.hypot(setting.interval_scale * of_parts, of_change))
+    return ratio / factor, ratio * factor
+
+
+def part_factor(setting: Setting, low_s: float, time_s: float, part: str) -> float:
+    """How many times its prediction one part of a step may take, with 90% of runs below."""
+    return math.exp(math.hypot(math.log(time_s / low_s), Z_90 * setting.interval_scale * PART_SIGMA.get(part, 0.0)))
 
 
 def load_sigma(figure: str) -> float:

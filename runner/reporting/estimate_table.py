@@ -32,6 +32,9 @@ PARTS = {
     "bubble": "pipeline bubble",
     "optimizer": "optimizer",
     "stragglers": "waiting for the slowest rank",
+    "data": "waiting for data",
+    "idle": "idle",
+    "communication": "communication of unnamed groups",
     "queue": "waiting in the queue",
     "kv_cache": "KV cache",
     "reserve": "allocator's reserve",
@@ -65,17 +68,17 @@ def show_estimate(result: Result) -> None:
         show_rlhf_estimate(result)
         return
     predicted = result.predicted
-    time_parts = _parts("time", predicted["breakdown_s"], seconds)
+    time_parts = parts_table("time", predicted["breakdown_s"], seconds)
     for table in (
         _figures(result),
         time_parts,
-        _parts("memory of the fullest GPU", predicted["memory_gib"], gibibytes),
+        parts_table("memory of the fullest GPU", predicted["memory_gib"], gibibytes),
     ):
         table.show()
         console.print()
     for sentence in dataset_words(result.spec):
         console.print(sentence)
-    console.print(_fit(result.spec, predicted))
+    console.print(fit_words(result.spec, predicted))
     for sentence in _breaches(result):
         console.print(sentence, style="yellow")
     if overload := overload_words(result):
@@ -113,12 +116,14 @@ def _figures(result: Result) -> Table[str]:
     return Table(columns, shown)
 
 
-def _parts(title: str, parts: Mapping[str, float], written: Callable[[float], str]) -> Table[str]:
+def parts_table(
+    title: str, parts: Mapping[str, float], written: Callable[[float], str], kind: str = "predicted"
+) -> Table[str]:
     total, whole = sum(parts.values()), "in all"
     shares = {name: amount / total for name, amount in parts.items()}
     columns: list[Column[str]] = [
         Column(title, lambda name: PARTS.get(name, name), left=True),
-        Column("predicted", lambda name: parts.get(name, total), written),
+        Column(kind, lambda name: parts.get(name, total), written),
         Column("share", shares.get, "{:.1%}".format),
         Column("", shares.get, lambda share: "#" * round(BAR_WIDTH * share), left=True, style=lambda _: "cyan"),
     ]
@@ -126,7 +131,7 @@ def _parts(title: str, parts: Mapping[str, float], written: Callable[[float], st
     return Table(columns, rows, style=lambda name: "bold" * (name == whole))
 
 
-def _fit(spec: Mapping[str, Any], predicted: Mapping[str, Any]) -> Text:
+def fit_words(spec: Mapping[str, Any], predicted: Mapping[str, Any]) -> Text:
     hardware = spec["hardware"]
     has_gib = hardware["memory_gib"] / (spec["gpus"] if hardware["vendor"] == "cpu" else 1)
     need = f"{gibibytes(predicted['device_memory_gib'])} of {gibibytes(has_gib)}"

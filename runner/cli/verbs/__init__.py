@@ -19,6 +19,7 @@ VERBS = {
         "rank every valid layout by prediction",
         one_value="Give one, or leave a layout key out and the plan tries all.",
     ),
+    "explain": Verb("SCRIPT|LOG|DIR [OVERRIDES]", "say where a job's time and memory go, and what would be faster"),
     "rehearse": Verb("[-m] OVERRIDES", "trace the real engine's step at full size, with no GPU"),
     "export": Verb("OVERRIDES", "write the flags, config or batch script that a real job needs to run a layout"),
     "profile": Verb(

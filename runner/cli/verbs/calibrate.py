@@ -5,8 +5,7 @@ from pathlib import Path
 
 from runner.calibration.calibrate import calibrate, hardware_of
 from runner.calibration.observations import gather
-from runner.cli.verbs.parser import parser_for
-from runner.cli.verbs.predict import add_ignore_option
+from runner.cli.verbs.parser import add_ignore_option, parser_for
 from runner.core.errors import BadInput
 from runner.core.overrides import format_value
 from runner.estimate.constants import load_calibration

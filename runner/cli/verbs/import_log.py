@@ -12,6 +12,7 @@ from runner.core.result import Result
 from runner.core.secrets import refuse_secrets
 from runner.core.store import write_result
 from runner.core.sweep import refuse_used
+from runner.engines.logs.megatron import read_megatron_log
 from runner.engines.megatron.described import ENGINE
 from runner.engines.megatron.imported import FOR_PREDICTION, import_log
 from runner.reporting.console import console, printable
@@ -31,7 +32,7 @@ def main(argv: list[str]) -> int:
     refuse_secrets(request.values)
     refuse_used(folder := options.folder())
 
-    result = import_log(arguments.log, request.values, request.explicit_keys)
+    result = import_log(arguments.log, read_megatron_log(arguments.log), request.values, request.explicit_keys)
     result.environment.update({"own_configs": configs} if (configs := own_configs()) else {})
     write_result(folder, result.model_copy(update={"overrides": list(request.overrides)}))
     console.print(printable(f"Imported from {arguments.log}: these are the log's figures, and nothing ran here."))

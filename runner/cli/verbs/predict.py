@@ -1,12 +1,11 @@
 """`predict`: adds predictions to a table of runs, and prints their error where it has measurements."""
 
-import argparse
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from runner.cli.verbs.parser import parser_for
+from runner.cli.verbs.parser import add_ignore_option, parser_for
 from runner.core.errors import BadInput
 from runner.core.overrides import by_key
 from runner.core.secrets import without_secrets
@@ -60,17 +59,6 @@ def main(argv: list[str]) -> int:
         print("".join(letter if letter.isprintable() else "?" for letter in line))
     show_accuracy(accuracy(rows, predictions))
     return 0
-
-
-def add_ignore_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--ignore",
-        type=lambda names: [name for name in names.split(",") if name.strip()],
-        action="extend",
-        default=[],
-        metavar="COLUMN,...",
-        help="columns of your own that do not change the job",
-    )
 
 
 def _reasons(table: CsvTable, predictions: Sequence[Mapping[str, Any]]) -> list[str]:

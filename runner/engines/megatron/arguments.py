@@ -61,6 +61,11 @@ class Flag(NamedTuple):
     def option(self) -> str:
         return self.argv[0].partition("=")[0]
 
+    @property
+    def words(self) -> list[str]:
+        """Its values, as they were typed."""
+        return [*self.argv[0].split("=", 1)[1:], *self.argv[1:]]
+
 
 def spelling(value: str) -> str:
     """A list is its items, with spaces between."""
@@ -90,7 +95,7 @@ def _flag(argv: Sequence[str]) -> Flag:
     option, *values = *argv[0].split("=", 1), *argv[1:]
     name, _, value = _tables()["flags"].get(option, "").partition("=")
     if not name:
-        name = option.removeprefix("--").replace("-", "_")
+        name = option.removeprefix("--").replace("-", "_").lower()
         if not declared(name) and (negated := _NEGATION.fullmatch(name)):
             name, value = negated[1], "false"
     return Flag(tuple(argv), name, spelling(" ".join(values)) if values else value or "true")
@@ -110,6 +115,11 @@ def is_outside_steps(flag: Flag) -> bool:
     """Whether it only concerns a job's data, checkpoints or logs."""
     tables = _tables()
     return any(_listed(flag.name, tables["harmless"][group]) for group in tables["untraced"]["harmless"].split())
+
+
+def in_scripts(kind: str, name: str) -> bool:
+    """Whether the argument is of that kind under [scripts]."""
+    return _listed(name, _tables()["scripts"][kind])
 
 
 def _listed(name: str, patterns: str) -> bool:

@@ -12,7 +12,7 @@ from runner.core.result import Measurement, Result, Status
 from runner.core.secrets import scrub
 from runner.core.spec import RunSpec
 from runner.engines.collect import with_throughput
-from runner.engines.logs.megatron import MegatronLog, read_megatron_log
+from runner.engines.logs.megatron import MegatronLog
 from runner.engines.logs.megatron_steps import cut_short, measure_log, unreadable
 from runner.engines.megatron.described import ENGINE, agreed, described, given_keys, typed_options
 from runner.engines.megatron.logged_spec import (
@@ -27,10 +27,9 @@ FOR_PREDICTION = (*_FOR_CALIBRATION, "micro_batch", "precision", "zero", "recomp
 _RATES_NEED = {"tokens_per_s": {"seq_len"}, "tokens_per_s_per_gpu": {"seq_len", "gpus"}}
 
 
-def import_log(path: Path, values: Mapping[str, Any], typed: Collection[str]) -> Result:
+def import_log(path: Path, log: MegatronLog, values: Mapping[str, Any], typed: Collection[str]) -> Result:
     """`values` is a composed config, null where nothing was given; `typed` has the keys of the command line."""
     given = given_keys(values)
-    log = read_megatron_log(path)
     if not (log.iterations or log.unread or log.error or "num_layers" in log.listing.arguments):
         raise BadInput(
             f"{path} has no line with `iteration N/M | ... elapsed time per iteration`, and no error. Give a log in "

@@ -44,6 +44,13 @@ _LATENT_ARGUMENTS = {
     "v_head_dim": ("v_head_dim",),
     "head_dim": ("qk_head_dim",),
 }
+KEYS_OF_COUNTS = {
+    name: prefix + key
+    for prefix, group in (("", _RUN_ARGUMENTS), ("arch.", _SHAPE_ARGUMENTS | _EXPERT_ARGUMENTS))
+    for key, names in group.items()
+    for name in names
+} | {"num_experts": "arch.experts", "num_query_groups": "arch.kv_heads"}
+"""The key that each of these arguments is read into as it stands."""
 _ZERO_OF_STRATEGY = {strategy: zero for zero, strategy in enumerate(SHARDING_STRATEGIES)}
 _DEEPSPEED_OFFLOAD = ("deepspeed.offload_optimizer", "deepspeed.cpu_offload")
 _USUAL_PADDING = 128

@@ -34,7 +34,7 @@ def logged_split(args: Arguments, pp: int, vpp: int) -> tuple[int, ...] | None:
         first, last = (args.count(name) or None for name in ENDS.values())
         embedding, loss = map(args.is_set, _AS_LAYERS)
         return dealt_layers(args.count("num_layers"), pp, vpp, first, last, (embedding, loss))
-    layout = _written_out(args.printed[_LAYOUT])
+    layout = written_out(args.printed[_LAYOUT])
     counts = tuple(stage.count("t") for stage in layout.split("|"))
     return counts if _WHOLE.fullmatch(layout) and len(counts) == pp * vpp else None
 
@@ -72,7 +72,7 @@ def keys_of_split(args: Arguments, spec: RunSpec, typed: Collection[str]) -> dic
     return None
 
 
-def _written_out(layout: str) -> str:
+def written_out(layout: str) -> str:
     """A letter for each part, with `|` between stages. It was a string as in Et*3|(tt|)*2,mL, or lists of names."""
     layout = layout[:_LONGEST_LAYOUT].lower()
     if layout.startswith("["):

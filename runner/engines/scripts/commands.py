@@ -84,13 +84,11 @@ class Commands:
         self.started: list[Started] = []
         """Those with a flag, since only they can be a launch."""
         self.exits: list[int] = []
-        self.texts: list[str] = []
-        """Of the script, and of the files that it takes in."""
         self._shell, self._variables, self._folder = shell, shell.variables, script.absolute().parent
         self._outer: list[str] = []
         self._allocation: dict[str, str] = {}
         self._locals: list[dict[str, Value | None]] = []
-        self._depth = 0
+        self._depth, self._script = 0, script
         shell.variables.state.variables.setdefault("PWD", (str(Path.cwd()),))
 
     def run_script(self, text: str, name: str, arguments: Sequence[str], options: Sequence[str] = ()) -> None:
@@ -101,7 +99,6 @@ class Commands:
             self._variables.state.variables |= {key: (self._variables.given.get(key, n),) for key, n in of_the_job}
         self._variables.state.arguments = tuple(arguments)
         self._variables.state.variables |= {"0": (name,), "BASH_SOURCE": (name,)}
-        self.texts.append(text)
         self._shell.run_text(text, name)
 
     def run(self, argv: Sequence[str], given: str | None) -> Outcome:
@@ -142,7 +139,7 @@ class Commands:
 
     def _find(self, path: str) -> Path | None:
         """A script is started from its own folder, or from one above. One whose folder is unknown may be beside it."""
-        known = MARK.split(path)[-1].lstrip("/") if MARK.search(path) else path
+        known = MARK.split(path)[-1].lstrip("/") if MARK.search(path) else path.removeprefix(f"{Path.cwd()}/")
         places = [Path(self.path_of(path)), *(folder / known for folder in (self._folder, *self._folder.parents[:3]))]
         return next((place for place in places if posixpath.isfile(place)), None)
 
@@ -203,8 +200,7 @@ class Commands:
         if _ACTIVATES.search(path):
             return
         if found := self._find(path):
-            self.texts.append(text := script_text(found))
-            self._shell.frame("return", lambda: self._shell.run_text(text, str(found)))
+            self._shell.frame("return", lambda: self._shell.run_text(script_text(found), str(found)))
         else:
             self._lose_track(f"{MARK.sub('...', posixpath.basename(path))[:60]} (sourced, and not found here)")
 
@@ -241,6 +237,8 @@ class Commands:
             if program.endswith((".sh", ".slurm", ".sbatch")) and not any(one.endswith(".py") for one in argv[:place]):
                 written = self._variables.state.files.get(self.path_of(word))
                 found = self._find(word) if written is None else None
+                if found and found.samefile(self._script):  # it queues its own next job
+                    return True
                 if text := script_text(found) if found else written:
                     options = argv[1:place] if argv[0] == "sbatch" else ()
                     self._inside(argv[:place], lambda: self.run_script(text, str(found or word), rest, options))  # noqa: B023

@@ -28,15 +28,12 @@ class Launch:
     ranks: str
     ranks_a_node: str
     """Empty where the script does not say."""
+    line: int
     environment: Mapping[str, str]
-    allocation: Mapping[str, str]
-    """The options of sbatch."""
     read: Callable[[str], str | None]
     """The text of a config that it names."""
     unknowns: Unknowns
     taken_as_unset: Sequence[str]
-    source: str
-    """The text of the script, and of the files that it takes in."""
 
 
 def read_launches(
@@ -64,10 +61,10 @@ def _has(words: Sequence[str], variables: Variables, is_launch: Callable[[str], 
 def _why_none(shell: Shell) -> str:
     unset = ", ".join(list(shell.variables.taken_as_unset)[:6])
     advice = "Give its arguments after --" + f", or the variables that it reads ({unset}) as env.NAME=" * bool(unset)
-    if exits := shell.commands.exits:
-        return f"exits on line {exits[-1]}, before it starts a training job. {advice}."
     if unread := shell.variables.state.unread:
         return f"starts no training job itself, though {unread} may. Put that file beside it."
+    if exits := shell.commands.exits:
+        return f"exits on line {exits[-1]}, before it starts a training job. {advice}."
     return "starts no program with Megatron's flags, such as --num-layers. Give the script that does."
 
 
@@ -89,11 +86,10 @@ def _launch(shell: Shell, started: Started) -> Launch:
         ranks=ranks,
         ranks_a_node=each,
         environment={name: " ".join(value) for name, value in started.state.variables.items()} | assigned,
-        allocation=started.allocation,
+        line=started.line,
         read=partial(shell.commands.config, state=started.state),
         unknowns=variables.unknowns,
         taken_as_unset=list(variables.taken_as_unset),
-        source="\n".join(shell.commands.texts),
     )
 
 

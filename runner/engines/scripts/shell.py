@@ -250,7 +250,7 @@ class Shell:
         for redirect in (redirect for redirect in redirects if redirect.type == "file_redirect"):
             target, *strays = redirect.children_by_field_name("destination") or [redirect]
             if any(word.startswith("--") for word in self._fields(strays)):
-                raise self.fault("has flags after a redirection. Put the redirection last")
+                raise self.fault("has flags after a < or >. Put a redirection last, and fill in any <placeholder>")
             if sign := re.match(r"[1&]?(>>?)(?!&)", text_of(redirect)):
                 path, files = self.commands.path_of("".join(self._fields([target]))), self.variables.state.files
                 files[path], printed = files.get(path, "") * (sign[1] == ">>") + printed, ""

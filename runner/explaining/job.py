@@ -1,0 +1,31 @@
+"""A job as `explain` has it, whatever it was read from."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from runner.core.layout import Rule
+from runner.core.overrides import format_overrides
+from runner.core.result import Result
+from runner.core.spec import RunSpec
+from runner.explaining.explanation import Edit
+
+Terms = Callable[[RunSpec, RunSpec, Mapping[str, Any]], Edit | None]
+"""From a job to a changed one, which differs by these keys. None where its code base has nothing for them."""
+
+
+def as_overrides(_: RunSpec, __: RunSpec, keys: Mapping[str, Any]) -> Edit:
+    return Edit(overrides=format_overrides(keys))
+
+
+@dataclass(frozen=True)
+class Job:
+    spec: RunSpec
+    terms: Terms = as_overrides
+    rules: Sequence[Rule] = ()
+    """Those of its code base, besides its engine's."""
+    held: frozenset[str] = frozenset()
+    """The keys that stay as they are, since its code base has nothing for them."""
+    result: Result | None = None
+    """Where it has run."""
+    remarks: list[str] = field(default_factory=list)

@@ -110,5 +110,5 @@ docs: setup ## rewrite docs/reference.md
 	$(BIN)/python scripts/reference.py
 
 benchmarks: engines ## the figures that need only this checkout; each exits 1 on a missed target
-	for name in against_release verb_speed sweep_cost plan_speed dataset_plan_speed rehearse_speed rlhf_published hf_families autosp_vit autosp_activations autosp_step_time; do \
+	for name in against_release verb_speed sweep_cost plan_speed explain_speed dataset_plan_speed rehearse_speed rlhf_published hf_families autosp_vit autosp_activations autosp_step_time; do \
 		$(BIN)/python benchmarks/$$name.py || exit; done

@@ -110,7 +110,10 @@ def search_space(*overrides: str, **keys: Any) -> space.SearchSpace:
 
 
 def plan(*overrides: str, **keys: Any) -> "pd.DataFrame":
-    """Ranks the layouts, and gives a row each, the best first. It writes the folder that the command does."""
+    """Ranks the layouts, and gives a row each, the best first. It writes the folder that the command does.
+
+    With a list for `hardware` or `gpus`, or with `deadline_days`, a row is the best layout of one cluster.
+    """
     forget_snapshots()  # `profile` may have timed more since the last call
     with _own_environment(), console.capture():
         folder, options = write_plan(argv := _argv(overrides, keys))

@@ -41,6 +41,7 @@ SMALL = {
         (f"arch=llama arch.layers=1 seq_len=128 gpus=2 zero=3 global_batch=4 hardware=detect {QUICK}", 1),
         ("", 0),
     ],
+    "slow-job": [("", 0), (f"arch=llama gpus=2 tp=2 seq_len=128 {QUICK}", 0), ("", 0)],
     "grpo": [("", 0)] * 3,
     "upgrade-gate": [(f"arch=llama sp=1 repeats=1 {QUICK}", 1)] * 2 + [("", 1)],
 }
@@ -94,7 +95,7 @@ def test_a_guide_at_small_size(on_slurm, guide):
             assert {result["status"] for result in ran.results or [ran.result]} == {"traced"}
         else:
             assert ran.statuses == ["ok"] * measured
-    assert list(on_slurm.folder.glob("*/report.html"))
+    assert list(on_slurm.folder.glob("*/explain.json" if guide == "slow-job" else "*/report.html"))
 
 
 @pytest.mark.parametrize("guide", [guide for guide in SMALL if any(small for small, _ in SMALL[guide])])
@@ -102,7 +103,7 @@ def test_a_guide_at_full_size_would_run_every_point(meshrunner, guide):
     for argv in commands(guide):
         if argv[0] == "plan":
             run(meshrunner, argv)
-        elif argv[0] not in ("resume", "status", "compare"):
+        elif argv[0] not in ("resume", "status", "compare", "explain"):
             dry_run = ["dry_run=true", "hardware=h100-80gb", "launcher=slurm", "each_node=false"]
             assert re.search(r"\b(\d+) of \1 points would (run|be rehearsed)", run(meshrunner, [*argv, *dry_run]).text)
 

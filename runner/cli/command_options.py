@@ -26,7 +26,7 @@ class CommandOptions(Record):
     paired: list[str] | list[list[str]] = Field(default_factory=list)
     """Swept keys whose values move together, such as `[tp,pp]`; or several such lists."""
     points: str | None = None
-    """A YAML file with a list of points, each a mapping of keys to values."""
+    """A YAML file with a list of points, each a mapping of keys to values; or that list itself."""
     cases: list[Any] | None = None
     """Points of generation, each `[batch,input_len,output_len]`."""
     each_node: bool = False

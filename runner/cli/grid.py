@@ -34,7 +34,7 @@ def expand(overrides: Sequence[str], options: CommandOptions, composer: Composer
     pairs = [key for key in options.paired if isinstance(key, str)]
     for keys in filter(None, [pairs, *(keys for keys in options.paired if not isinstance(keys, str))]):
         _pair(axes, keys)
-    listed = [_listed(Path(options.points), axes, composer)] if options.points else []
+    listed = [_listed(options.points, axes, composer)] if options.points else []
     if options.cases is not None:
         listed.append(_cases(options.cases, [*axes.values(), *listed], composer))
     # A listed point's own values come last, and so win over those given for all.
@@ -129,8 +129,12 @@ def _cases(cases: Sequence[Any], others: Iterable[Axis], composer: Composer) -> 
     return [_overrides(zip(keys, case, strict=True), composer) for case in cases]
 
 
-def _listed(path: Path, axes: Mapping[str, Axis], composer: Composer) -> Axis:
-    content = read_at_most(path, LARGEST_POINTS_FILE_BYTES, limit_of="a file of points", key="points=")
+def _listed(given: str, axes: Mapping[str, Axis], composer: Composer) -> Axis:
+    if given.startswith("["):
+        path, content = Path("the list"), given.encode()
+    else:
+        path = Path(given)
+        content = read_at_most(path, LARGEST_POINTS_FILE_BYTES, limit_of="a file of points", key="points=")
     listed = read_yaml(content, path, _kind_in_a_point)
     if isinstance(listed, dict) and list(listed) == ["points"]:
         listed = listed["points"]

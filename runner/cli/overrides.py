@@ -31,6 +31,8 @@ def in_grammar(override: str, chosen: Chosen = ()) -> str:
     key, _, value = override.partition("=")
     if sum(map(value.count, "[{(")) > DEEPEST_NESTING and _depth(value) > DEEPEST_NESTING:
         raise Malformed(f"The value of {key} nests deeper than {DEEPEST_NESTING} levels.")
+    if key_of(override) == "points" and value.startswith("["):  # YAML, and not Hydra's grammar
+        return f"{key}={quoted(value)}"
     override = as_typed(override, chosen)
     if _PLAIN.fullmatch(override) and ",," not in override and not override.endswith(",") and "=," not in override:
         return override

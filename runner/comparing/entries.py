@@ -123,10 +123,7 @@ class Entry:
             return figures_of(self.first) if self.kind else {}
         if len(self.good) == 1:
             return self.first.metrics
-        return {
-            name: (max if metric_of(name).unit == "gib" else statistics.median)(self._repeated(name))
-            for name in self.first.metrics
-        }
+        return {name: _over_repeats(name, self._repeated(name)) for name in self.first.metrics}
 
     def _repeated(self, name: str) -> list[float]:
         return [result.metrics[name] for result in self.good if name in result.metrics]
@@ -208,6 +205,14 @@ class Entry:
         if self.first.rehearsal:
             return self.first.rehearsal.need_gib
         return self.predicted.get("device_memory_gib") if self.kind is PREDICTED else None
+
+
+def _over_repeats(name: str, values: Sequence[float]) -> float:
+    """A rate is that of the median time, which between two middle runs is not their mean rate."""
+    if metric_of(name).unit == "gib":
+        return max(values)
+    is_rate = (metric_of(name).unit == "per_s" or name == "mfu") and min(values) > 0
+    return 1 / statistics.median(1 / value for value in values) if is_rate else statistics.median(values)
 
 
 def figures_of(result: Result) -> Mapping[str, Any]:

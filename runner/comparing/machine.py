@@ -1,4 +1,4 @@
-"""What a run's evidence says of the machine that it ran on. docs/compare.md explains the method."""
+"""What a run's evidence says of the machine that it ran on. docs/methods/compare.md explains the method."""
 
 import math
 import statistics
@@ -15,8 +15,8 @@ from runner.engines.ragged_steps import EVENED
 FAST = 15
 """A percentile. Whatever disturbs a step makes it slower, so the fast steps are those that were left alone."""
 FEWEST_SAMPLES = 3
-LEFT_IN_FAST_STEPS = 0.3
-"""Of the reference's scatter within a run: how much the fast steps still differ between runs once it is divided out."""
+LEFT_IN_FAST_STEPS, LEFT_IN_MEDIAN = 0.1, 0.3
+"""Of the reference's scatter within a run: how much those steps still differ between runs once it is divided out."""
 DOUBT = 0.2
 """Of the machine's own change: the standard deviation of how much more or less than the reference a step follows it."""
 INTERLEAVED = "interleaved"
@@ -95,14 +95,18 @@ def contrast(base: Sequence[Result], new: Sequence[Result], metric: str, assumed
     share = statistics.fmean(machine.busy_share for machine in every) if comparable else 0.0
 
     def speed(machine: Machine) -> float:
-        return share * (machine.fast if fast and net else machine.usual)
+        return share * (machine.fast if net else machine.usual)
+
+    def to_judged_step(machine: Machine) -> float:
+        """From the median step. That is excused for being slower than the fast ones as far as the reference's is."""
+        return max(machine.fast_steps or 0.0, -math.inf if fast else share * (machine.fast - machine.usual))
 
     def level(runs: Sequence[Result], machines: Sequence[Machine]) -> Level:
         if not net:
             return unsteady_level(runs, metric, assumed)
-        shifts = [sign * (fast * (machine.fast_steps or 0.0) - speed(machine)) for machine in machines]
+        shifts = [sign * (to_judged_step(machine) - speed(machine)) for machine in machines]
         shifted = Level.of(runs, metric, assumed, shifts)
-        left = _unsteadiness(machines) * (LEFT_IN_FAST_STEPS if fast else 1.0)
+        left = _unsteadiness(machines) * (LEFT_IN_FAST_STEPS if fast else LEFT_IN_MEDIAN)
         # The steps' own scatter counts only as far as it is not the machine's.
         own = shifted.step_variance - _unsteadiness(machines) ** 2
         return replace(shifted, step_variance=max(own, 0.0), machine_variance=left**2)

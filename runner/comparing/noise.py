@@ -1,4 +1,4 @@
-"""Ratios of measurements, with intervals that allow for noise. docs/compare.md explains the method.
+"""Ratios of measurements, with intervals that allow for noise. docs/methods/compare.md explains the method.
 
 All variances are those of a figure's logarithm, so 0.02 ** 2 is a noise of 2%.
 """

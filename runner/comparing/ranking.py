@@ -64,17 +64,14 @@ def _placed(group: list[Entry]) -> list[Entry]:
     group.sort(key=lambda entry: -entry.rate)
     fewest = min(entry.gpus or 1 for entry in group)
     smallest = [entry.rate for entry in group if (entry.gpus or 1) == fewest]
-    leader = group[0]
+    leader, floor = group[0], math.inf
     for place, entry in enumerate(group, 1):
-        # Against the first of a tie, or a chain of overlaps would tie the fastest with the slowest.
-        if entry is not leader and entry.kind is not PREDICTED and _reaches(entry, leader):
-            entry.place, entry.tied, leader.tied = leader.place, True, True
+        rates = entry.rates or [entry.rate]
+        # Against all of a tie, or one wide interval would tie a point with another that beats it.
+        if entry.kind is not PREDICTED and max(rates) >= floor:
+            entry.place, entry.tied, leader.tied, floor = leader.place, True, True, max(floor, min(rates))
         else:
-            leader, entry.place = entry, place
+            leader, entry.place, floor = entry, place, min(rates)
         entry.speed_up = entry.rate / smallest[-1]
         entry.efficiency = entry.rate / (entry.gpus or 1) / (smallest[0] / fewest)
     return group
-
-
-def _reaches(entry: Entry, leader: Entry) -> bool:
-    return max(entry.rates or [entry.rate]) >= min(leader.rates or [leader.rate])

@@ -7,8 +7,10 @@ import contextlib
 import functools
 import hashlib
 import mmap
+import operator
 import os
 import random
+import statistics
 import sys
 import threading
 import time
@@ -24,7 +26,10 @@ CORES_A_TIME = 2
 MOST_SAMPLES = 1000
 WATCH_AROUND = "watch_around"
 """The key of a job that asks for `WatchAround`."""
-_FRESH_BYTES = 2**21
+SEVERAL_CORES = 1.3
+"""A rank that keeps more cores than this busy also depends on how fast they hand data to one another."""
+HANDOVERS = 64
+_FRESH_BYTES, _HANDED_BYTES, _STREAMED_BYTES = 2**21, 2**18, 2**23
 
 
 class Reference(NamedTuple):
@@ -38,11 +43,18 @@ def _inputs() -> tuple[bytes, int, list[float]]:
     return bytes(2**20), 7**20_000, [chance.random() for _ in range(10_000)]
 
 
+@functools.cache
+def _pair(size: int) -> tuple[bytearray, bytearray]:
+    return bytearray(b"1" * size), bytearray(b"2" * size)
+
+
 def _workload() -> None:
-    """About a millisecond each of wide arithmetic, multiplication, branches and page faults."""
-    block, large, unsorted = _inputs()
+    """About a millisecond each of the shared cache, wide arithmetic, multiplication, branches and page faults."""
+    (block, large, unsorted), (source, copy) = _inputs(), _pair(_STREAMED_BYTES)
+    for _ in range(3):
+        copy[:] = source
     hashlib.blake2b(block)
-    _ = large * large, large * large, sorted(unsorted)
+    _results = large * large, large * large, sorted(unsorted)
     with mmap.mmap(-1, _FRESH_BYTES, flags=mmap.MAP_PRIVATE) as fresh:
         fresh[:: mmap.PAGESIZE] = bytes(len(fresh) // mmap.PAGESIZE)
 
@@ -51,23 +63,45 @@ def _own_cores() -> list[int]:
     return sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else [0]
 
 
-def _time_on_cores(turn: int) -> tuple[float, float]:
-    """The mean time that the workload ran, and that it took, on the next cores in turn."""
-    cores, spent = _own_cores(), []
+class _Timed(NamedTuple):
+    ran_s: float
+    took_s: float
+    """With `ran_s`, the workload's mean on a core."""
+    handover_s: float
+    """Of a buffer that goes back and forth between two cores. A hypervisor may move them apart at any time."""
+
+
+def _time_on_cores(turn: int) -> _Timed:
+    """On the next cores in turn."""
+    own = _own_cores()
+    cores = [own[(turn * CORES_A_TIME + n) % len(own)] for n in range(CORES_A_TIME)]
+    spent, handovers = list[tuple[float, float]](), list[float]()
+
+    def move_to(core: int) -> None:
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(0, {core})
 
     def visit() -> None:  # in a thread of its own, so that the step's threads stay where they are
-        for place in range(turn * CORES_A_TIME, (turn + 1) * CORES_A_TIME):
-            if sys.platform == "linux":
-                with contextlib.suppress(OSError):
-                    os.sched_setaffinity(0, {cores[place % len(cores)]})
+        for core in cores:
+            move_to(core)
+            copy[:] = source
             began = time.thread_time(), time.perf_counter()
             _workload()
             spent.append((time.thread_time() - began[0], time.perf_counter() - began[1]))
+        for core in cores * 4:
+            move_to(core)
+            began_s = time.perf_counter()
+            back[:] = forth
+            forth[:] = back
+            handovers.append(time.perf_counter() - began_s)
 
     _inputs()
+    (source, copy), (back, forth) = _pair(_STREAMED_BYTES), _pair(_HANDED_BYTES)
     (thread := threading.Thread(target=visit)).start()
     thread.join()
-    return sum(ran for ran, _ in spent) / len(spent), sum(took for _, took in spent) / len(spent)
+    ran_s, took_s = map(statistics.fmean, zip(*spent, strict=True))
+    return _Timed(ran_s, took_s, HANDOVERS * statistics.median(handovers[CORES_A_TIME:]))
 
 
 class _Counters(NamedTuple):
@@ -104,6 +138,7 @@ class MachineWatch:
         self._of_device, self._follows = of_device, computes_here and of_device is None
         self._reference_s: list[float] = []
         self._crowded_s: list[float] = []
+        self._handovers_s: list[float] = []
         self._steps_s = self._wanted_s = self._due_s = 0.0
 
     def before(self) -> None:
@@ -123,13 +158,16 @@ class MachineWatch:
             if self._of_device:
                 self._reference_s.append(self._of_device.seconds())
             else:
-                ran_s, took_s = _time_on_cores(len(self._reference_s))
-                self._reference_s.append(ran_s if self._follows else took_s)
+                timed = _time_on_cores(len(self._reference_s))
+                self._reference_s.append(timed.ran_s if self._follows else timed.took_s)
+                self._handovers_s.append(timed.handover_s)
 
     def evidence(self) -> dict[str, Any]:
         """A result's `method.machine`; runner/comparing/machine.py explains it."""
-        name = self._of_device.name if self._of_device else HOST_REFERENCE
-        evidence = {"reference": name, "reference_s": [round(seconds, 7) for seconds in self._reference_s]}
+        name, times_s = self._of_device.name if self._of_device else HOST_REFERENCE, self._reference_s
+        if self._wanted_s > SEVERAL_CORES * self._steps_s:
+            name, times_s = f"{name}, on several cores", list(map(operator.add, times_s, self._handovers_s))
+        evidence = {"reference": name, "reference_s": [round(seconds, 7) for seconds in times_s]}
         if not self._follows:
             return evidence
         crowded_s = [round(seconds, 5) for seconds in self._crowded_s]
@@ -148,7 +186,7 @@ class WatchAround:
     def evidence(self, ran_s: float) -> dict[str, Any]:
         """`ran_s` is the CPU time that the program used."""
         share = ran_s / (time.perf_counter() - self._began_s)
-        ran, took = zip(*self._samples, *map(_time_on_cores, range(self.SAMPLES, 2 * self.SAMPLES)), strict=True)
+        ran, took, _ = zip(*self._samples, *map(_time_on_cores, range(self.SAMPLES, 2 * self.SAMPLES)), strict=True)
         reference_s = [round(seconds, 7) for seconds in took]
         return {
             "reference": HOST_REFERENCE,

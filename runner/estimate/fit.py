@@ -14,6 +14,7 @@ from typing import Any, Self
 import numpy as np
 
 from runner.core.metrics import metric_of
+from runner.core.progress import doing
 from runner.core.workloads import WORKLOADS
 from runner.estimate.constants import Calibration, definitions
 from runner.estimate.cost import Estimate, estimate
@@ -141,6 +142,7 @@ class Fit:
         variances = np.maximum(prior.spreads**2, _variance(log_offsets**2, prior.spreads, prior.tails))
         noise = sigmas**2 if trusting else _variance(errors**2, sigmas, TAILS)
         for count in range(MOST_STEPS):
+            doing(f"Fitting {np.count_nonzero(weights):,} of {len(weights):,} measurements: step {count + 1}")
             weighted = slopes.T * (weights / noise)
             precision = weighted @ slopes + np.diag(1 / variances)
             pull = -weighted @ errors - log_offsets / variances

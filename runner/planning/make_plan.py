@@ -1,15 +1,17 @@
 """Turns the searches into a plan: the best few with their commands and costs."""
 
 import contextlib
+from collections.abc import Sequence
 from pathlib import Path
 
 from runner.core.errors import BadInput
 from runner.core.examples import Epoch
 from runner.core.knobs import top_level
-from runner.core.spec import KNOBS
+from runner.core.spec import KNOBS, RunSpec
 from runner.engines.base import model_facts
 from runner.estimate.checked import beyond_checks
 from runner.planning.adapters import lighter_work
+from runner.planning.bill import bill, failure_words, tokens_of
 from runner.planning.contenders import searches
 from runner.planning.export import export_winner
 from runner.planning.measuring import LayoutRun, run_of, shared_overrides
@@ -30,25 +32,30 @@ def write_plan(space: SearchSpace, folder: Path) -> Plan:
     plan, ranking = make_plan(space)
     write_plan_file(folder, plan)
     write_points(folder, plan)
-    write_ranking(folder, plan, ranking.ranked, with_days=space.options.total_tokens is not None)
-    if plan.best:
-        export_winner(run_of(ranking.lead.space, plan.best[0].layout).spec, folder)
+    write_ranking(folder, plan, ranking.ranked)
+    if winner := with_winner(plan, ranking)[1]:
+        export_winner(winner, folder)
     return plan
 
 
+def with_winner(plan: Plan, ranking: Ranking) -> tuple[Plan, RunSpec | None]:
+    return plan, run_of(ranking.lead.space, plan.best[0].layout).spec if plan.best else None
+
+
 def make_plan(asked: SearchSpace) -> tuple[Plan, Ranking]:
-    found, remarks = searches(asked)
+    return plan_of(asked, *searches(asked))
+
+
+def plan_of(asked: SearchSpace, found: Sequence[Search], remarks: Sequence[str]) -> tuple[Plan, Ranking]:
     ranking = Ranking(found)
     lead = ranking.lead
     space, rows = lead.space, ranking.ranked.distinct(asked.options.top)
-    epoch = Epoch.of(space.spec)
-    tokens = space.options.total_tokens or (epoch.tokens if epoch else 1e6 if space.in_flight_key else 1e9)
-    best = _picks(rows, tokens)
+    best = _picks(rows)
     points = list({str(run.values): run.values for _, run in best}.values())
     to_beat = rows[0].score / (1 + NOTABLE_SHARE) if rows else float("inf")
     tight = ranking.tight.distinct(1) if ranking.is_safe else []
     risky, may_fit = (
-        [pick for pick, _ in _picks([row for row in some if row.score < to_beat], tokens)]
+        [pick for pick, _ in _picks([row for row in some if row.score < to_beat])]
         for some in (tight, ranking.may_fit.distinct(MOST_UNSURE))
     )
     front = ranking.ranked.front() if space.in_flight_key else []
@@ -56,13 +63,13 @@ def make_plan(asked: SearchSpace) -> tuple[Plan, Ranking]:
     layout = top_level(best[0][0].layout if best else space.held)
     layout = {key: value for key, value in layout.items() if key not in KNOBS or KNOBS[key].blank is None}
     plan = Plan(
-        overrides=list(asked.request.overrides),
+        overrides=asked.typed,
         spec=space.spec.model_copy(update=layout).model_dump(mode="json"),
         engines={one.space.spec.engine.name: one.space.spec.engine.model_dump(mode="json") for one in found},
         model=model_facts(space.spec),
         fixed=dict(asked.fixed),
-        assumptions=[*remarks, *_assumptions(asked, lead), *_unchecked(rows)],
-        total_tokens=tokens,
+        assumptions=[*remarks, *_assumptions(asked, lead), *failure_words(space), *_unchecked(rows)],
+        total_tokens=tokens_of(space),
         price_per_gpu_hour=space.options.price_per_gpu_hour,
         considered=ranking.considered,
         dropped=dict(ranking.dropped.most_common()),
@@ -70,7 +77,7 @@ def make_plan(asked: SearchSpace) -> tuple[Plan, Ranking]:
         best=[pick for pick, _ in best],
         risky=risky[0] if risky else None,
         may_fit=may_fit,
-        front=[pick for pick, _ in _picks(front, tokens)],
+        front=[pick for pick, _ in _picks(front)],
         ways_out=(without_savers if ranking.is_safe else suggestions)(lead, *(one for one in found if one is not lead)),
         lighter_work=lighter_work(asked, space) if lead.savers or not ranking.is_safe else [],
         sweep_overrides=shared_overrides(space, max((point["gpus"] for point in points), default=1)),
@@ -79,19 +86,18 @@ def make_plan(asked: SearchSpace) -> tuple[Plan, Ranking]:
     return plan, ranking
 
 
-def _picks(rows: list[Row], tokens: float) -> list[tuple[Candidate, LayoutRun]]:
+def _picks(rows: list[Row]) -> list[tuple[Candidate, LayoutRun]]:
     """Without any that its engine refuses for what no one knob explains, such as too many tokens to generate."""
     picks = []
     for row in rows:
         with contextlib.suppress(BadInput):
-            picks.append(_pick(row, tokens))
+            picks.append(_pick(row))
     return picks
 
 
-def _pick(row: Row, tokens: float) -> tuple[Candidate, LayoutRun]:
+def _pick(row: Row) -> tuple[Candidate, LayoutRun]:
     space, ranked = row
-    layout, price = ranked.layout(0), space.options.price_per_gpu_hour
-    run, gpu_hours = run_of(space, layout), float(ranked.gpu_s_per_token[0]) * tokens / 3600
+    run = run_of(space, layout := ranked.layout(0))
     copies = layout["gpus"] // run.spec.gpus
     return Candidate(
         engine=space.spec.engine.name,
@@ -99,9 +105,7 @@ def _pick(row: Row, tokens: float) -> tuple[Candidate, LayoutRun]:
         predicted=ranked.predicted(0),
         headroom_share=float(ranked.headroom[0]),
         tight=not is_roomy(ranked.setting, ranked.layouts, ranked.estimate)[0],
-        gpu_hours=gpu_hours,
-        days=gpu_hours / layout["gpus"] / 24 if space.options.total_tokens else None,
-        cost=price and price * gpu_hours,
+        **bill(space, layout["gpus"], float(ranked.gpu_s_per_token[0]))._asdict(),
         overrides=run.overrides,
         traceable=space.engine.traceable(run.spec) is not None,
         remark=f"It measures one of the {copies} replicas." if copies > 1 else None,

@@ -14,8 +14,20 @@ from runner.core.store import write_atomically
 PLAN_FILE = "plan.json"
 POINTS_FILE = "points.yaml"
 FORMAT = 2
+PART_COLUMNS = {"breakdown_s": "predicted_time_{}_s", "memory_gib": "predicted_memory_{}_gib"}
+"""How a plan's table names the parts of a layout's time and memory."""
 TRAINING_HEADROOM = 0.10
 """Of a GPU, for the allocator's reserve and the error of the estimate."""
+
+
+class ClusterChoice(Record):
+    """One kind and count of GPUs."""
+
+    spec: dict[str, Any]
+    """In place of the plan's."""
+    price_per_gpu_hour: float | None
+    overrides: list[str]
+    """Those of a plan for it alone."""
 
 
 class Candidate(Record):
@@ -33,14 +45,24 @@ class Candidate(Record):
     gpu_hours: float
     """For the plan's `total_tokens`."""
     days: float | None = None
-    """Where `total_tokens` was given."""
+    """Where `total_tokens` or `deadline_days` was given. For training, all three include failures and checkpoints."""
     cost: float | None = None
+    cluster: ClusterChoice | None = None
+    """Where the plan compares clusters."""
     overrides: list[str] = Field(default_factory=list)
     """Those of its command. An older plan may have none."""
     traceable: bool = False
     """Whether `rehearse` takes them."""
     remark: str | None = None
     """How that command differs from the layout."""
+
+    def interval(self, name: str) -> tuple[float, float] | None:
+        """Of its `gpu_hours`, `days` or `cost`. A served load's follow from its rate, and have none."""
+        time = next((key for key in ("step_time_s", "latency_s") if f"{key}_low" in self.predicted), None)
+        if not (value := getattr(self, name)) or not time or "requests_per_s" in self.predicted:
+            return None
+        low, high = (value * self.predicted[f"{time}_{end}"] / self.predicted[time] for end in ("low", "high"))
+        return low, high
 
 
 class BasePlan(Record):
@@ -77,7 +99,10 @@ class Plan(BasePlan):
     limited: bool = False
     """Whether some that fit in memory were dropped for a limit on latency, or for falling short of the rate."""
     best: list[Candidate]
-    """Best first, and no two alike."""
+    """Best first, and no two alike. Where it compares clusters, the best of each."""
+    deadline_days: float | None = None
+    other_sizes: list[Candidate] = Field(default_factory=list)
+    """The best layouts on the round counts of GPUs that were tried on the way to the fewest that keep the deadline."""
     risky: Candidate | None = None
     """A tight layout that would beat the best."""
     may_fit: list[Candidate] = Field(default_factory=list)
@@ -93,6 +118,13 @@ class Plan(BasePlan):
     sweep_overrides: list[str] = Field(default_factory=list)
     """With `-m points=FILE`, these run the `points`, which are the `best` in their order."""
     points: list[dict[str, Any]] = Field(default_factory=list)
+
+    @property
+    def compares_clusters(self) -> bool:
+        return any(candidate.cluster for candidate in self.best)
+
+    def is_late(self, candidate: Candidate) -> bool:
+        return bool(self.deadline_days and (candidate.days or 0) > self.deadline_days)
 
 
 def upgraded(stored: dict[str, Any]) -> dict[str, Any]:

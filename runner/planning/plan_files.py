@@ -6,11 +6,14 @@ from typing import Any
 import numpy as np
 import yaml
 
+from runner.core.knobs import with_keys
 from runner.core.spec import KNOBS
 from runner.core.store import write_atomically
 from runner.core.sweep import TABLE_FILE
+from runner.core.workloads import WORKLOADS
 from runner.estimate.predict import figures
-from runner.planning.plan import POINTS_FILE, Plan
+from runner.planning.bill import Bill, bill
+from runner.planning.plan import PART_COLUMNS, POINTS_FILE, Candidate, Plan
 from runner.planning.ranking import Rows
 from runner.planning.search import Ranked
 from runner.planning.space import SearchSpace
@@ -26,19 +29,19 @@ def write_points(folder: Path, plan: Plan) -> None:
         write_atomically(folder / POINTS_FILE, text, durable=False)
 
 
-def write_ranking(folder: Path, plan: Plan, rows: Rows, *, with_days: bool) -> None:
+def write_ranking(folder: Path, plan: Plan, rows: Rows) -> None:
     places, run = rows.places(MOST_ROWS), {"sweep": folder.absolute().name, "status": "estimated"}
     heading, of_groups = spec_row(plan.spec) | run, []
     for group, (space, ranked) in enumerate(rows.groups):
         count = np.count_nonzero(places[:, 0] == group)
         shared = spec_row(plan.spec | {"engine": plan.engines[space.spec.engine.name]}) | run
-        columns = _columns(plan, space, ranked.take(slice(count)), with_days) if count else {}
+        columns = _columns(space, ranked.take(slice(count))) if count else {}
         of_groups.append([shared | dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)])
         heading |= shared | columns if count else {}
     write_table(folder / TABLE_FILE, [of_groups[group][position] for group, position in places.tolist()], heading)
 
 
-def _columns(plan: Plan, space: SearchSpace, ranked: Ranked, with_days: bool) -> dict[str, list[Any]]:
+def _columns(space: SearchSpace, ranked: Ranked) -> dict[str, list[Any]]:
     columns = {}
     for key, column in ranked.columns().items():
         knob, cells = KNOBS.get(key), column.tolist()
@@ -47,12 +50,30 @@ def _columns(plan: Plan, space: SearchSpace, ranked: Ranked, with_days: bool) ->
                 continue
             cells = list(map(knob.stated, cells))
         columns[knob.name if knob else key] = cells
-    gpu_hours = ranked.gpu_s_per_token * plan.total_tokens / 3600
     arrays = prediction_cells(figures(space.spec.workload, ranked.estimate), bool(space.in_flight_key), None)
     arrays |= {"predicted_tokens_per_s_per_gpu": 1 / ranked.gpu_s_per_token, "headroom_share": ranked.headroom}
-    arrays["predicted_gpu_hours"] = gpu_hours
-    if plan.price_per_gpu_hour:
-        arrays["predicted_cost"] = gpu_hours * plan.price_per_gpu_hour
-    if with_days:
-        arrays["predicted_days"] = gpu_hours / ranked.layouts.gpus / 24
+    billed = bill(space, ranked.layouts.gpus, ranked.gpu_s_per_token)._asdict().items()
+    arrays |= {f"predicted_{name}": array for name, array in billed if array is not None}
+    for block, column in PART_COLUMNS.items():
+        parts = getattr(ranked.estimate, block).items()
+        arrays |= {column.format(part): np.round(array, 6) for part, array in parts if np.any(array > 5e-7)}
     return columns | {name: np.broadcast_to(array, len(ranked)).tolist() for name, array in arrays.items()}
+
+
+def write_candidates(folder: Path, plan: Plan, **cells: Any) -> None:
+    """A row for each of its best, with `cells` in all."""
+    shared = {"sweep": folder.absolute().name, "status": "estimated"} | cells
+    rows = [_row(plan, candidate) | shared for candidate in plan.best]
+    write_table(folder / TABLE_FILE, rows, None if rows else spec_row(plan.spec) | shared)
+
+
+def _row(plan: Plan, candidate: Candidate) -> dict[str, Any]:
+    figures, cluster = candidate.predicted, candidate.cluster
+    spec = with_keys(cluster.spec if cluster else plan.spec, candidate.layout)
+    row = spec_row(spec) | prediction_cells(figures, WORKLOADS[spec["workload"]].has("latency"), None)
+    row["predicted_tokens_per_s_per_gpu"] = figures["tokens_per_s"] / candidate.layout["gpus"]
+    row["headroom_share"] = candidate.headroom_share
+    for name in (name for name in Bill._fields if getattr(candidate, name)):
+        ends = zip(("_low", "_high"), candidate.interval(name) or (), strict=False)
+        row |= {f"predicted_{name}{end}": value for end, value in (("", getattr(candidate, name)), *ends)}
+    return row | ({"predicted_keeps_deadline": not plan.is_late(candidate)} if plan.deadline_days else {})

@@ -13,6 +13,7 @@ from runner.core.errors import BadInput
 from runner.core.knobs import Knob, divisors, top_level
 from runner.core.layout import enforce
 from runner.core.overrides import format_overrides
+from runner.core.progress import doing
 from runner.core.spec import LAYOUT_KNOBS, LIMIT_KEYS, foreign_keys, in_flight_key, stated
 from runner.core.workloads import WORKLOADS
 from runner.estimate.cost import Estimate, estimate
@@ -134,8 +135,9 @@ def search(space: SearchSpace, setting: Setting | None = None) -> Search:
     if WORKLOADS[space.spec.workload].has("load"):
         raise BadInput(f"workload={space.spec.workload} is simulated, and has no arrays of layouts. Use `api.plan`.")
     tally = _Tally(space, setting or Setting.of(space.spec))
+    where = f"{space.fixed['gpus']:,} x " if "gpus" in space.fixed else ""
     for _ in tally.stages(savers=True):
-        pass
+        doing(f"Searching layouts for {where}{space.hardware.name}")
     return tally.found()
 
 
@@ -288,8 +290,7 @@ def is_roomy(setting: Setting, layouts: Layouts, cost: Estimate) -> Values:
 
 def node_gpus(space: SearchSpace) -> int:
     """On a CPU, a rank for each core up to eight."""
-    hardware = space.spec.hardware
-    assert hardware
+    hardware = space.hardware
     return min(hardware.compute_units, 8) if hardware.vendor == "cpu" else hardware.gpus_per_node
 
 

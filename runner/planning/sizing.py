@@ -50,13 +50,13 @@ def fewest_that_fit(spaces: Sequence[SearchSpace], first: int, *, savers: bool =
     return next((gpus for gpus in counts if any(has_safe(space.on(gpus), savers=savers) for space in lean)), None)
 
 
-def growing_counts(space: SearchSpace, first: int) -> Iterator[int]:
+def growing_counts(space: SearchSpace, first: int, most_growth: float = MOST_GROWTH) -> Iterator[int]:
     """Powers of two inside a node; then whole nodes, in powers of two and three times those."""
     node, fewest = node_gpus(space), space.fewest_gpus()
     inside = (1 << power for power in range(node.bit_length()))
     nodes = (node * factor << power for power in range(21) for factor in (1, 3))
     counts = {math.lcm(count, fewest) for count in (*inside, *nodes)}
-    return (count for count in sorted(counts) if first <= count <= min(MOST_GROWTH * first, MOST_GPUS))
+    return (count for count in sorted(counts) if first <= count <= min(most_growth * first, MOST_GPUS))
 
 
 def suggestions(found: Search, *rivals: Search) -> list[str]:

@@ -9,6 +9,8 @@ from typing import Annotated, Any, Self, TypeVar
 from pydantic import Field
 
 from runner.core.errors import BadInput
+from runner.core.examples import Epoch
+from runner.core.hardware import Hardware
 from runner.core.knobs import Knob, dotted
 from runner.core.layout import ARRIVALS_AT_A_RATE, Rule
 from runner.core.overrides import switched_on
@@ -18,7 +20,7 @@ from runner.core.record import Count, Positive, Record
 from runner.core.secrets import refuse_secrets
 from runner.core.software import Software
 from runner.core.spec import DEGREES, LAYOUT_KEYS, SEARCHED_KNOBS, RunSpec, in_flight_key
-from runner.core.spelling import Spelled, amount
+from runner.core.spelling import Spelled, amount, seconds
 from runner.core.workloads import WORKLOADS
 from runner.engines.base import Engine, engines_by_preference, load_engine, refuse_unimplemented, why_unpredicted
 from runner.resolve.dataset import usual_global_batch
@@ -29,6 +31,9 @@ from runner.resolve.spec import complete
 MOST_GPUS = 2**20
 USUAL_STEP_TOKENS = 2**22
 LARGEST_USUAL_STEP_TOKENS = 2**24
+USUAL_MTBF_HOURS = 50_700.0
+FAILURE_KEYS = ("gpu_mtbf_hours", "checkpoint_s", "restart_s")
+Pause = Annotated[float, Field(strict=True, ge=0, le=1e6), Spelled(seconds)]
 Options = TypeVar("Options", bound=Record)
 
 
@@ -41,7 +46,17 @@ class PlanOptions(Record):
     """Tokens to train on or to generate, for GPU-hours and cost. Unless given, an epoch of the `dataset`, or else a
     billion, or a million generated."""
     price_per_gpu_hour: Annotated[Positive, Field(le=1e12)] | None = None
-    """In any currency; the cost is in the same one."""
+    """In any currency; the cost is in the same one. With several values of `hardware`, give one for each, in order."""
+    deadline_days: Annotated[Positive, Field(ge=1e-4, le=1e5)] | None = None
+    """The days within which `total_tokens`, or an epoch of the `dataset`, must be done. With no `gpus`, the plan finds
+    the fewest that keep it."""
+    gpu_mtbf_hours: Annotated[Positive, Field(ge=1, le=1e15)] = USUAL_MTBF_HOURS
+    """The mean time between a job's failures, times its GPUs. Llama 3's pretraining had 419 unexpected interruptions in
+    54 days on 16,384 H100s ("The Llama 3 Herd of Models", section 3.3.4), which gives the default."""
+    checkpoint_s: Pause = 60.0
+    """How long training stands still for one checkpoint. The default is an assumption."""
+    restart_s: Pause = 600.0
+    """From a failure until training runs again from its last checkpoint. The default is an assumption."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +117,17 @@ class SearchSpace:
         return tuple(
             rule for rule in rules if rule.key not in waived or not (rule in own or rule is ARRIVALS_AT_A_RATE)
         )
+
+    @property
+    def hardware(self) -> Hardware:
+        assert self.spec.hardware
+        return self.spec.hardware
+
+    @property
+    def typed(self) -> list[str]:
+        """The overrides that ask for this plan again."""
+        options = self.options.model_dump(exclude_unset=True).items()
+        return [*self.request.overrides, *(f"{key}={value:.15g}" for key, value in options)]
 
     @property
     def in_flight_key(self) -> str | None:
@@ -175,10 +201,22 @@ def search_space(request: Request, cluster: Cluster | None = None) -> SearchSpac
     space = SearchSpace(decided, spec, fixed | _given_switches(decided), options, names_its_engine(request))
     if not space.engine.measures:  # one that does is asked about each layout that is offered
         space.engine.check(spec)
+    _refuse_idle_options(options, spec)
     gpus = fixed.get("gpus")
     if (gpus or space.fewest_gpus()) > MOST_GPUS:
         raise BadInput(f"A plan takes at most {MOST_GPUS:,} GPUs, and this needs {gpus or space.fewest_gpus():,}.")
     return space
+
+
+def _refuse_idle_options(options: PlanOptions, spec: RunSpec) -> None:
+    workload, given = WORKLOADS[spec.workload], options.model_fields_set
+    if options.deadline_days and (workload.has("load") or workload.has("graph")):
+        raise BadInput(f"deadline_days means nothing to workload={workload.name}. Leave it out.")
+    if options.deadline_days and not (options.total_tokens or Epoch.of(spec)):
+        raise BadInput("deadline_days needs the work that is due. Give total_tokens=, or a dataset= to train on.")
+    for key in given.intersection(FAILURE_KEYS):
+        if workload.has("graph") or not (workload.has("backward") and (options.total_tokens or options.deadline_days)):
+            raise BadInput(f"{key} is for the days of workload=train, which need total_tokens. Leave it out.")
 
 
 def split_options(record: type[Options], request: Request) -> tuple[Options, Request]:

@@ -16,8 +16,10 @@ PLACE: Column[Entry] = Column(
     sorted_by=lambda entry: entry.place,
 )
 COSTS: list[Column[Entry]] = [
-    Column("GPU-hours", lambda entry: entry.figures["gpu_hours"], figure, wraps=False),
-    Column("cost", lambda entry: entry.figures["cost"] or None, figure, optional=True, wraps=False),
+    Column(
+        title, partial(lambda name, entry: entry.figures.get(name) or None, name), figure, optional=True, wraps=False
+    )
+    for name, title in (("gpu_hours", "GPU-hours"), ("days", "days"), ("cost", "cost"))
 ]
 """Of a plan's entries."""
 
@@ -45,7 +47,11 @@ def tail_of(name: str) -> str | None:
 
 def metric_column(name: str, title: str = "") -> Column[Entry]:
     return Column(
-        title or label_of(name), lambda entry: entry.figures.get(name), partial(quantity, name), optional=True
+        title or label_of(name),
+        lambda entry: entry.figures.get(name),
+        partial(quantity, name),
+        optional=True,
+        higher_is_better=metric_of(name).higher_is_better,
     )
 
 
@@ -64,7 +70,7 @@ def memory_columns(entries: Sequence[Entry]) -> list[Column[Entry]]:
 
 
 def interval_column(name: str, entries: Sequence[Entry]) -> Column[Entry]:
-    """Of the time by which they are ranked. It sorts by its width."""
+    """Of the time by which they are ranked."""
     levels = {kind.interval for kind in kinds_of(entries)}
 
     def interval(entry: Entry) -> tuple[float, float] | None:
@@ -75,7 +81,7 @@ def interval_column(name: str, entries: Sequence[Entry]) -> Column[Entry]:
         interval,
         partial(span, name),
         optional=True,
-        sorted_by=lambda entry: (ends := interval(entry)) and ends[1] / ends[0],
+        sorted_by=lambda entry: interval(entry) and entry.time_s,
     )
 
 
@@ -86,8 +92,14 @@ def rate_columns(entries: Sequence[Entry]) -> list[Column[Entry]]:
         return entry.rate if entry.rate and entry.unit == unit else None
 
     units = dict.fromkeys(entry.unit for entry in entries if entry.rate)
-    return [Column(unit, partial(rate, unit), figure) for unit in units]
+    return [Column(unit, partial(rate, unit), figure, higher_is_better=True) for unit in units]
 
 
 def error_column(title: str) -> Column[Entry]:
-    return Column(title, lambda entry: entry.prediction_error, "{:+.1%}".format, optional=True)
+    return Column(
+        title,
+        lambda entry: entry.prediction_error,
+        "{:+.1%}".format,
+        optional=True,
+        sorted_by=lambda entry: entry.prediction_error and abs(entry.prediction_error),
+    )

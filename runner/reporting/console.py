@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import sys
+import textwrap
 from collections.abc import Callable, Sequence
 
 from rich.console import Console
@@ -20,6 +21,10 @@ console = Console(
     width=None if sys.stdout.isatty() or "COLUMNS" in os.environ else 200,
 )
 
+WIDEST = 100
+"""Columns, of a plan or an explanation."""
+_SHELL_WORD = re.compile(r"""(?:--[\w-]+ (?!-))?(?:[^\s'"]|'[^']*'|"[^"]*")+""")
+"""A flag stays with its value."""
 _STATUS_STYLES = {"ok": "green", "estimated": "cyan", "traced": "cyan", "running": "blue"}
 _STATUS_STYLES |= dict.fromkeys(("queued", "not started"), "dim")
 _STATUS_STYLES |= dict.fromkeys(("invalid", "pruned", "oom", "cancelled"), "yellow")
@@ -89,6 +94,25 @@ def outcome(status: str, reason: str, name: str = "") -> Text:
 def command(argv: Sequence[str]) -> str:
     """As it can be pasted into a shell."""
     return printable(shlex.join(["python", "-m", "runner", *argv]))
+
+
+def say(text: str, style: str | None = None) -> None:
+    """Prints sentences, wrapped between words."""
+    width = min(console.width, WIDEST)
+    for line in printable(text).split("\n"):
+        wrapped = textwrap.fill(line, width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+        console.print(wrapped, style=style)
+
+
+def say_command(purpose: str, text: str) -> None:
+    """Prints a command over as many lines as it needs, which a shell takes as one."""
+    lines = [""]
+    for word in _SHELL_WORD.findall(printable(text)):
+        if lines[-1] and len(lines[-1]) + len(word) + len("       \\") >= min(console.width, WIDEST):
+            lines.append("")
+        lines[-1] += f" {word}"
+    say(f"{purpose}:")
+    console.print("   " + " \\\n     ".join(lines))
 
 
 def labels(overrides: Sequence[Sequence[str]]) -> list[str]:

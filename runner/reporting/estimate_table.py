@@ -131,6 +131,17 @@ def parts_table(
     return Table(columns, rows, style=lambda name: "bold" * (name == whole))
 
 
+def differences(measured: Mapping[str, float], predicted: Mapping[str, float]) -> dict[str, float]:
+    return {part: measured.get(part, 0) - predicted.get(part, 0) for part in {**measured, **predicted}}
+
+
+def gap_words(measured: Mapping[str, float], predicted: Mapping[str, float]) -> str:
+    gaps = differences(measured, predicted)
+    gap = gaps[part := max(gaps, key=lambda name: abs(gaps[name]))]
+    more = "more" if gap > 0 else "less"
+    return f"The part that differs most is {PARTS.get(part, part)}: {seconds(abs(gap))} {more} than predicted."
+
+
 def fit_words(spec: Mapping[str, Any], predicted: Mapping[str, Any]) -> Text:
     hardware = spec["hardware"]
     has_gib = hardware["memory_gib"] / (spec["gpus"] if hardware["vendor"] == "cpu" else 1)

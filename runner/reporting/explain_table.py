@@ -1,13 +1,13 @@
 """What `explain` prints: the job, where its time and memory go, why, and what to change."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from runner.explaining.explanation import Cause, Change, Edit, Explanation
-from runner.reporting.console import console, gibibytes, printable, seconds, span
-from runner.reporting.estimate_table import PARTS, fit_words, parts_table
+from runner.reporting.console import console, gibibytes, say, seconds, span
+from runner.reporting.estimate_table import PARTS, differences, fit_words, gap_words, parts_table
 from runner.reporting.heading import layout_words, model_words, work_words
 from runner.reporting.table import Column, Table
 
@@ -15,9 +15,6 @@ MOST_CHANGES = 8
 
 
 def show_explanation(found: Explanation, path: Path) -> None:
-    def say(text: str, style: str | None = None) -> None:
-        console.print(printable(text), style=style)
-
     if spec := found.spec:
         where = "the CPU" if spec["device"] == "cpu" else f"{spec['gpus']:,} x {spec['hardware']['name']}"
         say(f"{found.source}: {model_words(spec, found.model)}, {spec['precision']}, on {where}", "bold")
@@ -26,9 +23,10 @@ def show_explanation(found: Explanation, path: Path) -> None:
     for sentence in _summary(found):
         say(sentence)
     if found.predicted and not found.measured:
-        console.print(fit_words(spec, found.predicted))
+        verdict = fit_words(spec, found.predicted)
+        say(verdict.plain, str(verdict.style))
     console.print()
-    _time_table(found).show()
+    _time_table(found).show_narrow()
     if found.predicted:
         console.print()
         parts_table("memory of the fullest GPU", found.predicted["memory_gib"], gibibytes).show()
@@ -73,17 +71,6 @@ def _time_table(found: Explanation) -> Table[str]:
     return Table(
         columns, sorted(shown, key=lambda part: -measured.get(part, 0)), notes=[gap_words(measured, predicted)]
     )
-
-
-def differences(measured: Mapping[str, float], predicted: Mapping[str, float]) -> dict[str, float]:
-    return {part: measured.get(part, 0) - predicted.get(part, 0) for part in {**measured, **predicted}}
-
-
-def gap_words(measured: Mapping[str, float], predicted: Mapping[str, float]) -> str:
-    gaps = differences(measured, predicted)
-    gap = gaps[part := max(gaps, key=lambda name: abs(gaps[name]))]
-    more = "more" if gap > 0 else "less"
-    return f"The part that differs most is {PARTS.get(part, part)}: {seconds(abs(gap))} {more} than predicted."
 
 
 def _sections(found: Explanation) -> Iterator[tuple[str, list[str]]]:

@@ -1,12 +1,14 @@
 """A plan's layouts and placements as entries, for the terminal, the report and W&B."""
 
 import functools
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from runner.comparing.entries import Entry, engine_of
 from runner.core.errors import BadInput
+from runner.core.examples import Epoch
 from runner.core.knobs import with_keys
 from runner.core.overrides import format_overrides, format_value
 from runner.core.result import Result
@@ -14,7 +16,9 @@ from runner.core.spec import KNOBS, LAYOUT_KNOBS
 from runner.core.sweep import TABLE_FILE
 from runner.core.workloads import WORKLOADS
 from runner.estimate.setting import software
-from runner.planning.plan import BasePlan, Candidate, Plan
+from runner.planning.plan import PART_COLUMNS, BasePlan, Candidate, Plan
+from runner.reporting.console import count, figure, printable
+from runner.reporting.estimate_table import PARTS
 from runner.reporting.heading import layout_name
 from runner.reporting.served_plan import is_simulated, replica_words
 from runner.rlhf.planning.plan import RlhfPlan
@@ -29,12 +33,40 @@ _RATE = "tokens_per_s_per_gpu"
 def candidate_entry(plan: Plan, candidate: Candidate) -> Entry:
     """Its figures include the plan's own, such as `headroom_share`, `tight` and `gpu_hours`."""
     figures = {name: getattr(candidate, name) for name in ("headroom_share", "tight", "gpu_hours", "days", "cost")}
-    asked = _of_engine(plan, candidate.engine).model_copy(update={"reason": candidate.remark})
+    own = {"spec": candidate.cluster.spec} if candidate.cluster else {}
+    asked = _of_engine(plan, candidate.engine).model_copy(update={"reason": candidate.remark} | own)
     entry = _layout_entry(plan, asked, candidate.layout, candidate.predicted | figures)
     entry.overrides = candidate.overrides
     if is_simulated(plan):
         entry.name = replica_words(candidate.layout)
     return entry
+
+
+def cluster_name(candidate: Candidate) -> str:
+    assert candidate.cluster
+    return printable(f"{candidate.layout['gpus']:,} x {candidate.cluster.spec['hardware']['name']}")
+
+
+def work_words_of(plan: Plan) -> str:
+    """What its GPU-hours, days and cost are for."""
+    epoch = Epoch.of(plan.spec)
+    whole = "an epoch of " * bool(epoch and epoch.tokens == plan.total_tokens)
+    return f"{whole}{count(plan.total_tokens)}{' generated' * WORKLOADS[plan.spec['workload']].has('latency')} tokens"
+
+
+def price_words(price: float | None) -> str:
+    return f" at {price:g} a GPU-hour" if price else ""
+
+
+def bill_words(plan: Plan, candidate: Candidate) -> str:
+    def amount(name: str) -> str:
+        ends = candidate.interval(name)
+        return figure(getattr(candidate, name)) + (f" ({' to '.join(map(figure, ends))})" if ends else "")
+
+    price = candidate.cluster.price_per_gpu_hour if candidate.cluster else plan.price_per_gpu_hour
+    days = f"{amount('days')} days and " if candidate.days else ""
+    cost = f", at a cost of {amount('cost')}{price_words(price)}" if candidate.cost else ""
+    return f"For {work_words_of(plan)}: {days}{figure(candidate.gpu_hours)} GPU-hours{cost}."
 
 
 def unsure(plan: Plan) -> list[Candidate]:
@@ -76,7 +108,7 @@ def placement_entries(plan: RlhfPlan) -> list[Entry]:
 
 def listed_entries(plan: Plan, folder: Path) -> list[Entry]:
     """The layouts in the plan's table, which goes deeper than its candidates. A spreadsheet may have saved it since."""
-    if not plan.best or is_simulated(plan) or not (path := folder / TABLE_FILE).exists():
+    if not plan.best or plan.compares_clusters or is_simulated(plan) or not (path := folder / TABLE_FILE).exists():
         return []
     like = plan.best[0]
     time = candidate_entry(plan, like).time_key
@@ -86,12 +118,17 @@ def listed_entries(plan: Plan, folder: Path) -> list[Entry]:
     needed = (_RATE, time, f"{time}_low", f"{time}_high")
     numbers = (name for name, value in like.predicted.items() if isinstance(value, float))
     numeric = {_PREFIX + name for name in (*needed, *numbers, "gpu_hours", "days", "cost")}
+    numeric |= {
+        pattern.format(part) for pattern in PART_COLUMNS.values() for part in (*PARTS, *like.predicted["memory_gib"])
+    }
     entries, asked = [], {_framework(one): one for one in (_of_engine(plan, name) for name in reversed(plan.engines))}
     usual = _of_engine(plan, like.engine)
     try:
         known = ["status", "framework", *names.values(), *(KNOBS[key].name for key in optional), *numeric]
         table = read_table(path, known, numeric)
         chosen = [KNOBS[key] for key in optional if KNOBS[key].name in table.columns and _is_chosen(plan, key)]
+        parts = {block: _part_columns(table.columns, pattern) for block, pattern in PART_COLUMNS.items()}
+        numeric |= {_PREFIX + name for names_of_parts in parts.values() for name, _ in names_of_parts}
         predicted = [
             (column, column.removeprefix(_PREFIX), float if column in numeric else _value)
             for column in table.columns
@@ -105,6 +142,8 @@ def listed_entries(plan: Plan, folder: Path) -> list[Entry]:
             figures = {name: read(row[column]) for column, name, read in predicted if row[column]}
             figures |= {name: float(row[_PREFIX + name]) for name in needed}
             figures["tokens_per_s"] = figures[_RATE] * layout["gpus"]
+            for block, names_of_parts in parts.items():
+                figures[block] = {part: size for name, part in names_of_parts if (size := figures.pop(name, 0))}
             entry = _layout_entry(plan, asked.get(row.get("framework"), usual), layout, figures)
             if not (entry.rate > 0 and entry.rates):
                 raise ValueError(f"{entry.name} has no speed")
@@ -112,6 +151,12 @@ def listed_entries(plan: Plan, folder: Path) -> list[Entry]:
     except (KeyError, ValueError, ZeroDivisionError) as error:
         raise BadInput(f"{path} is not as the plan wrote it ({error!r:.80}). Remove it, or plan again.") from None
     return entries
+
+
+def _part_columns(columns: Sequence[str], pattern: str) -> list[tuple[str, str]]:
+    """Each one's figure, and its part."""
+    found = (re.fullmatch(pattern.format(r"(\w+)"), column) for column in columns)
+    return [(match[0].removeprefix(_PREFIX), match[1]) for match in found if match]
 
 
 @functools.lru_cache(maxsize=1024)

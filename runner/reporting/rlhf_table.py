@@ -5,28 +5,40 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from runner.comparing.entries import Entry
 from runner.core.overrides import format_overrides
 from runner.core.result import Result
 from runner.core.spec import PLACED_KNOBS
 from runner.core.sweep import TABLE_FILE
-from runner.planning.plan import PLAN_FILE
-from runner.reporting.columns import COSTS, metric_column
-from runner.reporting.console import command, console, count, figure, gibibytes, printable, seconds, span
+from runner.planning.export import WINNER_FOLDER
+from runner.reporting.console import (
+    command,
+    console,
+    count,
+    figure,
+    gibibytes,
+    printable,
+    say,
+    say_command,
+    seconds,
+    span,
+)
 from runner.reporting.heading import heading, host_words, layout_words, need_interval
-from runner.reporting.plan_rows import placement_entries
+from runner.reporting.plan_rows import price_words
 from runner.reporting.table import Column, Table
-from runner.rlhf.planning.plan import VERL, RlhfPlan
+from runner.rlhf.planning.plan import VERL, VERL_FILE, RlhfPlan
 
 CallFigures = Mapping[str, Any]
 NEED = "device_memory_gib"
-TIMELINE_WIDTH = 24
+TIMELINE_WIDTH = 14
 _STYLES = {"generate": "cyan", "score": "yellow", "train": "magenta"}
 
 
 def show_rlhf_estimate(result: Result) -> None:
     predicted, has_gib = result.predicted, result.spec["hardware"]["memory_gib"]
-    _show_placement(predicted)
+    console.print()
+    _show_calls(predicted)
+    console.print()
+    _show_iteration(predicted)
     need = f"{gibibytes(predicted[NEED])} of {gibibytes(has_gib)} on the fullest GPU{need_interval(predicted)}"
     if not predicted["fits"]:
         verdict = "It does not fit" if predicted["would_prune"] else "It probably does not fit"
@@ -39,18 +51,41 @@ def show_rlhf_estimate(result: Result) -> None:
 
 
 def show_rlhf_plan(plan: RlhfPlan, folder: Path, flags: Sequence[str] = ()) -> None:
-    console.print(heading(plan.spec, plan.model, {}, predicted=True), style="bold")
-    for sentence in plan.assumptions:
-        console.print(sentence)
-    if plan.placements:
-        _show_placement(plan.placements[0].predicted)
-        _show_rivals(plan)
-        _show_commands(plan, flags)
+    """The report has the other placements, and the commands that measure each call."""
+    if best := next(iter(plan.placements), None):
+        say(f"Best: {placement_words(best.predicted)}", "bold green")
+        _show_iteration(best.predicted)
+        cost = f", at a cost of {figure(best.cost)}{price_words(plan.price_per_gpu_hour)}" if best.cost else ""
+        say(f"For {count(plan.total_tokens)} tokens of prompts and answers: {figure(best.gpu_hours)} GPU-hours{cost}.")
+        if (script := folder / WINNER_FOLDER / VERL_FILE).exists():
+            which = "it" if VERL in best.names else f"the best that it can take, which is {verl_lag(plan):.0%} slower"
+            paths = "actor_rollout_ref.model.path=MODEL data.train_files=FILE data.val_files=FILE"
+            say_command(f"To have verl run {which}", f"sh {shlex.quote(str(script))} {paths}")
+        else:
+            say_command("To cost it again, or to change it", command([*flags, *best.overrides]))
     else:
-        console.print("\nNo placement fits.", style="bold yellow")
-    for sentence in plan.ways_out:
-        console.print(sentence)
-    console.print(f"\nPlan: {folder / PLAN_FILE}\nRanking: {folder / TABLE_FILE}")
+        say("No placement fits.", "bold yellow")
+    say("\n" * bool(best) + heading(plan.spec, plan.model, {}, predicted=True), "bold")
+    if best:
+        _show_calls(best.predicted)
+    for sentence in filter(None, [*plan.ways_out, plan.verl_remark]):
+        say(sentence)
+    for sentence in plan.assumptions:
+        say(sentence, "dim")
+    console.print(f"\nRanking: {folder / TABLE_FILE}")
+
+
+def placement_words(predicted: Mapping[str, Any]) -> str:
+    calls = predicted["calls"]
+    meshes = len({(call["first_gpu"], call["gpus"]) for call in calls})
+    shape = "All calls on the same GPUs" if meshes == 1 else f"{len(calls)} calls on {meshes} meshes"
+    slowest = max(calls, key=lambda call: call["run_s"])
+    return printable(f"{shape}; {slowest['name']} at {call_layout(slowest)}")
+
+
+def verl_lag(plan: RlhfPlan) -> float:
+    times_s = [placement.predicted["step_time_s"] for placement in plan.placements if VERL in placement.names]
+    return float(times_s[0] / plan.placements[0].predicted["step_time_s"] - 1)
 
 
 def call_layout(call: CallFigures) -> str:
@@ -67,7 +102,7 @@ def call_gpus(call: CallFigures) -> str:
     return f"{call['first_gpu']}-{call['first_gpu'] + call['gpus'] - 1}"
 
 
-def _show_placement(predicted: Mapping[str, Any]) -> None:
+def _show_calls(predicted: Mapping[str, Any]) -> None:
     time_s = predicted["step_time_s"]
 
     def bar(call: CallFigures) -> str:
@@ -86,38 +121,18 @@ def _show_placement(predicted: Mapping[str, Any]) -> None:
         Column("resident\n+ active GiB", "{0[resident_gib]:.1f} + {0[active_gib]:.1f}".format, wraps=False),
         Column("timeline", bar, left=True, wraps=False, style=lambda call: _STYLES[call["does"]]),
     ]
-    console.print()
-    Table(columns, predicted["calls"]).show()
+    Table(columns, predicted["calls"]).show_narrow()
+
+
+def _show_iteration(predicted: Mapping[str, Any]) -> None:
+    time_s = predicted["step_time_s"]
     interval = span("step_time_s", (predicted["step_time_s_low"], predicted["step_time_s_high"]))
-    console.print(f"\nAn iteration takes {seconds(time_s)} (90% interval {interval}).", style="bold")
-    console.print("That leaves out tools, slow reward functions, validation and checkpoints.", style="dim")
+    say(f"An iteration takes {seconds(time_s)} (90% interval {interval}).", "bold")
+    say("That leaves out tools, slow reward functions, validation and checkpoints.", "dim")
     idle = f"{figure(predicted['idle_gpu_s'])} GPU-seconds, or {predicted['idle_share']:.0%}"
-    console.print(f"Bottleneck: {predicted['bottleneck']}. GPUs with no call idle for {idle}.")
+    say(f"Bottleneck: {predicted['bottleneck']}. GPUs with no call idle for {idle}.")
     if host_gib := predicted["host_memory_gib"]:
         console.print(f"The fullest node needs {gibibytes(host_gib)} of host memory.")
-
-
-def _show_rivals(plan: RlhfPlan) -> None:
-    entries = placement_entries(plan)
-    columns: list[Column[Entry]] = [
-        Column("placement", lambda entry: entry.name, left=True),
-        metric_column(entries[0].time_key, "iteration"),
-        Column("over the best", lambda entry: entry.time_s / entries[0].time_s - 1, "{:+.1%}".format),
-        Column("idle", lambda entry: entry.figures["idle_share"], "{:.0%}".format),
-        metric_column(NEED),
-        *COSTS,
-    ]
-    console.print()
-    Table(
-        columns, entries, notes=[f"GPU-hours are for {count(plan.total_tokens)} tokens of prompts and answers."]
-    ).show()
-    if plan.gain_over_one_layout is None:
-        console.print("No single layout can run every call.")
-    else:
-        console.print(
-            f"The best is {plan.gain_over_one_layout:.0%} faster than the best with one layout for everything."
-        )
-    console.print(search_verdict(plan), style="dim")
 
 
 def search_verdict(plan: RlhfPlan) -> str:
@@ -125,22 +140,3 @@ def search_verdict(plan: RlhfPlan) -> str:
     if gap > 1e-6:
         return f"The search was cut short; no placement is more than {gap:.1%} quicker."
     return "The search was complete."
-
-
-def _show_commands(plan: RlhfPlan, flags: Sequence[str]) -> None:
-    console.print("\nTo measure each call", style="bold")
-    for check in plan.measuring:
-        expected = f" Predicted: {seconds(check.expected_s)}." if check.expected_s else ""
-        console.print(f"{check.call}: {printable(check.remark)}{expected}")
-        if check.overrides:
-            console.print(f"    {command([*flags, *check.overrides])}")
-    console.print("\nTo cost the best again, or to change it", style="bold")
-    console.print(f"    {command([*flags, *plan.placements[0].overrides])}")
-    if plan.verl:
-        is_best = VERL in plan.placements[0].names
-        console.print(
-            f"\nFor verl: the best{'' if is_best else ' that it can take'}. Add data and model paths.", style="bold"
-        )
-        console.print(f"    python -m {shlex.join(plan.verl)}")
-    elif plan.verl_remark:
-        console.print(f"\n{plan.verl_remark}")

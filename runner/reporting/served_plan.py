@@ -25,6 +25,10 @@ def highest_of(figures: Mapping[str, Any]) -> str | None:
     return next((name for name in _HIGHEST if name in figures), None)
 
 
+def load_unit(figures: Mapping[str, Any]) -> str:
+    return _HIGHEST.get(highest_of(figures) or "", ("", ""))[1]
+
+
 def replicas_of(layout: Mapping[str, Any]) -> int:
     """Data-parallel ranks that share experts are one replica."""
     return int(layout["dp"] // max(layout["ep"] // layout["tp"], 1))
@@ -91,10 +95,9 @@ def served_columns(plan: Plan) -> list[Column[Entry]]:
     assert name
     return [
         Column("GPUs", lambda entry: entry.gpus),
-        Column("replicas", lambda entry: replicas_of(entry.spec)),
-        metric_column(name, f"most\n{_HIGHEST[name][1]}"),
+        metric_column(name, f"most\n{load_unit(plan.best[0].predicted)}"),
         metric_column("ttft_percentile_s", f"TTFT\n{at}"),
         metric_column("tpot_percentile_s", f"TPOT\n{at}"),
         Column("tokens/s\na GPU", lambda entry: entry.figures["tokens_per_s"] / entry.gpus, figure),
-        *COSTS,
+        *COSTS[2:],
     ]

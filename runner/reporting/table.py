@@ -9,7 +9,7 @@ import rich.table
 from rich import box
 from rich.text import Text
 
-from runner.reporting.console import console, printable
+from runner.reporting.console import WIDEST, console, printable, say
 from runner.reporting.markup import as_code, escaped
 
 Row = TypeVar("Row")
@@ -31,6 +31,8 @@ class Column(Generic[Row]):
     style: Callable[[Row], str] | None = None
     sorted_by: Callable[[Row], Any] | None = None
     """On the page, where that is not its value."""
+    higher_is_better: bool | None = False
+    """The page sorts it with the best first."""
 
 
 class Cells(NamedTuple):
@@ -81,6 +83,12 @@ class Table(Generic[Row]):
         for note in self.notes:
             console.print(printable(note), style="dim")
 
+    def show_narrow(self) -> None:
+        """Within WIDEST columns."""
+        console.print(self.for_terminal(), width=min(console.width, WIDEST))
+        for note in self.notes:
+            say(note, "dim")
+
     def markdown(self) -> str:
         """GitHub's, in which no cell's text becomes markup."""
         body = [
@@ -96,7 +104,12 @@ class Table(Generic[Row]):
     def for_page(self) -> list[dict[str, Any]]:
         """What the page's script sorts, filters and draws as HTML."""
         return [
-            {"title": column.title, "texts": texts, "numeric": not column.left}
+            {
+                "title": column.title,
+                "texts": texts,
+                "numeric": not column.left,
+                "descending": bool(column.higher_is_better),
+            }
             | {"values": list(map(column.sorted_by, self.rows)) if column.sorted_by else values}
             for column, values, texts in self.cells
         ]

@@ -3,8 +3,9 @@
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from runner.comparing.entries import Entry
 from runner.core.overrides import format_overrides, switched_on
 from runner.core.result import Result
 from runner.core.spec import LIMIT_KEYS
@@ -74,6 +75,42 @@ def show_outcome(sweep: Sweep, tuning: Tuning) -> None:
         console.print(printable(f"To plan with what it learnt: {shlex.quote(f'calibration={path}')}"))
 
 
+class TunedRate(NamedTuple):
+    rate: float
+    best: float | None
+    """Of this run and those before it that kept the limits."""
+
+
+def tuned_rates(results: Mapping[int, Result], *, by_load: bool) -> dict[int, TunedRate]:
+    """What a tuning makes large, for each run that measured it: the offered load, or tokens a second on each GPU."""
+    rates: dict[int, TunedRate] = {}
+    best = None
+    for number, result in sorted(results.items()):
+        if result.status == "ok" and (speed := result.metrics.get("tokens_per_s")):
+            rate = result.spec["rate"] if by_load else speed / result.spec["gpus"]
+            best = max(best or 0.0, rate) if Entry([result]).keeps_limits else best
+            rates[number] = TunedRate(rate, best)
+    return rates
+
+
+def outcome_words(tuning: Tuning) -> list[str]:
+    if (outcome := tuning.outcome) is None:
+        return ["The tuning is unfinished."]
+    if outcome.rates:
+        return [_rates_words(outcome.rates), _why_stopped(outcome, tuning)]
+    winner = [f"The tuning's winner is #{outcome.winner}: {_brief(outcome.layout)}."] if outcome.layout else []
+    return [" ".join([*winner, *_lead_words(outcome)]) or "The tuning has no winner.", _why_stopped(outcome, tuning)]
+
+
+def _lead_words(outcome: Outcome) -> list[str]:
+    overlap = "; their intervals overlap, so either may be the faster" * outcome.tied
+    return (
+        [f"Its measured lead is {outcome.lead:.1%} over #{outcome.runner_up}{overlap}."]
+        if outcome.lead is not None
+        else []
+    )
+
+
 def _show_winner(sweep: Sweep, winner: Result, outcome: Outcome, flags: list[str]) -> None:
     assert outcome.layout
     metrics = winner.metrics
@@ -88,9 +125,8 @@ def _show_winner(sweep: Sweep, winner: Result, outcome: Outcome, flags: list[str
     ]
     console.print(f"Winner, #{outcome.winner}: {_brief(outcome.layout)}", style="bold green")
     console.print(f"  Measured{where}: {', '.join([*times, *rates])}")
-    if outcome.runner_up is not None:
-        overlap = "; their intervals overlap, so either may be the faster" * outcome.tied
-        console.print(f"  Its measured lead is {outcome.lead:.1%} over #{outcome.runner_up}{overlap}.")
+    for sentence in _lead_words(outcome):
+        console.print(f"  {sentence}")
     console.print(f"  To run it again: {command([*flags, *winner.overrides])}")
     for path in (sweep.folder / name for name in outcome.exports):
         _show_export(path)

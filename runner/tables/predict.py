@@ -9,6 +9,7 @@ import numpy as np
 
 from runner.core.errors import BadInput
 from runner.core.overrides import format_overrides
+from runner.core.progress import doing
 from runner.core.workloads import WORKLOADS
 from runner.estimate.constants import Calibration, load_calibration, shipped
 from runner.estimate.cost import CHUNK, evaluate
@@ -34,6 +35,7 @@ def predict_rows(rows: Sequence[Row], calibration: Calibration | None = None) ->
     groups: dict[tuple[str, int, object], list[tuple[int, Run, Setting, list[str]]]] = defaultdict(list)
     settings: dict[tuple[object, ...], Setting] = {}
     for index, row in enumerate(rows):
+        doing(f"Predicting row {index + 1:,} of {len(rows):,}")
         try:
             run = run_of(row)
             chosen, remarks = calibration or load_calibration(run.spec.calibration), _why_not_compared(row)

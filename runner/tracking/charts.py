@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 from runner.comparing.entries import Entry, grouped, is_ranked
@@ -9,10 +10,12 @@ from runner.core.metrics import METRICS
 from runner.core.result import Result
 from runner.core.spec import KNOBS
 from runner.core.workloads import WORKLOADS
+from runner.reporting.estimate_table import PARTS
 from runner.reporting.table import Column, Table
 from runner.tracking.content import columns, figures, kind, name
 
-FRONT = "Latency and throughput"
+FRONT, TUNING = "Latency and throughput", "Tuning"
+_OF_A_TUNING = {"tune/rate": "What each run reached (measured)", "tune/best": "The best so far (measured)"}
 _SAID = {"predicted": "predicted", "cpu": "measured on the CPU", "gpu": "measured"}
 _TRACED_PEAK, _TRACED_NEED = "traced/peak_memory_gib", "rehearsal/device_memory_gib"
 
@@ -38,6 +41,8 @@ class Overview:
     outcomes: list[str]
     """The throughput and memory that the layouts are judged by."""
     series: list[str]
+    summary: Row
+    """Of the whole sweep: how its tuning ended."""
 
 
 def setting_names() -> list[str]:
@@ -66,10 +71,19 @@ def _table(results: Sequence[Result], shared_overrides: set[str]) -> Table[Entry
     )
 
 
-def overview(results: Sequence[Result], shared_overrides: set[str]) -> Overview:
-    rows: list[Row] = list(_table(results, shared_overrides).records())
+def overview(
+    results: Sequence[Result], shared_overrides: set[str], tuned: Sequence[Row] = (), summary: Row | None = None
+) -> Overview:
+    """`tuned` has each result's place in a tuning."""
+    rows: list[Row] = [
+        row | dict(own or {}) for row, own in zip_longest(_table(results, shared_overrides).records(), tuned)
+    ]
     timed = [row for result, row in zip(results, rows, strict=True) if is_ranked(result)]
-    charts: list[Panel] = []
+    charts = [
+        Panel(TUNING, title, "tune/run", key, own)
+        for key, title in _OF_A_TUNING.items()
+        if (own := [row for row in rows if key in row])
+    ]
     outcomes = []
     for origin, alike in grouped(timed, lambda row: row["kind"]).items():
         prefix = "predicted/" * (origin == "predicted")
@@ -82,7 +96,7 @@ def overview(results: Sequence[Result], shared_overrides: set[str]) -> Overview:
     outcomes = [_TRACED_PEAK, _TRACED_NEED, *outcomes]
     series = list(dict.fromkeys(f"steps/{key}" for result in results for key in result.samples))
     outcomes = [key for key in dict.fromkeys(outcomes) if any(key in row for row in rows)]
-    return Overview(rows, _varied(timed + traced, setting_names()), charts, outcomes, series)
+    return Overview(rows, _varied(timed + traced, setting_names()), charts, outcomes, series, summary or {})
 
 
 def _varied(rows: Sequence[Row], keys: Sequence[str]) -> list[str]:
@@ -127,6 +141,18 @@ def _charts(rows: Sequence[Row], prefix: str, said: str, counted: str) -> Iterat
             title = f"{metric.label[0].upper()}{metric.label[1:]}: predicted against measured"
             alike = [row for row in rows if f"prediction_error/{key}" in row]
             wanted.append(("Predicted against measured", title, key, f"predicted/{key}", alike))
+    for load in (key for key in ("rate", "concurrency") if len({row.get(key) for row in rows}) > 1):
+        for key in ("ttft_percentile_s", "tpot_percentile_s", "within_limits_share"):
+            wanted.append(("Served loads", f"{METRICS[key].label} against {load}", load, prefix + key, rows))
+    for part in dict.fromkeys(key for row in rows for key in row if key.startswith("breakdown_s/")):
+        label = PARTS.get(part.partition("/")[2], part).capitalize()
+        both = any(f"predicted/{part}" in row for row in rows)
+        x, y, against = (
+            (part, f"predicted/{part}", "predicted against measured")
+            if both
+            else ("step_time_s", part, "against step time")
+        )
+        wanted.append(("Parts of a profiled step", f"{label}: {against}", x, y, rows))
     times = [
         prefix + workload.time_metric for workload in sorted(WORKLOADS.values(), key=lambda w: not w.has("latency"))
     ]

@@ -57,7 +57,8 @@ class Client:
 
     def send_point(self, place: str, result: Result, source: Source) -> bool:
         """Says whether there was anything new to send."""
-        run_id, fingerprint = digest(self._seed, place), digest(result.model_dump_json())
+        tuned = source.tuned.get(place, {})
+        run_id, fingerprint = digest(self._seed, place), digest(result.model_dump_json(), *filter(None, [tuned]))
         if self.ledger.get(run_id) == fingerprint:
             return False
         name, tags = content.name(result, source.shared_overrides), [result.status, content.kind(result)]
@@ -65,7 +66,7 @@ class Client:
             run.define_metric("steps/*", summary="none")
             for step, values in content.history(result):
                 run.log(values, step=step)
-            summary = content.summary(result)
+            summary = content.summary(result) | tuned
             for key in {"reason"} & set(run.summary.keys()) - set(summary):  # left by an attempt that failed
                 del run.summary[key]
             run.summary.update(summary)
@@ -73,7 +74,7 @@ class Client:
         return True
 
     def send_overview(self, seen: Overview) -> bool:
-        run_id, fingerprint = digest(self._seed), digest(seen.rows)
+        run_id, fingerprint = digest(self._seed), digest(seen.rows, *filter(None, [seen.summary]))
         if self.ledger.get(run_id) == fingerprint:
             return False
         drawn: dict[str, Any] = {"results": _table(seen.rows, list(dict.fromkeys(k for row in seen.rows for k in row)))}
@@ -88,13 +89,13 @@ class Client:
             run.log(drawn)
             statuses = [row["status"] for row in seen.rows]
             run.summary.update({f"points/{status}": statuses.count(status) for status in set(statuses)})
-            run.summary["points/all"] = len(statuses)
+            run.summary.update({"points/all": len(statuses), **seen.summary})
         self.ledger.put(run_id, fingerprint)
         return True
 
     def save_dashboard(self, seen: Overview) -> str:
         """Its address. It is saved again only where the data calls for other panels, so users' edits mostly stay."""
-        panels = digest([chart.title for chart in seen.charts], seen.varied, seen.outcomes, seen.series)
+        panels = digest([chart.title for chart in seen.charts], seen.varied, seen.outcomes, seen.series, *seen.summary)
         if not (url := self.ledger.get("dashboard")) or self.ledger.get("panels") != panels:
             from runner.tracking.dashboard import dashboard  # late: it takes a second, and needs a server
 

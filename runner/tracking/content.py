@@ -71,6 +71,10 @@ def figures(result: Result) -> dict[str, Any]:
         if "tokens_per_s" in block and "gpus" in result.spec:
             block.setdefault("tokens_per_s_per_gpu", block["tokens_per_s"] / result.spec["gpus"])
     values |= {f"predicted/{key}": value for key, value in predicted.items()}
+    values |= {f"breakdown_s/{part}": seconds for part, seconds in result.step_breakdown_s().items()}
+    if result.breakdown_s:
+        parts = result.predicted.get("breakdown_s", {}).items()
+        values |= {f"predicted/breakdown_s/{part}": seconds for part, seconds in parts}
     values |= {f"prediction_error/{key}": value for key, value in prediction_errors(result).items()}
     values |= {f"{block}/{key}": value for block, key, value in result.rehearsal_figures()}
     if result.unmodelled:

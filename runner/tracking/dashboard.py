@@ -6,7 +6,7 @@ from typing import Any
 import wandb_workspaces.reports.v2 as panels
 import wandb_workspaces.workspaces as workspaces
 
-from runner.tracking.charts import FRONT, Overview, Panel, setting_names
+from runner.tracking.charts import FRONT, TUNING, Overview, Panel, setting_names
 
 TABLE_KEY = "results"
 MOST_LINES = 50
@@ -22,6 +22,9 @@ def dashboard(seen: Overview, entity: str, project: str, group: str) -> workspac
     }
     for chart in seen.charts:
         sections.setdefault(chart.section, []).append(_scatter(chart))
+    for key, title in (("tune/lead", "The winner's lead"), ("tune/chance", "The chance that an untried layout gains")):
+        if key in seen.summary:
+            sections.setdefault(TUNING, []).append(panels.ScalarChart(title=title, metric=key))
     if seen.series:
         sections["Steps"] = [panels.LinePlot(title=key.partition("/")[2], y=[key]) for key in seen.series]
     return workspaces.Workspace(

@@ -39,7 +39,11 @@ def publish(folder: Path, options: Tracking) -> None:
         with client.ledger.locked():
             sent += client.send_point(place, result, source)
     everything = source.layouts or list(source.results.values())
-    seen = overview(everything, source.shared_overrides) if everything and not source.single else None
+    seen = (
+        overview(everything, source.shared_overrides, list(source.tuned.values()), source.summary)
+        if everything and not source.single
+        else None
+    )
     if seen:
         signal.alarm(round(PATIENCE_S + PATIENCE_S_PER_ROW * len(seen.rows)))
         with client.ledger.locked():

@@ -15,6 +15,8 @@ from runner.core.sweep import Sweep
 from runner.planning.plan import FORMAT, PLAN_FILE, Plan
 from runner.reporting.folder import Folder, open_folder
 from runner.reporting.plan_rows import candidate_entry, listed_entries, placement_entries
+from runner.reporting.tune_table import tuned_rates
+from runner.tuning.record import TUNE_FILE, Tuning, read_tuning
 
 NEVER_RAN = ("estimated", "pruned", "invalid")
 
@@ -31,6 +33,31 @@ class Source:
     layouts: Sequence[Result] = ()
     """All that a plan ranked; its `results` are the best few."""
     faults: Sequence[str] = field(default_factory=list)
+    tuning: Tuning | None = None
+
+    @cached_property
+    def tuned(self) -> dict[str, dict[str, float]]:
+        """By place, where each run stands in a tuning."""
+        if not self.tuning:
+            return {}
+        rates = tuned_rates(
+            {int(place): one for place, one in self.results.items()}, by_load=self.tuning.searches_a_rate
+        )
+        figures = {place: rates[int(place)]._asdict() if int(place) in rates else {} for place in self.results}
+        return {
+            place: {"tune/run": int(place)} | {f"tune/{key}": value for key, value in own.items() if value}
+            for place, own in figures.items()
+        }
+
+    @property
+    def summary(self) -> dict[str, object]:
+        outcome = self.tuning and self.tuning.outcome
+        told = (
+            outcome.model_dump(include={"stop", "winner", "lead", "chance", "runs", "gpu_hours"}, exclude_none=True)
+            if outcome
+            else {}
+        )
+        return {f"tune/{key}": value for key, value in told.items()}
 
     @cached_property
     def shared_overrides(self) -> set[str]:
@@ -54,7 +81,8 @@ def of_sweep(sweep: Sweep) -> Source:
     """As it stands now. Only new results are read."""
     results = {str(number): result.shown() for number, result in sweep.results().items()}
     overrides = [point.overrides for point in sweep.points]
-    return Source(sweep.identity, results, overrides, sweep.single, faults=list(sweep.damaged.values()))
+    tuning = read_tuning(sweep.folder) if (sweep.folder / TUNE_FILE).exists() else None
+    return Source(sweep.identity, results, overrides, sweep.single, faults=list(sweep.damaged.values()), tuning=tuning)
 
 
 def read_source(path: Path) -> Source:
@@ -82,7 +110,10 @@ def _of_plan(folder: Folder) -> Source:
         }
         return Source(identity, placements, [])
     shown = (*plan.best, *plan.front)
-    best = {json.dumps([one.engine, one.layout]): candidate_entry(plan, one).first for one in shown}
+    best = {
+        json.dumps([one.engine, one.layout, one.cluster and one.cluster.overrides]): candidate_entry(plan, one).first
+        for one in shown
+    }
     results = {str(place): result.model_copy(update={"reason": None}) for place, result in enumerate(best.values())}
     layouts = [entry.first for entry in listed_entries(plan, folder.path)]
     return Source(identity, results, [asked.overrides], layouts=layouts)

@@ -5,6 +5,7 @@ from estimate_specs import spec_of
 from planted_runs import cluster_with, timed, training, under
 
 from runner.calibration.calibrate import calibrate
+from runner.core.metrics import COMMUNICATION_PARTS
 from runner.estimate.constants import shipped
 from runner.estimate.fit import Observation
 from runner.estimate.layouts import Layouts
@@ -37,6 +38,18 @@ def test_a_slow_network_is_blamed_on_the_network():
     assert change(cluster) > 1.3
     assert change(found) == pytest.approx(change(cluster), rel=0.06)
     assert change(found, training(gpus=8, tp=2)) == pytest.approx(1, abs=0.06)
+
+
+@pytest.mark.parametrize("slow", [{"network_efficiency": 0.4}, {"slowdown": 1.3}])
+def test_one_profiled_run_tells_the_network_from_the_kernels(slow):
+    spec, cluster, others = training(tp=16), cluster_with(**slow), (training(gpus=1, zero=3, global_batch=4), UNSEEN)
+    real = under(cluster, spec)
+    parts = {"communication_s": sum(real.breakdown_s[part] for part in COMMUNICATION_PARTS), "data_wait_s": 3.0}
+    found = fitted([Observation(Run(spec, measured=parts | {"step_time_s": real.time_s + 3.0}))])
+    blind = fitted([timed(spec, cluster)])
+    errors = [sum(abs(change(one, other) / change(cluster, other) - 1) for other in others) for one in (found, blind)]
+    assert change(found, spec) == pytest.approx(change(cluster, spec), rel=0.06)
+    assert errors[0] < min(errors[1], 0.15)
 
 
 def test_runs_that_match_their_predictions_change_nothing():

@@ -16,7 +16,7 @@ class Verb(NamedTuple):
 VERBS = {
     "plan": Verb(
         "OVERRIDES",
-        "rank every valid layout by prediction",
+        "rank every valid layout by prediction, or find the GPUs that a deadline needs",
         one_value="Give one, or leave a layout key out and the plan tries all.",
     ),
     "explain": Verb("SCRIPT|LOG|DIR [OVERRIDES]", "say where a job's time and memory go, and what would be faster"),

@@ -8,6 +8,7 @@ from runner.calibration.observations import gather
 from runner.cli.verbs.parser import add_ignore_option, parser_for
 from runner.core.errors import BadInput
 from runner.core.overrides import format_value
+from runner.core.progress import progress_shown
 from runner.estimate.constants import load_calibration
 from runner.reporting.calibration_table import show_calibration, skipped_lines
 from runner.reporting.console import console, printable
@@ -32,7 +33,9 @@ def main(argv: list[str]) -> int:
             f"--calibration {arguments.calibration} was fitted on {', '.join(base.hardware)}, and these runs are on "
             f"{', '.join(others)}. Leave it out."
         )
-    calibrated = calibrate(runs.observations, base)
+    with progress_shown():
+        calibrated = calibrate(runs.observations, base)
+        calibration = calibrated.calibration  # it fits again without each fold of the runs
     show_calibration(calibrated, runs.skipped)
     assumed = (observation.run.assumed for observation in runs.observations)
     lines = ignored_lines(runs.rows, arguments.ignore)
@@ -41,7 +44,7 @@ def main(argv: list[str]) -> int:
         console.print("\n".join(["", *map(printable, lines)]))
     try:
         arguments.out.parent.mkdir(parents=True, exist_ok=True)
-        calibrated.calibration.write(arguments.out)
+        calibration.write(arguments.out)
     except OSError as error:
         raise BadInput(f"{arguments.out} cannot be written: {error.strerror}.") from None
     console.print(printable(f"\nUse it with {shlex.quote(f'calibration={arguments.out}')}"))

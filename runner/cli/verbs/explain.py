@@ -8,6 +8,7 @@ from runner.cli.compose import one_request
 from runner.cli.verbs.parser import add_ignore_option, parser_for
 from runner.core.errors import BadInput
 from runner.core.overrides import key_of
+from runner.core.progress import progress_shown
 from runner.core.secrets import refuse_secrets
 from runner.core.store import RESULT_FILE, read_result
 from runner.engines.deepspeed_config import parse_config
@@ -25,7 +26,9 @@ _SCRIPTS = (".sh", ".bash", ".slurm", ".sbatch", ".sub", ".job", ".batch")
 
 
 def main(argv: list[str]) -> int:
-    show_explanation(*write_explanation(argv))
+    with progress_shown():
+        explanation, path = write_explanation(argv)
+    show_explanation(explanation, path)
     return 0
 
 

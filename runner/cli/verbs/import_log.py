@@ -8,6 +8,7 @@ from runner.cli.verbs.parser import parser_for
 from runner.core.errors import BadInput
 from runner.core.overrides import key_of
 from runner.core.paths import own_configs
+from runner.core.progress import progress_shown
 from runner.core.result import Result
 from runner.core.secrets import refuse_secrets
 from runner.core.store import write_result
@@ -32,7 +33,8 @@ def main(argv: list[str]) -> int:
     refuse_secrets(request.values)
     refuse_used(folder := options.folder())
 
-    result = import_log(arguments.log, read_megatron_log(arguments.log), request.values, request.explicit_keys)
+    with progress_shown():
+        result = import_log(arguments.log, read_megatron_log(arguments.log), request.values, request.explicit_keys)
     result.environment.update({"own_configs": configs} if (configs := own_configs()) else {})
     write_result(folder, result.model_copy(update={"overrides": list(request.overrides)}))
     console.print(printable(f"Imported from {arguments.log}: these are the log's figures, and nothing ran here."))

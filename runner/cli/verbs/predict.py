@@ -8,6 +8,7 @@ from typing import Any
 from runner.cli.verbs.parser import add_ignore_option, parser_for
 from runner.core.errors import BadInput
 from runner.core.overrides import by_key
+from runner.core.progress import progress_shown
 from runner.core.secrets import without_secrets
 from runner.estimate.constants import load_calibration
 from runner.reporting.accuracy_table import show_accuracy
@@ -43,7 +44,8 @@ def main(argv: list[str]) -> int:
         from runner.tables.profiles import with_profiles
 
         rows, profiles = with_profiles(rows, arguments.profile or None), ["profile"]
-    predictions = predict_rows(rows, calibration)
+    with progress_shown():
+        predictions = predict_rows(rows, calibration)
     columns = dict.fromkeys([*table.columns, *profiles, *(key for cells in predictions for key in cells)])
     # An earlier prediction must not stand beside a new one, or beside a refusal.
     outdated = dict.fromkeys(name for name, _ in PREDICTIONS if name in table.columns)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from runner.core.progress import doing
 from runner.engines.logs import megatron_arguments, megatron_endings
 from runner.engines.logs.megatron_arguments import Listing, with_all_dots
 from runner.engines.logs.megatron_timers import Timers
@@ -94,6 +95,7 @@ def read_megatron_log(path: Path) -> MegatronLog:
         for line in lines_with(with_all_dots(plain.replace("\N{NO-BREAK SPACE}", " ")), _MARKS):
             reader.take(line)
         reader.log.timers.take(plain)
+        doing(f"Reading the log: {len(reader.log.iterations):,} steps")
     return reader.log if _got_anywhere(reader.log) or not reader.earlier else reader.earlier
 
 

@@ -5,28 +5,24 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from runner.core.errors import BadInput
-from runner.core.knobs import with_keys
 from runner.core.spec import LAYOUT_KEYS, LOAD_KEYS, RunSpec
-from runner.core.sweep import TABLE_FILE
 from runner.engines.base import model_facts
 from runner.estimate.checked import beyond_checks
 from runner.estimate.cost import estimate_of
 from runner.estimate.predict import predicted
 from runner.estimate.workloads.serve import cost_of
+from runner.planning.bill import bill, tokens_of
 from runner.planning.contenders import engine_spaces, why_estimated
 from runner.planning.export import export_winner
 from runner.planning.measuring import LayoutRun, briefly_told, run_of, shared_overrides, unchecked_run
 from runner.planning.plan import Candidate, Plan, write_plan_file
-from runner.planning.plan_files import write_points
+from runner.planning.plan_files import write_candidates, write_points
 from runner.planning.search import headroom, refuse_without_layouts
 from runner.planning.serving.deployments import Deployment, deployments, served_setting
 from runner.planning.serving.search import OUTDONE, search
 from runner.planning.serving.words import assumptions, ways_out
 from runner.planning.space import SearchSpace
-from runner.tables.columns import prediction_cells, spec_row
-from runner.tables.csv_files import write_table
 
-USUAL_TOKENS = 1e6
 CURVE = (0.1, 0.5, 0.8, 1.0, 1.15)
 """The loads at which the best layout's latency is drawn, as shares of its highest."""
 SERVER_KEYS = ("gpus", "tp", "pp", "ep", "dp", "max_seqs", "max_batched_tokens")
@@ -42,10 +38,7 @@ def write_plan(space: SearchSpace, folder: Path) -> Plan:
     plan, winner = make_plan(space)
     write_plan_file(folder, plan)
     write_points(folder, plan)
-    run: dict[str, Any] = {"sweep": folder.absolute().name, "status": "estimated"}
-    run["api_server"] = served_setting(space).framework.api_server
-    rows = [_row(plan, candidate) | run for candidate in plan.best]
-    write_table(folder / TABLE_FILE, rows, rows[0] if rows else spec_row(plan.spec) | run)
+    write_candidates(folder, plan, api_server=served_setting(space).framework.api_server)
     if winner:
         export_winner(winner, folder)
     return plan
@@ -58,8 +51,8 @@ def make_plan(asked: SearchSpace) -> tuple[Plan, RunSpec | None]:
     found = search(space, setting)
     if not (found.replicas or found.slow or found.too_large):
         refuse_without_layouts(space, found.dropped)
-    ranked, tokens = deployments(space, found), space.options.total_tokens or USUAL_TOKENS
-    picks = [_pick(asked, space, deployment, tokens) for deployment in ranked[: space.options.top]]
+    ranked = deployments(space, found)
+    picks = [_pick(asked, space, deployment) for deployment in ranked[: space.options.top]]
     found.dropped[OUTDONE] += len(ranked) - len(picks)
     best, first, winner = [pick.candidate for pick in picks], picks[0].deployment if picks else None, None
     if first:
@@ -69,14 +62,14 @@ def make_plan(asked: SearchSpace) -> tuple[Plan, RunSpec | None]:
         winner = _one_replica(space, first) if space.engine.measures else None
     measured = [pick.run.values for pick in picks if pick.run.spec.engine.name == spec.engine.name]
     plan = Plan(
-        overrides=list(asked.request.overrides),
+        overrides=asked.typed,
         spec=spec.model_dump(mode="json"),
         engines={spec.engine.name: spec.engine.model_dump(mode="json")},
         model=model_facts(spec),
         fixed=dict(asked.fixed),
         load={key: value for key in LOAD_KEYS if key not in LAYOUT_KEYS and (value := getattr(spec, key)) is not None},
         assumptions=[*remarks, *assumptions(space, setting)],
-        total_tokens=tokens,
+        total_tokens=tokens_of(space),
         price_per_gpu_hour=space.options.price_per_gpu_hour,
         considered=found.dropped.total() + len(best),
         dropped=dict((+found.dropped).most_common()),
@@ -119,11 +112,10 @@ def layout_of(deployment: Deployment) -> dict[str, Any]:
     return {key: int(getattr(deployment.server.layout, key)) for key in SERVER_KEYS} | load
 
 
-def _pick(asked: SearchSpace, space: SearchSpace, deployment: Deployment, tokens: float) -> _Pick:
-    server, layout, price = deployment.server, layout_of(deployment), space.options.price_per_gpu_hour
+def _pick(asked: SearchSpace, space: SearchSpace, deployment: Deployment) -> _Pick:
+    server, layout = deployment.server, layout_of(deployment)
     cost = estimate_of(server.setting, server.layout, cost_of(server, deployment.capacity.load(deployment.size)))
     figures = predicted(space.spec.workload, server.layout, cost) | {_highest_name(deployment): deployment.highest}
-    gpu_hours = layout["gpus"] / figures["tokens_per_s"] * tokens / 3600
     run, remark = _run(asked, space, layout)
     candidate = Candidate(
         engine=space.spec.engine.name,
@@ -131,9 +123,7 @@ def _pick(asked: SearchSpace, space: SearchSpace, deployment: Deployment, tokens
         predicted=figures,
         headroom_share=headroom(server.setting, server.layout, cost),
         tight=False,  # requests that find no room wait, and the simulation has them do so
-        gpu_hours=gpu_hours,
-        days=gpu_hours / layout["gpus"] / 24 if space.options.total_tokens else None,
-        cost=price and price * gpu_hours,
+        **bill(space, layout["gpus"], layout["gpus"] / figures["tokens_per_s"])._asdict(),
         overrides=run.overrides,
         remark=remark,
     )
@@ -177,15 +167,3 @@ def _curve(deployment: Deployment) -> Iterator[dict[str, float]]:
     for size in dict.fromkeys(max(round(size), 1) for size in sizes) if capacity.closed else sizes:
         figures = server.run(capacity.load(size)).figures(server.setting.latency_limits)
         yield {"concurrency" if capacity.closed else "rate": size} | figures
-
-
-def _row(plan: Plan, candidate: Candidate) -> dict[str, Any]:
-    figures = candidate.predicted
-    costs = {f"predicted_{name}": getattr(candidate, name) for name in ("gpu_hours", "cost", "days")}
-    return (
-        spec_row(with_keys(plan.spec, candidate.layout))
-        | prediction_cells(figures, generates=True, memory_kind=None)
-        | {"predicted_tokens_per_s_per_gpu": figures["tokens_per_s"] / candidate.layout["gpus"]}
-        | {"headroom_share": candidate.headroom_share}
-        | {name: value for name, value in costs.items() if value is not None}
-    )

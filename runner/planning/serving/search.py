@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from runner.core.progress import doing
 from runner.core.rate_search import rounded_down
 from runner.estimate.cost import with_timings
 from runner.estimate.layouts import Layouts
@@ -74,7 +75,8 @@ def search(space: SearchSpace, setting: Setting, *, sizes_seqs: bool = True) -> 
     guessed.sort(key=lambda pair: -pair[0])
 
     found_over_guess, fewest = 1.0, space.options.top * ("top" in space.options.model_fields_set)
-    for guess, (first, *rivals) in guessed:
+    for number, (guess, (first, *rivals)) in enumerate(guessed, 1):
+        doing(f"Simulating replica {number} of {len(guessed)} on {space.hardware.name}")
         best_yet = max((replica.per_gpu for replica in found.replicas), default=0.0)
         needed = _is_needed(space, first, found)
         if len(found.replicas) >= fewest and guess * found_over_guess < LEAST_PROMISE * best_yet and not needed:

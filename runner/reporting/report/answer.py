@@ -7,12 +7,15 @@ from runner.comparing.entries import CPU, PREDICTED, STEPS, Entry
 from runner.core.limits import LatencyLimits
 from runner.core.spec import LIMIT_KEYS
 from runner.reporting.columns import MEMORY, further_metrics, label_of, tail_of
-from runner.reporting.console import command, count, figure, gibibytes, quantity, seconds, span
+from runner.reporting.console import command, figure, gibibytes, quantity, seconds, span
 from runner.reporting.dataset_words import dataset_words
+from runner.reporting.plan_rows import price_words
 from runner.reporting.report.document import Answer, Fact, ShellLine
 from runner.reporting.report.entries import reason_of
 
 MOST_TIED_NAMES = 4
+WIDEST_TIE = 0.1
+"""Points whose speeds differ by more are not alike, however their intervals overlap."""
 
 
 def answer(ranked: Sequence[Entry], unranked: Sequence[Entry] = ()) -> Answer:
@@ -28,7 +31,7 @@ def answer(ranked: Sequence[Entry], unranked: Sequence[Entry] = ()) -> Answer:
     elif best.kind is PREDICTED:
         lead, (certainty, sentences) = "Predicted fastest", of_predictions(ranked)
     else:
-        lead = f"{len(tied)} tied for fastest" if len(tied) > 1 else "Fastest"
+        lead = f"{len(tied)} {'may be' if _too_noisy(tied) else 'tied for'} fastest" if len(tied) > 1 else "Fastest"
         certainty, settled, sentences = _of_measurements(ranked, tied)
     return Answer(
         lead,
@@ -84,9 +87,9 @@ def facts(entry: Entry) -> list[Fact]:
     return shown
 
 
-def cost_facts(gpu_hours: float, cost: float | None, tokens: float) -> list[Fact]:
-    amounts = {"GPU-hours": gpu_hours, "cost": cost}
-    return [Fact(label, figure(amount), f"for {count(tokens)} tokens") for label, amount in amounts.items() if amount]
+def cost_facts(gpu_hours: float, cost: float | None, work: str, price: float | None) -> list[Fact]:
+    costs = [Fact("cost", figure(cost), f"for {work}{price_words(price)}")] if cost else []
+    return [Fact("GPU-hours", figure(gpu_hours), f"for {work}"), *costs]
 
 
 def of_predictions(ranked: Sequence[Entry], *, whole: bool = True) -> tuple[str, list[str]]:
@@ -137,6 +140,10 @@ def _of_measurements(ranked: Sequence[Entry], tied: Sequence[Entry]) -> tuple[st
     noise = ["These intervals cover the noise within one run. Add repeats=3 to cover that between runs too."]
     if repeated := all(len(entry.results) > 1 for entry in compared):
         noise = [f"The intervals are across {min(len(entry.results) for entry in compared)} separate runs of each."]
+    if _too_noisy(tied):
+        repeats = max(2 * max(len(entry.results) for entry in tied), 3)
+        wide = f"They differ by up to {_ahead(best, tied[-1])}, and their 95% intervals are so wide that they overlap."
+        return "Too noisy to tell", False, [f"Run them again with more repeats: repeats={repeats}.", wide]
     if len(tied) > 1:
         sentences = [
             f"They lie within {_ahead(best, tied[-1])} and their 95% intervals overlap, so none is shown to lead."
@@ -153,6 +160,10 @@ def _of_measurements(ranked: Sequence[Entry], tied: Sequence[Entry]) -> tuple[st
     least = best.rates[0] / rest[0].rates[1] - 1
     apart = f"The two 95% intervals are {_percent(least)} apart at their nearest."
     return "Clear lead" if repeated else "Ahead in one run", repeated, [margin, apart, *noise]
+
+
+def _too_noisy(tied: Sequence[Entry]) -> bool:
+    return tied[0].rate > (1 + WIDEST_TIE) * tied[-1].rate
 
 
 def _of_loads(ranked: Sequence[Entry]) -> tuple[str, list[str]]:

@@ -62,4 +62,5 @@ def _more(entries: Sequence[Entry]) -> list[str]:
 
 def _text(plain: str) -> str:
     """At the start of a line, these would make a list or a heading."""
-    return re.sub(r"^[-+=]", r"\\\g<0>", escaped(plain))
+    parts = (as_code(part) if place % 2 else escaped(part) for place, part in enumerate(plain.split("`")))
+    return re.sub(r"^[-+=]", r"\\\g<0>", "".join(parts))

@@ -9,11 +9,14 @@ from typing import Any
 
 import jinja2
 
+from runner.reporting.estimate_table import PARTS
 from runner.reporting.report import points
 from runner.reporting.report.charts.marks import TEMPLATE
 from runner.reporting.report.document import Chart, Report
 
 ASSETS = Path(__file__).parent / "assets"
+_SCRIPTS = ("elements", "charts", "filter", "detail", "page")
+"""They share one scope."""
 _LIBRARY_PLACE = b"<the library>"
 
 
@@ -23,7 +26,8 @@ def page(document: Report, stamp: str) -> bytes:
     plotly = Path(str(getattr(importlib.util.find_spec("plotly"), "origin", None))).parent
     # Its megabytes stay bytes: as text, each copy would take several times the room. A browser hashes it with no CR.
     library = (plotly / "package_data" / "plotly.min.js").read_bytes().replace(b"\r\n", b"\n")
-    script, style, template = ((ASSETS / f"page.{end}").read_text(encoding="utf-8") for end in ("js", "css", "html"))
+    style, template = ((ASSETS / f"page.{end}").read_text(encoding="utf-8") for end in ("css", "html"))
+    script = "".join((ASSETS / f"{name}.js").read_text(encoding="utf-8") for name in _SCRIPTS)
     details, note = points.details(document)
     table = points.points_table(document.entries)
     data = {
@@ -32,6 +36,8 @@ def page(document: Report, stamp: str) -> bytes:
         "charts": list(map(_chart, document.charts)),
         "columns": table.for_page() if details else [],
         "details": list(map(_detail, details)),
+        "settings": points.settings(document.entries),
+        "parts": PARTS,
     }
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     text = environment.from_string(template).render(

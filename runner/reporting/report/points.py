@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from runner.comparing.entries import PREDICTED, TRACED, Entry, kinds_of
+from runner.core.knobs import top_level
 from runner.core.metrics import METRICS
+from runner.core.overrides import format_value
+from runner.core.spec import KNOBS
 from runner.reporting import columns
-from runner.reporting.console import command, quantity
+from runner.reporting.console import command, printable, quantity
 from runner.reporting.heading import note_of
-from runner.reporting.report.charts import placement, runs
+from runner.reporting.report.charts import breakdowns, placement, runs
 from runner.reporting.report.document import Chart, Fact, Report
 from runner.reporting.report.entries import reason_of
 from runner.reporting.table import Column, Table
@@ -16,6 +19,7 @@ from runner.reporting.trace_table import fit_words, trace_columns, trace_notes, 
 
 MOST_DETAILED = 300
 """Points whose samples, ranks or timeline go into the page."""
+_GROUPS = ("arch", "engine", "hardware")
 
 
 def points_table(entries: Sequence[Entry], *, brief: bool = False) -> Table[Entry]:
@@ -34,7 +38,7 @@ def points_table(entries: Sequence[Entry], *, brief: bool = False) -> Table[Entr
     for name in (name for name, metric in METRICS.items() if metric.shown == "column"):
         shown += columns.memory_columns(entries) if name == columns.MEMORY else [columns.metric_column(name)]
         shown += [columns.interval_column(name, entries)] * (name in times)
-    shown += trace_columns()
+    shown += [*columns.COSTS, *trace_columns()]
     shown.append(columns.error_column("prediction error"))
     shown.append(Column("runs", lambda entry: len(entry.results) if len(entry.results) > 1 else None, optional=True))
     return Table(shown, entries, notes=trace_notes(entries))
@@ -61,6 +65,8 @@ class Detail(NamedTuple):
     facts: list[Fact]
     charts: list[Chart]
     tables: list[Table[Any]]
+    parts: dict[str, dict[str, float]]
+    """A prediction's time in seconds and its memory in GiB, which the page draws itself."""
 
 
 def details(document: Report) -> tuple[list[Detail], str]:
@@ -74,7 +80,16 @@ def details(document: Report) -> tuple[list[Detail], str]:
     # By place, so that each kind of work keeps its best.
     full = set(sorted(rich, key=lambda entry: entry.place or 1)[:MOST_DETAILED])
     made = [
-        Detail(entry.label, entry.status, document.runnable(command(entry.overrides)), _remark(entry), [], [], [])
+        Detail(
+            entry.label,
+            entry.status,
+            document.runnable(command(entry.overrides)),
+            _remark(entry),
+            [],
+            [],
+            [],
+            _parts(entry),
+        )
         for entry in entries
     ]
     for entry, detail in zip(entries, made, strict=True):
@@ -83,6 +98,7 @@ def details(document: Report) -> tuple[list[Detail], str]:
         elif entry in full:
             detail.facts.extend(_facts(entry) if entry.kind is not PREDICTED else ())
             charts = (
+                breakdowns.profiled_steps([entry] * (len(entries) > 1)),
                 placement.timeline(entry),
                 runs.samples(entry),
                 runs.ranks(entry, "step_time_s", "Step time of each rank"),
@@ -91,6 +107,25 @@ def details(document: Report) -> tuple[list[Detail], str]:
             detail.charts.extend(filter(None, charts))
     note = f"The best {len(full)} points have charts of their own. For another, make a report of its folder."
     return made, note * (len(full) < len(rich))
+
+
+def _parts(entry: Entry) -> dict[str, dict[str, float]]:
+    if entry.kind is TRACED or entry.has("graph") or not breakdowns.is_for_its_device(entry):
+        return {}
+    blocks = ((name, entry.predicted.get(name)) for name in ("breakdown_s", "memory_gib"))
+    return {name: {part: round(size, 6) for part, size in block.items()} for name, block in blocks if block}
+
+
+def settings(entries: Sequence[Entry]) -> dict[str, str | list[str]]:
+    """For the filter: the value of each key that all have alike, and the values of each that differs."""
+    found: dict[str, str | list[str]] = {}
+    for key in ("gpus", "workload", *top_level(KNOBS), *_GROUPS):
+        values = [entry.spec.get(key) for entry in entries]
+        values = [isinstance(group, dict) and group.get("name") for group in values] if key in _GROUPS else values
+        if not any(isinstance(value, dict | list) for value in values) and (alike := set(values)) - {None}:
+            texts = {value: "" if value is None else printable(format_value(value)) for value in alike}
+            found[key] = texts[values[0]] if len(texts) == 1 else [texts[value] for value in values]
+    return found
 
 
 def _remark(entry: Entry) -> str:

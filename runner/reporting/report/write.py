@@ -13,6 +13,7 @@ from runner.core.store import RESULT_FILE, write_atomically
 from runner.planning.plan import Plan
 from runner.reporting.console import console, printable
 from runner.reporting.folder import Folder
+from runner.tuning.record import Tuning
 
 if TYPE_CHECKING:
     from runner.reporting.report.document import Report
@@ -26,15 +27,22 @@ def write_report(folder: Folder, *, force: bool = False) -> None:
     if folder.kind == "plan":
         _report_plan(folder)
     else:
-        report_results(folder.path, folder.results, folder.faults, folder.point_count, force=force)
+        tuning = folder.tuning if folder.kind == "tuning" else None
+        report_results(folder.path, folder.results, folder.faults, folder.point_count, tuning, force=force)
 
 
 def report_results(
-    folder: Path, results: Mapping[Path, Result], faults: Sequence[str], expected: int, *, force: bool = False
+    folder: Path,
+    results: Mapping[Path, Result],
+    faults: Sequence[str],
+    expected: int,
+    tuning: Tuning | None = None,
+    *,
+    force: bool = False,
 ) -> None:
     """Unless forced, a report that was made from these very results stays."""
     files = [(place.name, (place / RESULT_FILE).stat().st_mtime_ns) for place in results]
-    stamp = hashlib.sha256(repr([files, len(faults), expected]).encode()).hexdigest()
+    stamp = hashlib.sha256(repr([files, len(faults), expected, tuning and tuning.outcome]).encode()).hexdigest()
     if force or not _has_stamp(folder, stamp):
         from runner.reporting.report.of_results import of_results
 
@@ -44,13 +52,15 @@ def report_results(
                 f"{expected - len(results):,} of {expected:,} points have no result, so the best may change."
             )
         own_configs = next(filter(None, (result.environment.get("own_configs") for result in results.values())), "")
-        _write(
-            folder,
-            of_results(_name(folder), [result.shown() for result in results.values()], warnings).using(
-                str(own_configs)
-            ),
-            stamp,
-        )
+        shown = {place: result.shown() for place, result in results.items()}
+        document = of_results(_name(folder), list(shown.values()), warnings)
+        if tuning and shown:
+            from runner.reporting.report.of_tuning import with_tuning
+
+            document = with_tuning(
+                document, tuning, {int(place.name): one for place, one in shown.items() if place.name.isdecimal()}
+            )
+        _write(folder, document.using(str(own_configs)), stamp)
     _announce(folder)
 
 

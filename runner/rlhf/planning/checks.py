@@ -56,7 +56,11 @@ def check(space: SearchSpace, work: CallWork, placed: Placed) -> MeasuringComman
         share = math.ceil((call.batch or call.global_batch or 1) * call.tp * call.pp / placed.mesh.gpus)
         layout = {"gpus": call.tp * call.pp, **replica, "batch": max(min(share, room), 1)}
         remark = f"{layout['batch']} of one replica's {share} sequences" if room < share else "One replica"
-        remark += ", all at the mean length." if does == "generate" else ", as a prefill."
+        remark += (
+            ", all at the mean length, so that none waits for a long answer."
+            if does == "generate"
+            else ", as a prefill."
+        )
     if does == "train" and work.setting.shape.vocab == 1:
         remark += " It has a language model's head in place of the scalar one."
     try:

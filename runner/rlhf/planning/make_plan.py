@@ -1,5 +1,6 @@
 """Turns the search for a placement into a plan, and writes its files."""
 
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from runner.core.spec import PLACED_KEYS, PLACED_KNOBS, PLAIN_LAYOUT
 from runner.core.sweep import TABLE_FILE
 from runner.engines.base import model_facts
 from runner.estimate.checked import beyond_checks
+from runner.planning.export import WINNER_FOLDER, write_job_files
 from runner.planning.plan import write_plan_file
 from runner.planning.search import node_gpus
 from runner.planning.sizing import growing_counts
@@ -21,7 +23,7 @@ from runner.rlhf.cost.placement import MOST_GPUS, call_layouts, call_spec
 from runner.rlhf.cost.predict import predicted
 from runner.rlhf.planning.checks import check
 from runner.rlhf.planning.layouts import TimedPlacement
-from runner.rlhf.planning.plan import BEST, COLOCATED, ONE_LAYOUT, VERL, Placement, RlhfPlan
+from runner.rlhf.planning.plan import BEST, COLOCATED, ONE_LAYOUT, VERL, VERL_FILE, Placement, RlhfPlan
 from runner.rlhf.planning.search import PlacementSpace
 from runner.rlhf.planning.verl import best_for_verl, verl_overrides
 from runner.tables.columns import prediction_cells, spec_row
@@ -56,7 +58,7 @@ def make_plan(asked: SearchSpace) -> RlhfPlan:
     simpler = {name: kind for name in (VERL, COLOCATED, ONE_LAYOUT) if (kind := kinds.get(name))}
     best, lower_bound_s = space.best(min(simpler.values(), key=lambda kind: kind.time_s, default=None))
     plan = RlhfPlan(
-        overrides=list(asked.request.overrides),
+        overrides=asked.typed,
         spec=spec.model_dump(mode="json"),
         model=model_facts(spec),
         assumptions=_assumptions(asked, iteration),
@@ -181,6 +183,9 @@ def _ways_out(asked: SearchSpace, space: PlacementSpace) -> list[str]:
 
 def write_files(folder: Path, plan: RlhfPlan) -> None:
     write_plan_file(folder, plan)
+    if plan.verl:
+        words = " \\\n    ".join([*map(shlex.quote, plan.verl), '"$@"'])
+        write_job_files(folder / WINNER_FOLDER, {VERL_FILE: f"#!/bin/sh\npython -m {words}"})
     work = plan.spec | dict.fromkeys(PLACED_KEYS)
     rows = [
         spec_row(work | {"placement": _as_given(one)})

@@ -11,6 +11,7 @@ from runner.core.store import read_versioned
 from runner.planning.plan import FORMAT, PLAN_FILE, BasePlan, Plan, upgraded
 
 BEST, COLOCATED, VERL, ONE_LAYOUT = "best", "colocated", "verl", "one layout"
+VERL_FILE = "verl.sh"
 
 
 class Placement(Record):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from runner.core.errors import BadInput
 from runner.core.overrides import format_overrides
+from runner.core.progress import doing
 from runner.rlhf.cost.iteration import Iteration, Placed
 from runner.rlhf.cost.moves import Mesh
 from runner.rlhf.cost.placement import given_keys, refuse_misplaced, refuse_too_many
@@ -83,6 +84,7 @@ class PlacementSpace:
             if bound_s >= _time_s(best) * BETTER or search.steps >= MOST_STEPS:
                 open_s = min(open_s, bound_s)
                 break
+            doing(f"Placing the calls: {search.steps:,} placements tried")
             found, complete = search.best(meshes, _time_s(best), MOST_STEPS_EACH)
             best, open_s = found or best, open_s if complete else min(open_s, bound_s)
         return Best(best, min(open_s, _time_s(best)))

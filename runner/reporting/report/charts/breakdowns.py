@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from runner.comparing.entries import CPU, PREDICTED, TRACED, Entry, FigureKind, kinds_of
 from runner.reporting.console import gibibytes, seconds
-from runner.reporting.estimate_table import PARTS
+from runner.reporting.estimate_table import PARTS, gap_words
 from runner.reporting.report.charts import marks
 from runner.reporting.report.charts.marks import Spec
 from runner.reporting.report.document import Chart
@@ -15,6 +15,7 @@ _INDIGO, _CYAN, _TEAL, _GREEN, _OLIVE = "#332288", "#88ccee", "#44aa99", "#11773
 _SAND, _ROSE, _WINE, _PURPLE, _GREY = "#ddcc77", "#cc6677", "#882255", "#aa4499", "#dddddd"
 _TIME_COLOURS = {"compute": _INDIGO, "prefill": _INDIGO, "decode": _CYAN, "tp": _TEAL, "sp": _CYAN, "cp": _GREEN}
 _TIME_COLOURS |= {"ep": _PURPLE, "pp": _OLIVE, "dp": _ROSE, "bubble": _SAND, "optimizer": _WINE, "host": "#777777"}
+_TIME_COLOURS |= {"data": "#ee7733", "stragglers": "#bbbbbb"}
 _MEMORY_COLOURS = {"weights": _INDIGO, "gradients": _CYAN, "optimizer": _WINE, "activations": _SAND, "logits": _ROSE}
 _MEMORY_COLOURS |= {"kv_cache": _TEAL, "buffers": _GREEN, "reserve": "#777777"}
 _RESERVE, _CONTEXT = "predicted reserve", "predicted context"
@@ -29,11 +30,33 @@ def time_breakdown(entries: Sequence[Entry]) -> Chart | None:
     parts = [entry.predicted["breakdown_s"] for entry in shown]
     unit, scale = marks.time_unit(max(sum(row.values()) for row in parts))
     data = _stacked(parts, _TIME_COLOURS, seconds, scale)
-    caption = f"The cost model's account of one {'batch' if shown[0].has('latency') else 'step'}."
+    whole = "request" if shown[0].has("load") else "batch" if shown[0].has("latency") else "step"
+    caption = f"The cost model's account of one {whole}."
     if measured := _measured(shown, lambda entry: entry.figures.get(entry.time_key), scale):
         data, caption = [*data, measured], f"{caption} Only the diamonds were measured."
     drawn = _bars(data, f"predicted {shown[0].time_label}, {unit}", shown)
     return Chart("Where the time goes", caption, _kinds(shown, measured), drawn, wide=True)
+
+
+def profiled_steps(entries: Sequence[Entry]) -> Chart | None:
+    """Each above its prediction, where it has one."""
+    shown = [entry for entry in entries if entry.first.breakdown_s][: MOST_BARS // 2]
+    if not shown:
+        return None
+    rows: dict[str, Mapping[str, float]] = {}
+    for entry in shown:
+        rows[f"{entry.name}, measured"] = entry.first.step_breakdown_s()
+        rows |= (
+            {f"{entry.name}, predicted": entry.predicted["breakdown_s"]} if _predicted([entry], "breakdown_s") else {}
+        )
+    unit, scale = marks.time_unit(max(sum(row.values()) for row in rows.values()))
+    caption, first = "The parts of one profiled step, scaled to the median timed step.", shown[0]
+    if _predicted([first], "breakdown_s"):
+        caption += f" {gap_words(first.first.step_breakdown_s(), first.predicted['breakdown_s'])}"
+        caption += f" That is for {first.name}." * (len(shown) > 1)
+    drawn = _bars(_stacked(list(rows.values()), _TIME_COLOURS, seconds, scale), f"step time, {unit}", list(rows))
+    kinds = [*kinds_of(shown), *[PREDICTED] * (len(rows) > len(shown))]
+    return Chart("Where the time went", caption, kinds, drawn, wide=True)
 
 
 def memory_breakdown(entries: Sequence[Entry]) -> Chart | None:
@@ -78,9 +101,13 @@ def _kinds(shown: Sequence[Entry], measured: Spec | None) -> list[FigureKind]:
 
 
 def _predicted(entries: Sequence[Entry], key: str) -> list[Entry]:
-    """Those of the first few that have a breakdown. One for a GPU says nothing of a run that fell back to the CPU."""
-    known = (entry for entry in entries[:MOST_BARS] if entry.predicted.get(key))
-    return [entry for entry in known if entry.spec.get("device") != "cpu" or entry.spec["hardware"]["vendor"] == "cpu"]
+    """Those of the first few that have a breakdown."""
+    return [entry for entry in entries[:MOST_BARS] if entry.predicted.get(key) and is_for_its_device(entry)]
+
+
+def is_for_its_device(entry: Entry) -> bool:
+    """A prediction for a GPU says nothing of a run that fell back to the CPU."""
+    return entry.spec.get("device") != "cpu" or (entry.spec.get("hardware") or {}).get("vendor") == "cpu"
 
 
 def _measured_phases(entries: Sequence[Entry]) -> Chart | None:
@@ -126,6 +153,6 @@ def _measured(entries: Sequence[Entry], value_of: Callable[[Entry], float | None
     return {"type": "scatter", "mode": "markers", "name": name, "x": x, "y": y, "marker": marker, "hoverinfo": "x"}
 
 
-def _bars(data: list[Spec], title: str, entries: Sequence[Entry]) -> Spec:
-    x, names = marks.axis(title, rangemode="tozero"), [entry.name for entry in entries]
+def _bars(data: list[Spec], title: str, rows: Sequence[Entry | str]) -> Spec:
+    x, names = marks.axis(title, rangemode="tozero"), [row if isinstance(row, str) else row.name for row in rows]
     return marks.plot(data, x, marks.rows(names), marks.rows_height(names) + 44, barmode="stack", showlegend=True)

@@ -25,13 +25,14 @@ def scaling(ranked: Sequence[Entry]) -> Chart | None:
     curves = curves_of(ranked, lambda entry: entry.spec["gpus"], others)
     if len(curves) > MOST_CURVES or all(len(curve) == 1 for curve in curves.values()):
         curves = curves_of(ranked, lambda entry: entry.spec["gpus"], ())
-    base, top = (max(entry.rate for entry in ranked if entry.gpus == count) for count in (counts[0], counts[-1]))
-    ideal = [base * count / counts[0] for count in counts]
+    first, last = (
+        max((one for one in ranked if one.gpus == n), key=lambda one: one.rate) for n in (counts[0], counts[-1])
+    )
+    ideal = [first.rate * count / counts[0] for count in counts]
     data = [*_lines(curves, lambda entry: entry.rate, lambda entry: entry.rates), marks.guide("ideal", counts, ideal)]
     devices = "CPU ranks" if on_cpu else "GPUs"
-    caption = (
-        f"From {counts[0]:,} to {counts[-1]:,} {devices}, the best layout keeps {top / ideal[-1]:.0%} of the ideal."
-    )
+    caption = f"The ideal grows from the best on {counts[0]:,} {devices}, {first.name}. "
+    caption += f"The best on {counts[-1]:,}, {last.name}, reaches {last.rate / ideal[-1]:.0%} of it."
     caption += " Ranks share the machine's cores, so this says little of GPUs." * on_cpu
     caption += " Each mark is the best at its size." * (sum(map(len, curves.values())) < len(ranked))
     y = marks.logarithmic(marks.measure(kinds, ranked[0].unit), ideal[-1] / min(entry.rate for entry in ranked))

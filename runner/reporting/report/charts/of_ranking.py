@@ -14,7 +14,7 @@ def charts_of(ranked: Sequence[Entry], leading: Sequence[Entry] = ()) -> list[Ch
         [
             speed.ranking(leading),
             curves.scaling(ranked),
-            speed.latency_front(ranked),
+            *speed.latency_fronts(ranked),
             *load.under_load(ranked),
             speed.speed_against_memory(ranked),
             maps.landscape(ranked),
@@ -31,4 +31,8 @@ def present(charts: Iterable[Chart | None]) -> list[Chart]:
 def breakdowns_of(entries: Sequence[Entry]) -> list[Chart | None]:
     if entries[0].has("graph"):
         return [placement.timeline(entries[0]), placement.calls_memory(entries[0])]
-    return [breakdowns.time_breakdown(entries), breakdowns.memory_breakdown(entries)]
+    return [
+        breakdowns.profiled_steps(entries),
+        breakdowns.time_breakdown(entries),
+        breakdowns.memory_breakdown(entries),
+    ]

@@ -1,8 +1,9 @@
 """Which points are fastest, and what their speed costs in memory or latency."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from runner.comparing.entries import PREDICTED, Entry, kinds_of
+from runner.reporting.columns import label_of
 from runner.reporting.console import figure
 from runner.reporting.report.charts import marks
 from runner.reporting.report.charts.marks import Spec
@@ -65,16 +66,22 @@ def speed_against_memory(ranked: Sequence[Entry]) -> Chart | None:
     return Chart("Speed against memory", caption, kinds, marks.plot(data, x, y))
 
 
-def latency_front(ranked: Sequence[Entry]) -> Chart | None:
+def latency_fronts(ranked: Sequence[Entry]) -> Iterator[Chart]:
     if len(ranked) < 2 or not (ranked[0].has("batch") or (ranked[0].has("load") and ranked[0].per_gpu)):
-        return None
-    unit, scale = marks.time_unit(max(entry.time_s for entry in ranked))
-    data, note = _cloud(ranked, lambda entry: entry.time_s * scale)
+        return
+    for name, title in ((ranked[0].time_key, "Latency"), ("ttft_s", "TTFT")):
+        if all(name in entry.figures for entry in ranked):
+            yield _front(ranked, name, title)
+
+
+def _front(ranked: Sequence[Entry], name: str, title: str) -> Chart:
+    (unit, scale), label = marks.time_unit(max(entry.figures[name] for entry in ranked)), label_of(name)
+    data, note = _cloud(ranked, lambda entry: entry.figures[name] * scale)
     kinds = kinds_of(ranked)
-    x = marks.spanning(marks.measure(kinds, f"latency, {unit}"), (entry.time_s * scale for entry in ranked))
+    x = marks.spanning(marks.measure(kinds, f"{label}, {unit}"), (entry.figures[name] * scale for entry in ranked))
     y = marks.axis(marks.measure(kinds, ranked[0].unit), rangemode="tozero")
-    caption = f"Up and to the left is better. Along the front, throughput is paid for in latency.{note}"
-    return Chart("Latency and throughput", caption, kinds, marks.plot(data, x, y))
+    caption = f"Up and to the left is better. Along the front, throughput is paid for in {label}.{note}"
+    return Chart(f"{title} and throughput", caption, kinds, marks.plot(data, x, y))
 
 
 def _cloud(entries: Sequence[Entry], cost: Callable[[Entry], float]) -> tuple[list[Spec], str]:

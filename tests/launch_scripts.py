@@ -25,7 +25,7 @@ def script(flags, before=""):
 
 
 def edited(flags, edit):
-    text = f"{shlex.join(shlex.split(flags))} "
+    text = f"{shlex.join(shlex.split(flags.replace('=', ' ')))} "
     for flag in edit["remove"]:
         assert f"{flag} " in text
         text = text.replace(f"{flag} ", "")

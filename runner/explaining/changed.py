@@ -7,6 +7,7 @@ from typing import Any
 
 from runner.core.knobs import Knob, top_level, with_keys
 from runner.core.layout import given
+from runner.core.overrides import format_overrides
 from runner.core.record import PluginConfig
 from runner.core.software import FUSIONS, KERNELS_OFF
 from runner.core.spec import DEGREES, KNOBS, LAYOUT_KNOBS, RunSpec
@@ -16,6 +17,7 @@ KERNEL_KEYS = (
     *(f"engine.fusions.{name}" for name in FUSIONS),
 )
 """The switches that are best on wherever they can be. None changes what is trained."""
+CHANGEABLE_KEYS = {*KERNEL_KEYS, "engine.ends_as_layers", *(knob.key for knob in LAYOUT_KNOBS)} - {"dp"}
 _OF_A_PIPELINE = {"vpp": 1, "engine.ends_as_layers": False}
 
 
@@ -72,3 +74,7 @@ def off(knob: Knob) -> Any:
 def applies(knob: Knob, spec: RunSpec) -> bool:
     blanks = {key: given(spec, key) for key in top_level(KNOBS) if KNOBS[key].blank is not None}
     return not knob.applies or bool(knob.applies(SimpleNamespace(**dict(spec) | blanks)))
+
+
+def as_typed(keys: Mapping[str, Any]) -> list[str]:
+    return format_overrides({key: "null" if value is None else value for key, value in keys.items()})

@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 from runner.core.errors import BadInput
 from runner.core.knobs import Knob
 from runner.core.layout import Rule
-from runner.core.overrides import format_overrides
 from runner.core.spec import LAYOUT_KNOBS, RunSpec
 from runner.engines.base import load_engine
 from runner.estimate.cost import Estimate, estimate
 from runner.estimate.intervals import ratio_interval
 from runner.estimate.layouts import Layouts
 from runner.estimate.setting import Setting, capacity_gib
-from runner.explaining.changed import applies, changed, is_on, off, switched_off, with_implied
+from runner.explaining.changed import applies, as_typed, changed, is_on, off, switched_off, with_implied
 from runner.explaining.explanation import Change
 from runner.explaining.job import Job
 from runner.planning.make_plan import NOTABLE_SHARE
@@ -29,6 +28,7 @@ _LEADS_TO: dict[str, dict[str, Any]] = {
     "recompute_layers": {"recompute": "full"},
     "recompute_modules": {"recompute": "selective"},
     "engine.tp_overlap": {"sequence_parallel": True},
+    "engine.transformer_engine": {"engine.flash_attention": True},
 }
 """What a knob needs of another, if it is to act."""
 _FUSIONS = "engine.fusions"
@@ -109,7 +109,7 @@ class Changes:
         """Each with the name of those that it is an alternative to."""
         spec, kernels = self._spec, switched_off(self._spec)
         fusions = {key: True for key in kernels if key.startswith(_FUSIONS) and self._helps(key)}
-        yield from ((key, {key: True}) for key in kernels if not key.startswith(_FUSIONS))
+        yield from ((key, {key: True} | _LEADS_TO.get(key, {})) for key in kernels if not key.startswith(_FUSIONS))
         yield _FUSIONS, fusions
         for knob in self._knobs():
             assert knob.tries
@@ -155,7 +155,7 @@ class Changes:
             self._moved_share * (1 - r) for r in (tried.cost.time_s / self.cost.time_s, high, low)
         )
         return Change(
-            overrides=format_overrides(tried.keys),
+            overrides=as_typed(tried.keys),
             gain=gain,
             gain_low=gain_low,
             gain_high=gain_high,

@@ -5,7 +5,6 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from runner.core.overrides import format_overrides
 from runner.core.record import PluginConfig
 from runner.core.software import KERNELS_OFF
 from runner.core.spec import RunSpec
@@ -15,7 +14,7 @@ from runner.engines.megatron.code_base import DEEPSPEED
 from runner.engines.megatron.described import ENGINE
 from runner.engines.megatron.flags import as_argv, training_flags
 from runner.engines.megatron.options import MegatronOptions
-from runner.explaining.changed import switched_off
+from runner.explaining.changed import KERNEL_KEYS, as_typed, changed, switched_off
 from runner.explaining.explanation import Edit
 
 _TOGETHER = ({"recompute", "recompute_layers", "recompute_modules"},)
@@ -26,7 +25,7 @@ _OF_A_CONFIG = ("zero", "micro_batch", "engine.overlap", *OFFLOADS)
 def config_edit(before: RunSpec, after: RunSpec, keys: Mapping[str, Any]) -> Edit:
     others = {key: value for key, value in keys.items() if key not in _OF_A_CONFIG}
     settings = _settings(before, after, keys) | {COUNTS[key]: keys[key] for key in ("sp", "tp") if key in keys}
-    return Edit(config=settings, overrides=format_overrides({k: v for k, v in others.items() if k not in COUNTS}))
+    return Edit(config=settings, overrides=as_typed({k: v for k, v in others.items() if k not in COUNTS}))
 
 
 def _settings(before: RunSpec, after: RunSpec, keys: Mapping[str, Any]) -> dict[str, Any]:
@@ -43,6 +42,9 @@ class FlagEdits:
 
     def __call__(self, before: RunSpec, after: RunSpec, keys: Mapping[str, Any]) -> Edit | None:
         old, new = _flags(before), _flags(after)
+        for key in keys.keys() & {*KERNEL_KEYS} - {"engine.overlap"}:
+            if _flags(changed(after, {key: False}) or after) == new:  # as flash attention with no Transformer Engine
+                return None
         own = old if self.typed is None else {flag.name: flag for flag in self.typed}
         moved = {name for name in old.keys() | new.keys() if old.get(name) != new.get(name)}
         # The job may spell a key with other flags than ours, as in --recompute-activations.

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from runner.core.layout import Rule
-from runner.core.overrides import format_overrides
 from runner.core.result import Result
 from runner.core.spec import RunSpec
+from runner.explaining.changed import as_typed
 from runner.explaining.explanation import Edit
 
 Terms = Callable[[RunSpec, RunSpec, Mapping[str, Any]], Edit | None]
@@ -15,7 +15,7 @@ Terms = Callable[[RunSpec, RunSpec, Mapping[str, Any]], Edit | None]
 
 
 def as_overrides(_: RunSpec, __: RunSpec, keys: Mapping[str, Any]) -> Edit:
-    return Edit(overrides=format_overrides(keys))
+    return Edit(overrides=as_typed(keys))
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ from typing import Any
 
 from runner.core.errors import BadInput
 from runner.core.hardware import Hardware
-from runner.core.knobs import dotted, with_keys
-from runner.core.layout import Rule, enforce, only
+from runner.core.knobs import dotted, top_level, with_keys
+from runner.core.layout import Rule, enforce, fill_degrees, only
 from runner.core.overrides import key_of
 from runner.core.record import PluginConfig
 from runner.core.result import Result
 from runner.core.software import Software, stands_for, switch
-from runner.core.spec import KNOBS, RunSpec
+from runner.core.spec import DEGREES, KNOBS, RunSpec
 from runner.engines.base import load_engine, why_unpredicted
 from runner.engines.deepspeed_config import ACCUMULATION, DeepSpeedConfig, read_config
 from runner.engines.logs.megatron import read_megatron_log
@@ -23,6 +23,7 @@ from runner.engines.megatron.described import ENGINE
 from runner.engines.megatron.imported import FOR_PREDICTION, import_log
 from runner.engines.megatron.script_flags import defaults_of
 from runner.engines.megatron.scripted import read_script, tuning_words
+from runner.explaining.changed import CHANGEABLE_KEYS, changed, with_implied
 from runner.explaining.edits import FlagEdits, config_edit
 from runner.explaining.job import Job
 from runner.planning.space import estimator_name
@@ -40,7 +41,13 @@ _OVERLAPS = Rule("engine.overlap", "", lambda s: (not switch(s, "overlap")) | ((
 
 def job_of_script(path: Path, arguments: Sequence[str], request: Request, ignored: Collection[str]) -> Job:
     _need_hardware(request, "A script")
-    script = read_script(path, arguments, request.values, request.explicit_keys, ignored)
+    # The layout keys that were typed are a change to the script's job, unless that cannot be read without them.
+    typed = {key: KNOBS[key].of(request.values) for key in request.explicit_keys if key in CHANGEABLE_KEYS}
+    try:
+        values = with_keys(request.values, dict.fromkeys(typed))
+        script = read_script(path, arguments, values, request.explicit_keys - typed.keys(), ignored)
+    except BadInput:
+        script, typed = read_script(path, arguments, request.values, request.explicit_keys, ignored), {}
     spec, stated, unmodelled = script.described
     remarks = [*_left_out(unmodelled, ignored), *script.remarks]
     _need(stated, "The script")
@@ -55,6 +62,11 @@ def job_of_script(path: Path, arguments: Sequence[str], request: Request, ignore
             update={"hardware": Hardware.parse(hardware.model_dump() | {"gpus_per_node": each}, "hardware.")}
         )
         remarks.append(f"A node is taken to have the {each} GPUs that the script uses of it.")
+    if typed:
+        RunSpec.parse(spec.model_dump() | top_level(typed))
+        Software.parse(with_keys({"engine": {}}, typed)["engine"], "engine.")
+        fill_degrees({key: typed.get(key, getattr(spec, key)) for key in (*DEGREES, "gpus") if key != "dp"})
+        spec = changed(spec, with_implied(spec, typed)) or spec
     return _from_elsewhere(spec, script.known_arguments, script.flags, None, remarks)
 
 

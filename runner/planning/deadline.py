@@ -1,8 +1,8 @@
 """The fewest GPUs of one kind on which some layout keeps a deadline."""
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from runner.core.errors import BadInput
 from runner.core.flops import step_flops
@@ -52,8 +52,9 @@ class Sizes:
         """From the count that would do at the GPU's peak rate."""
         asked, spec, least = self._asked, self._asked.spec, 1.0
         if not asked.in_flight_key and not spec.examples:
+            peaks: Mapping[Any, float] = asked.hardware.peak_tflops
             flops = step_flops(spec) / ((spec.global_batch or 1) * (spec.seq_len or 1)) * tokens_of(asked)
-            least = flops / (max(asked.hardware.peak_tflops.values()) * 1e12 * self._deadline * 86_400)
+            least = flops / (peaks.get(spec.precision, max(peaks.values())) * 1e12 * self._deadline * 86_400)
         self._least, quickest, idle = least, math.inf, 0
         counts = list(growing_counts(asked, asked.fewest_gpus(), most_growth=math.inf))
         for gpus in counts:

@@ -181,7 +181,7 @@ def show_comparison(comparison: Comparison, settling: Sequence[str]) -> None:
         console.print(printable("\n  ".join(filter(None, how))))
 
 
-def comparison_markdown(comparison: Comparison, settling: Sequence[str]) -> str:
+def comparison_markdown(comparison: Comparison, settling: Sequence[str] = ()) -> str:
     parts = [f"**{conclusion(comparison)}**"]
     if how := _how_to_settle(comparison, settling):
         parts.append(f"{escaped(how[0])} {how[1] and as_code(how[1])}".rstrip())

@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from runner.comparing.entries import Entry, engine_of
 from runner.core.errors import BadInput
@@ -77,6 +77,20 @@ def unsure(plan: Plan) -> list[Candidate]:
 def commands_do(plan: Plan) -> str:
     """Those of an older plan, which names no engines, are an engine's whatever it was costed as."""
     return "estimate" if plan.engines and not engine_of(plan.spec).measures else "measure"
+
+
+class Runnable(NamedTuple):
+    purpose: str
+    overrides: list[str]
+
+
+def first_runnable(plan: Plan) -> Runnable | None:
+    """The best layout's run. In an older plan that may have none, and then it is the fastest that has."""
+    runnable = (candidate for candidate in (*plan.best, *plan.measurable) if candidate.overrides)
+    if not (first := min(runnable, key=lambda one: (one is not plan.best[0], one.gpu_hours), default=None)):
+        return None
+    which = "it" if first is plan.best[0] else f"the best that an engine can run, {candidate_entry(plan, first).name}"
+    return Runnable(f"{commands_do(plan)} {which}", first.overrides)
 
 
 def tightness(plan: Plan) -> list[str]:

@@ -16,7 +16,7 @@ from runner.reporting.columns import COSTS, metric_column
 from runner.reporting.console import command, console, figure, gibibytes, labels, printable, say, say_command, span
 from runner.reporting.dataset_words import dataset_words
 from runner.reporting.heading import model_words, profile_words, work_words
-from runner.reporting.plan_rows import ALL_TIGHT, bill_words, candidate_entry, commands_do, unsure
+from runner.reporting.plan_rows import ALL_TIGHT, bill_words, candidate_entry, first_runnable, unsure
 from runner.reporting.served_plan import (
     capacity_words,
     deployment_words,
@@ -81,15 +81,15 @@ def _show_answer(plan: Plan, best: Candidate, flags: Sequence[str]) -> None:
         say(": ".join(cluster_table.verdict(plan)), "bold yellow" if plan.is_late(best) else "bold green")
         say(f"Its best layout: {layout}")
     else:
-        say(f"Best: {layout}", "bold green")
+        say(f"Predicted best: {layout}", "bold green")
     say(" ".join([*capacity_words(plan), waits_words(plan, best)]) if served else _speed_words(entry))
     say(bill_words(plan, best))
     if plan.server_command:
         say_command("To start a replica", plan.server_command)
     if served and (overrides := tuning_overrides(plan)):
         say_command("To measure a replica's highest rate", command(["tune", *flags, *overrides]))
-    elif best.overrides:
-        say_command(f"To {commands_do(plan)} it", command([*flags, *best.overrides]))
+    elif runnable := first_runnable(plan):
+        say_command(f"To {runnable.purpose}", command([*flags, *runnable.overrides]))
         if best.remark:
             say(best.remark)
 
@@ -99,7 +99,7 @@ def _speed_words(entry: Entry) -> str:
     ends = f" (90% interval {span(entry.time_key, entry.interval_s)})" if entry.interval_s else ""
     memory = f", {gibibytes(entry.memory_gib)} a GPU" if entry.memory_gib else ""
     host = f" and {gibibytes(gib)} a host" if (gib := entry.figures.get("host_memory_gib")) and _offloads(entry) else ""
-    return f"Predicted: {time}{ends}, {figure(entry.rate)} {entry.unit}{memory}{host}."
+    return f"{time[0].upper()}{time[1:]}{ends}, {figure(entry.rate)} {entry.unit}{memory}{host}."
 
 
 def _offloads(entry: Entry) -> bool:

@@ -53,7 +53,7 @@ def show_rlhf_estimate(result: Result) -> None:
 def show_rlhf_plan(plan: RlhfPlan, folder: Path, flags: Sequence[str] = ()) -> None:
     """The report has the other placements, and the commands that measure each call."""
     if best := next(iter(plan.placements), None):
-        say(f"Best: {placement_words(best.predicted)}", "bold green")
+        say(f"Predicted best: {placement_words(best.predicted)}", "bold green")
         _show_iteration(best.predicted)
         cost = f", at a cost of {figure(best.cost)}{price_words(plan.price_per_gpu_hour)}" if best.cost else ""
         say(f"For {count(plan.total_tokens)} tokens of prompts and answers: {figure(best.gpu_hours)} GPU-hours{cost}.")

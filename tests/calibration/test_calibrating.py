@@ -42,7 +42,8 @@ def test_a_slow_network_is_blamed_on_the_network():
 
 @pytest.mark.parametrize("slow", [{"network_efficiency": 0.4}, {"slowdown": 1.3}])
 def test_one_profiled_run_tells_the_network_from_the_kernels(slow):
-    spec, cluster, others = training(tp=16), cluster_with(**slow), (training(gpus=1, zero=3, global_batch=4), UNSEEN)
+    spec, cluster = training(tp=1, zero=3, seq_len=2048), cluster_with(**slow)
+    others = (training(gpus=8, zero=1), training(tp=1, zero=3, seq_len=1024))
     real = under(cluster, spec)
     parts = {"communication_s": sum(real.breakdown_s[part] for part in COMMUNICATION_PARTS), "data_wait_s": 3.0}
     found = fitted([Observation(Run(spec, measured=parts | {"step_time_s": real.time_s + 3.0}))])

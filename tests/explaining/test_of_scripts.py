@@ -101,7 +101,7 @@ def test_what_cannot_matter_need_not_be_known_and_what_was_assumed_is_said(expla
     before = 'if [ -d ckpt ]; then O="--load ckpt --no-load-rng"; fi'
     found = explain(script(f'{SHARDED} $O --data-path $(ls data) $EXTRA --mine "$@"', before), H100, "--ignore", "mine")
     assert time_s(found) == time_s(explain(script(SHARDED), H100))
-    assert ("reads EXTRA from its environment" in found["text"], "leaves out mine" in found["text"]) == (True, True)
+    assert ("EXTRA from its environment" in found["text"], "leaves out mine" in found["text"]) == (True, True)
 
 
 def test_another_program_and_a_missing_gpu_are_refused(explain):

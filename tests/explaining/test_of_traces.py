@@ -1,4 +1,6 @@
+import gzip
 import json
+import math
 
 import pytest
 from commands import SHARED
@@ -16,11 +18,17 @@ REFERENCE = {
 @pytest.mark.skipif(not (SHARED / "traces").is_dir(), reason="the GPU traces are not here")
 @pytest.mark.parametrize("name", REFERENCE)
 def test_real_gpu_traces_agree_with_holistic_trace_analysis(name, tmp_path):
-    measured = api.explain(SHARED / "traces" / f"{name}.json.gz", out=tmp_path)["measured"]
+    """It cuts each event down to whole microseconds, which loses 2% of short kernels' time. So this does too."""
+    trace = json.loads(gzip.decompress((SHARED / "traces" / f"{name}.json.gz").read_bytes()))
+    for one in (one for one in trace["traceEvents"] if one.get("ph") == "X"):
+        start, end = math.ceil(one["ts"]), math.floor(one["ts"] + one["dur"])
+        one |= {"ts": start, "dur": max(end - start, 0)}
+    (tmp_path / "trace.json").write_text(json.dumps(trace))
+    measured = api.explain(tmp_path / "trace.json", out=tmp_path)["measured"]
     (span_us, idle_us, compute_us, overlap), use = REFERENCE[name], measured["gpu_use"]
     steps = round(span_us / 1e6 / measured["step_time_s"])
     ours = [steps * 1e6 * seconds for seconds in (measured["step_time_s"], use["idle_s"], use["compute_s"])]
-    assert [*ours, use["overlap_share"]] == pytest.approx([span_us, idle_us, compute_us, overlap], rel=0.02)
+    assert [*ours, use["overlap_share"]] == pytest.approx([span_us, idle_us, compute_us, overlap], rel=0.005)
 
 
 def event(kind, name, start, end, **args):

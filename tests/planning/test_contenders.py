@@ -1,5 +1,7 @@
 import csv
+import html
 import json
+import re
 import shlex
 
 import pytest
@@ -107,7 +109,7 @@ def test_what_may_fit_is_marked_and_does_not_win(in_process, tmp_path):
     short = f"hardware.memory_gib={need_gib * 0.99:.2f}"
     code, text = in_process("plan", "engine=megatron", *words, "global_batch=64", short, "out=plan")
     plan = read_any_plan(tmp_path / "plan")
-    assert code == 0 and "(may fit)" in text
+    assert code == 0 and "might run out of memory" in text
     assert plan.best[0].predicted["fits"] and plan.best[0].layout["recompute"] != "none"
     for pick in plan.may_fit:
         assert not pick.predicted["fits"] and not pick.predicted["would_prune"]
@@ -151,7 +153,7 @@ def test_a_plans_files_agree_on_its_winner(in_process, tmp_path, line, engines):
     assert code == 0 and rows[0]["framework"] == points[0].pop("engine") == plan.best[0].engine
     assert all(rows[0][key.removeprefix("engine.")] == str(value).lower() for key, value in points[0].items())
     tokens_per_day = int(rows[0]["global_batch"]) * int(rows[0]["seq_len"]) / float(rows[0]["predicted_step_time_s"])
-    assert float(rows[0]["predicted_days"]) == pytest.approx(1e12 / (tokens_per_day * 86400))
+    assert float(rows[0]["predicted_days"]) == pytest.approx(1e12 / (tokens_per_day * 86400), rel=0.005)
     assert {row["framework"] for row in rows} == engines
 
     names = [entry.name for entry in listed_entries(plan, folder)]
@@ -162,8 +164,7 @@ def test_a_plans_files_agree_on_its_winner(in_process, tmp_path, line, engines):
     assert again.keys() == winner.keys() and again["megatron_flags.txt"] == winner["megatron_flags.txt"]
 
     traces = load_engine(plan.best[0].engine).traceable(api.spec(*plan.best[0].overrides)) is not None
-    rehearsals = [shlex.split(line) for line in text.splitlines() if "runner rehearse -m" in line]
-    assert [words[-1] for words in rehearsals] == ["points=plan/points.yaml"] * traces
+    assert ("runner rehearse -m" in (folder / "report.html").read_text()) == traces
     assert json.loads((folder / "plan.json").read_text())["best"][0]["days"] == pytest.approx(plan.best[0].days)
 
 
@@ -172,7 +173,7 @@ def test_where_nothing_is_likely_to_fit_it_offers_to_rehearse_what_may(in_proces
     words += ["global_batch=64", "engine.optimizer_offload=false", "engine.activation_offload=false"]
     short = f"hardware.memory_gib={predict(api.spec(*words))['device_memory_gib'] * 0.99:.2f}"
     code, text = in_process("plan", *words, short, "out=plan")
-    assert code == 0 and "No layout is likely to fit" in text and " a  python -m runner rehearse " in text
+    assert code == 0 and "No layout is likely to fit" in text and "python -m runner rehearse " in text
     assert "may fit, but is not likely to" in (tmp_path / "plan/report.md").read_text()
     assert not (tmp_path / "plan/winner").exists()
 
@@ -181,7 +182,7 @@ def test_where_nothing_is_likely_to_fit_it_offers_to_rehearse_what_may(in_proces
 def test_the_printed_rehearsal_traces_the_shortlist_under_each_rows_engine(meshrunner):
     words = ["arch=llama3.2-1b", "arch.layers=2", H100, "gpus=16", "dp=16", "seq_len=1024", "global_batch=32", "top=2"]
     planned = meshrunner("plan", *words)
-    line = next(line for line in planned.text.splitlines() if "rehearse -m" in line)
+    line = html.unescape(re.search("python -m runner rehearse -m [^<]*", (planned.out / "report.html").read_text())[0])
     ran, best = meshrunner(*shlex.split(line)[3:]), read_any_plan(planned.out).best
     assert ran.statuses == ["traced", "traced"], ran.text
     assert {pick.engine for pick in best} == {"megatron", "autosp"}

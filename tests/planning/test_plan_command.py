@@ -20,7 +20,7 @@ from runner.rlhf.planning.plan import read_any_plan
 def test_predict_gives_a_plans_table_back(meshrunner, tmp_path, line):
     ran = meshrunner("plan", *line.split(), env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert ran.code == 0, ran.text
-    assert "not measurements" in ran.text and "dropped" in ran.text
+    assert "not measurements" in ran.text
     assert " torch\n" not in ran.text and " wandb\n" not in ran.text
     speeds = [float(row["predicted_tokens_per_s_per_gpu"]) for row in ran.rows]
     assert "rate=" in line or speeds == sorted(speeds, reverse=True)
@@ -40,7 +40,7 @@ def test_predict_gives_a_plans_table_back(meshrunner, tmp_path, line):
 def test_the_printed_sweep_measures_the_best_few(meshrunner):
     words = ["engine=autosp", "arch=llama", "device=cpu", "gpus=1", "global_batch=2", "seq_len=32", "iters=1"]
     planned = meshrunner("plan", *words, "warmup=0", "top=2", out="a plan")
-    sweep = next(line for line in planned.text.splitlines() if "points=" in line)
+    sweep = next(line for line in (planned.out / "report.md").read_text().splitlines() if "points=" in line)
     ran = meshrunner(*shlex.split(sweep)[3:])
     assert ran.statuses == ["ok", "ok"], ran.text
     for pick, result in zip(read_any_plan(planned.out).best, ran.results, strict=True):

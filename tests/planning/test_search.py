@@ -155,7 +155,12 @@ def test_a_served_load_is_no_search_over_arrays(asked):
 
 
 def test_gpu_hours_and_cost_follow_from_the_step_time(asked):
-    plan, _ = make_plan(asked(f"arch=llama3-8b {H100} gpus=8 global_batch=64 total_tokens=2e12 price_per_gpu_hour=2.5"))
+    plan, _ = make_plan(
+        asked(
+            f"arch=llama3-8b {H100} gpus=8 global_batch=64 total_tokens=2e12 price_per_gpu_hour=2.5 "
+            "checkpoint_s=0 restart_s=0"
+        )
+    )
     best = plan.best[0]
     hours = 2e12 / (64 * 4096) * best.predicted["step_time_s"] * 8 / 3600
     assert (best.gpu_hours, best.cost) == pytest.approx((hours, 2.5 * hours))

@@ -127,8 +127,8 @@ def test_a_plan_says_that_it_is_predicted_whatever_its_engine(name, tmp_path, ca
     folder = open_folder(Path(shutil.copytree(Path(__file__).parents[1] / "stored/format-1" / name, tmp_path / name)))
     folder.plan.spec["engine"] = {"name": "megatron"}
     summarize(folder)
-    assert "predicted for" in capsys.readouterr().out.splitlines()[0]
-    assert "predicted for" in (folder.path / "report.md").read_text()
+    assert capsys.readouterr().out.startswith("Predicted best: ")
+    assert "predicted for" in (folder.path / "report.md").read_text().lower()
 
 
 def test_a_run_that_counts_its_own_flops_is_not_said_to_lack_its_mfu(capsys):

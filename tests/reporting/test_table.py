@@ -22,5 +22,11 @@ def test_markdown_has_the_same_cells_escaped():
 
 
 def test_the_page_and_wandb_get_the_values_too():
-    assert TABLE.for_page()[1] == {"title": "time", "texts": ["1.2 s", ""], "values": [1.25, None], "numeric": True}
+    assert TABLE.for_page()[1] == {
+        "title": "time",
+        "texts": ["1.2 s", ""],
+        "values": [1.25, None],
+        "numeric": True,
+        "descending": False,
+    }
     assert [row.get("time", "absent") for row in TABLE.records()] == [1.25, "absent"]

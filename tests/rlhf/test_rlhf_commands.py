@@ -1,4 +1,5 @@
 import csv
+import shlex
 
 import pytest
 
@@ -25,8 +26,11 @@ def test_a_row_keeps_the_servers_limits_and_the_correlation(meshrunner, tmp_path
 def test_a_plan_is_shown_stored_and_given_back(meshrunner, tmp_path):
     ran = meshrunner("plan", *WORK.split(), "roles.critic=llama3.2-1b", "launcher=local")
     assert ran.code == 0, ran.text
-    for told in ("not a measurement", "actor_generate", "idle", "one layout for everything", "verl.trainer.main_ppo"):
+    for told in ("not a measurement", "actor_generate", "idle", "winner/verl.sh"):
         assert told in ran.text
+    assert "one layout for everything" in (ran.out / "report.md").read_text()
+    script = (ran.out / "winner" / "verl.sh").read_text().replace("\\\n", "")
+    assert shlex.split(script, comments=True) == ["python", "-m", *read_any_plan(ran.out).verl, "$@"]
     plan, times_s = read_any_plan(ran.out), [float(row["predicted_step_time_s"]) for row in ran.rows]
     assert times_s == sorted(times_s) and plan.gain_over_one_layout == pytest.approx(times_s[-1] / times_s[0] - 1)
 

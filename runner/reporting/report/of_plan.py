@@ -19,6 +19,7 @@ from runner.reporting.plan_rows import (
     candidate_entry,
     cluster_name,
     commands_do,
+    first_runnable,
     listed_entries,
     price_words,
     tightness,
@@ -161,12 +162,8 @@ def _of_the_best(plan: Plan) -> list[ShellLine]:
     commands = [ShellLine("Start a replica", printable(plan.server_command))] if plan.server_command else []
     if is_simulated(plan) and (overrides := tuning_overrides(plan)):
         commands.append(ShellLine("Measure a replica's highest rate", command(["tune", *overrides])))
-    runnable = (candidate for candidate in (*plan.best, *plan.measurable) if candidate.overrides)
-    if first := min(runnable, key=lambda one: (one is not plan.best[0], one.gpu_hours), default=None):
-        which = (
-            "it" if first is plan.best[0] else f"the best that an engine can run, {candidate_entry(plan, first).name}"
-        )
-        commands.append(ShellLine(f"{commands_do(plan).capitalize()} {which}", command(first.overrides)))
+    if runnable := first_runnable(plan):
+        commands.append(ShellLine(runnable.purpose[0].upper() + runnable.purpose[1:], command(runnable.overrides)))
     return commands
 
 

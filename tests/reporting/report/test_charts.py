@@ -45,7 +45,7 @@ def test_scaling_is_drawn_against_the_ideal_with_its_errors():
     best = trace(chart, "best layout")
     assert (best["x"], best["y"], trace(chart, "ideal")["y"]) == ([1, 4], [2000, 4000], [2000, 8000])
     assert (best["error_y"]["array"][1], best["error_y"]["arrayminus"][1]) == pytest.approx((8000 / 1.5 - 4000, 800))
-    assert "keeps 50% of the ideal" in chart.caption
+    assert "tp=4, reaches 50% of it" in chart.caption
 
 
 def test_a_missing_interval_is_not_drawn_as_an_exact_one():

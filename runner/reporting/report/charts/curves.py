@@ -31,7 +31,7 @@ def scaling(ranked: Sequence[Entry]) -> Chart | None:
     ideal = [first.rate * count / counts[0] for count in counts]
     data = [*_lines(curves, lambda entry: entry.rate, lambda entry: entry.rates), marks.guide("ideal", counts, ideal)]
     devices = "CPU ranks" if on_cpu else "GPUs"
-    caption = f"The ideal grows from the best on {counts[0]:,} {devices}, {first.name}. "
+    caption = f"The ideal grows from {first.name}, the best on the fewest {devices}. "
     caption += f"The best on {counts[-1]:,}, {last.name}, reaches {last.rate / ideal[-1]:.0%} of it."
     caption += " Ranks share the machine's cores, so this says little of GPUs." * on_cpu
     caption += " Each mark is the best at its size." * (sum(map(len, curves.values())) < len(ranked))

@@ -14,7 +14,7 @@ from runner.core.sweep import load_results
 from runner.engines.collect import with_times
 
 QUICK = "device=cpu iters=3 warmup=1"
-SLOW_HOST = "device=cpu hardware.host_speed=0.01 max_tpot_s=60 max_ttft_s=60"
+SLOW_HOST = "device=cpu hardware.host_speed=0.003 max_tpot_s=60 max_ttft_s=60"
 """A search then starts at a rate which even a busy machine keeps."""
 # Later overrides win, so these shrink each of a guide's commands to what two cores can measure. Beside each is the
 # number of `ok` results that its folder then holds.

@@ -9,6 +9,8 @@ Unit = Literal["s", "ms", "gib", "j", "per_s", "share", "count", "exact"]
 """A `share` is shown as a percentage, a `count` with three digits, and an `exact` figure, such as a loss, with six."""
 COMMUNICATION_PARTS = ("tp", "sp", "cp", "ep", "pp", "dp")
 """Those of a step's breakdown that make up `communication_s`."""
+RANK_PARTS = ("compute", "host", "optimizer")
+"""Those that make up `rank_compute_s`."""
 
 
 @dataclass(frozen=True)

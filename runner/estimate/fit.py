@@ -13,7 +13,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from runner.core.metrics import metric_of
+from runner.core.metrics import RANK_PARTS, metric_of
 from runner.core.progress import doing
 from runner.core.workloads import WORKLOADS
 from runner.estimate.constants import Calibration, definitions
@@ -22,7 +22,7 @@ from runner.estimate.intervals import PART_SIGMA, Z_90, load_sigma
 from runner.estimate.layouts import Layouts
 from runner.estimate.predict import figures
 from runner.estimate.prior import Floats, Prior, nudged
-from runner.estimate.residuals import COMMUNICATION, OOM, STEP_TIME, Residuals, figure_of
+from runner.estimate.residuals import COMMUNICATION, OOM, RANK_TIME, STEP_TIME, Residuals, figure_of
 from runner.estimate.runs import Run
 from runner.estimate.values import Values
 
@@ -88,11 +88,10 @@ class Fit:
         reaches = [_reach(runs[run], before[run], name) for run, name in self._residuals.labels]
         self.reach = np.array(reaches, float).reshape(-1, 2).T
         """How far the 90% interval of each measurement goes below and above, in logarithms, before the fit."""
-        time_sigmas = np.array([_time_sigma(*pair) for pair in zip(observations, before, strict=True)])
-        own = [_own_sigma(runs[run], before[run], name) for run, name in self._residuals.labels]
-        self._sigmas = np.where(self._timed, np.hypot(time_sigmas[self.runs], own), MEMORY_SIGMA)
+        time_sigmas = [_time_sigma(observations[run], before[run], name) for run, name in self._residuals.labels]
+        self._sigmas = np.where(self._timed, time_sigmas, MEMORY_SIGMA)
         # Repeats share their layout's error, and a latency is made of the first token's time and the others'.
-        kinds = (self._timed + 2 * (self.names == COMMUNICATION)).tolist()
+        kinds = (self._timed + 2 * (self.names == COMMUNICATION) + 4 * (self.names == RANK_TIME)).tolist()
         alike = list(zip((self.runs if self._weighted else self.layouts).tolist(), kinds, strict=True))
         counts = Counter(alike)
         totals = 1.0 if weights is None else np.array(weights, float)[self.runs]
@@ -219,8 +218,13 @@ def _reach(run: Run, cost: Estimate, name: str) -> tuple[float, float]:
     return math.log(middle / max(low, 1e-9)), math.log(high / middle)
 
 
-def _time_sigma(observation: Observation, cost: Estimate) -> float:
-    return math.hypot(TIME_SIGMA, observation.noise, PART_SHARE * math.hypot(*part_sigmas(cost)))
+def _time_sigma(observation: Observation, cost: Estimate, name: str) -> float:
+    of_parts = part_sigmas(cost)
+    if name == RANK_TIME:  # which the network's scatter does not reach
+        own_s = {part: cost.breakdown_s[part] for part in RANK_PARTS}
+        of_parts = [PART_SIGMA[part] * seconds / sum(own_s.values()) for part, seconds in own_s.items()]
+    own = _own_sigma(observation.run, cost, name)
+    return math.hypot(TIME_SIGMA, observation.noise, PART_SHARE * math.hypot(*of_parts), own)
 
 
 def _own_sigma(run: Run, cost: Estimate, name: str) -> float:

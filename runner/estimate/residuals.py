@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from runner.core.metrics import COMMUNICATION_PARTS, fitted_metrics
+from runner.core.metrics import COMMUNICATION_PARTS, RANK_PARTS, fitted_metrics
 from runner.core.workloads import WORKLOADS
 from runner.estimate.constants import Calibration, Constants
 from runner.estimate.cost import evaluate
@@ -21,7 +21,7 @@ OOM, PEAK, RATE = "oom", "peak_memory_gib", "tokens_per_s"
 OOM_LOAD = 1.04
 """A run that was out of memory is fitted as needing this much at least, which puts it clearly past the limit."""
 RANK_TIME = "rank_compute_s"
-"""Of one rank that ran alone: a step's time but for its collectives."""
+"""A step's time but for its collectives and waits: of one rank that ran alone, or from a profiled step."""
 COMMUNICATION, STEP_TIME = "communication_s", "step_time_s"
 LEAST_COMMUNICATION_SHARE = 0.02
 """Of a step. Less is the cost of the calls, and says nothing of the network."""
@@ -97,7 +97,7 @@ def _figures(setting: Setting, layouts: Layouts) -> dict[str, Values]:
     cost = evaluate(setting, layouts)
     predicted = figures(setting.workload, cost) | {OOM: memory_load(setting, layouts, cost)}
     if WORKLOADS[setting.workload].has("passes"):
-        predicted[RANK_TIME] = sum(cost.breakdown_s[part] for part in ("compute", "host", "optimizer"))
+        predicted[RANK_TIME] = sum(cost.breakdown_s[part] for part in RANK_PARTS)
         # What is wholly hidden has no logarithm.
         predicted[COMMUNICATION] = sum(cost.breakdown_s[part] for part in COMMUNICATION_PARTS) + 1e-3 * cost.time_s
     return predicted

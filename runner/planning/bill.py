@@ -62,7 +62,7 @@ def failure_words(space: SearchSpace) -> list[str]:
     options = space.options
     return [
         f"Days and GPU-hours include {saving.stretch - 1:.1%} for a failure every "
-        f"{saving.failure_s / HOUR_S:.3g} hours and a checkpoint every {saving.interval_s / 60:,.0f} minutes "
+        f"{saving.failure_s / HOUR_S:,.1f} hours and a checkpoint every {saving.interval_s / 60:,.0f} minutes "
         f"(gpu_mtbf_hours={options.gpu_mtbf_hours:g} checkpoint_s={options.checkpoint_s:g} "
         f"restart_s={options.restart_s:g})."
     ]

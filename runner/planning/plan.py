@@ -1,6 +1,7 @@
 """A plan as it is stored and shown."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +17,10 @@ POINTS_FILE = "points.yaml"
 FORMAT = 2
 PART_COLUMNS = {"breakdown_s": "predicted_time_{}_s", "memory_gib": "predicted_memory_{}_gib"}
 """How a plan's table names the parts of a layout's time and memory."""
+OWN_COLUMNS = re.compile(
+    "|".join([*PART_COLUMNS.values(), "predicted_(gpu_hours|days|cost)", "headroom_share"]).replace("{}", r"\w+")
+)
+"""The figures of a plan's table that only a plan works out."""
 TRAINING_HEADROOM = 0.10
 """Of a GPU, for the allocator's reserve and the error of the estimate."""
 

@@ -38,7 +38,10 @@ def write_ranking(folder: Path, plan: Plan, rows: Rows) -> None:
         columns = _columns(space, ranked.take(slice(count))) if count else {}
         of_groups.append([shared | dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)])
         heading |= shared | columns if count else {}
-    write_table(folder / TABLE_FILE, [of_groups[group][position] for group, position in places.tolist()], heading)
+    starts = tuple(column.partition("{")[0] for column in PART_COLUMNS.values())
+    absent = {column: 0.0 for column in heading if column.startswith(starts)}  # a part that only another engine has
+    ranking = [absent | of_groups[group][position] for group, position in places.tolist()]
+    write_table(folder / TABLE_FILE, ranking, heading)
 
 
 def _columns(space: SearchSpace, ranked: Ranked) -> dict[str, list[Any]]:

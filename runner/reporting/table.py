@@ -33,6 +33,8 @@ class Column(Generic[Row]):
     """On the page, where that is not its value."""
     higher_is_better: bool | None = False
     """The page sorts it with the best first."""
+    setting: bool = False
+    """Whether it holds what was asked, and no figure."""
 
 
 class Cells(NamedTuple):
@@ -109,6 +111,7 @@ class Table(Generic[Row]):
                 "texts": texts,
                 "numeric": not column.left,
                 "descending": bool(column.higher_is_better),
+                "setting": column.setting,
             }
             | {"values": list(map(column.sorted_by, self.rows)) if column.sorted_by else values}
             for column, values, texts in self.cells

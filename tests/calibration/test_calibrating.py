@@ -5,7 +5,7 @@ from estimate_specs import spec_of
 from planted_runs import cluster_with, timed, training, under
 
 from runner.calibration.calibrate import calibrate
-from runner.core.metrics import COMMUNICATION_PARTS
+from runner.core.metrics import COMMUNICATION_PARTS, RANK_PARTS
 from runner.estimate.constants import shipped
 from runner.estimate.fit import Observation
 from runner.estimate.layouts import Layouts
@@ -46,6 +46,7 @@ def test_one_profiled_run_tells_the_network_from_the_kernels(slow):
     others = (training(gpus=8, zero=1), training(tp=1, zero=3, seq_len=1024))
     real = under(cluster, spec)
     parts = {"communication_s": sum(real.breakdown_s[part] for part in COMMUNICATION_PARTS), "data_wait_s": 3.0}
+    parts["rank_compute_s"] = sum(real.breakdown_s[part] for part in RANK_PARTS)
     found = fitted([Observation(Run(spec, measured=parts | {"step_time_s": real.time_s + 3.0}))])
     blind = fitted([timed(spec, cluster)])
     errors = [sum(abs(change(one, other) / change(cluster, other) - 1) for other in others) for one in (found, blind)]

@@ -99,7 +99,7 @@ def test_what_could_be_another_job_is_refused_with_the_cause(explain, flags, bef
 
 def test_what_cannot_matter_need_not_be_known_and_what_was_assumed_is_said(explain):
     before = 'if [ -d ckpt ]; then O="--load ckpt --no-load-rng"; fi'
-    found = explain(script(f'{SHARDED} $O --data-path $(ls data) $EXTRA --mine "$@"', before), H100, "--ignore", "mine")
+    found = explain(script(f'{SHARDED} $O $EXTRA --data-path $(ls data) --mine "$@"', before), H100, "--ignore", "mine")
     assert time_s(found) == time_s(explain(script(SHARDED), H100))
     assert ("EXTRA from its environment" in found["text"], "leaves out mine" in found["text"]) == (True, True)
 

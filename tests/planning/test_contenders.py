@@ -145,7 +145,7 @@ def test_a_node_has_no_more_than_a_large_host_unless_told(asked):
     [("arch=qwen3-30b-a3b gpus=16 seq_len=16384", {"megatron"}), ("arch=llama3.2-1b gpus=4", {"megatron", "autosp"})],
 )
 def test_a_plans_files_agree_on_its_winner(in_process, tmp_path, line, engines):
-    code, text = in_process("plan", H100, *line.split(), "total_tokens=1T", "out=plan")
+    code, _ = in_process("plan", H100, *line.split(), "total_tokens=1T", "out=plan")
     folder = tmp_path / "plan"
     plan, points = read_any_plan(folder), yaml.safe_load((folder / "points.yaml").read_text())
     with (folder / "results.csv").open(newline="") as file:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from runner.planning.plan import OWN_COLUMNS
 from runner.rlhf.planning.plan import read_any_plan
 
 
@@ -31,7 +32,9 @@ def test_predict_gives_a_plans_table_back(meshrunner, tmp_path, line):
     with (tmp_path / "again.csv").open(newline="") as file:
         again = list(csv.DictReader(file))
     figures = [key for key in ran.rows[0] if key.startswith("predicted_") and key != "predicted_fits"]
-    figures = [key for key in figures if "highest" not in key]  # which only a search finds
+    own = list(filter(OWN_COLUMNS.fullmatch, ran.rows[0]))
+    assert own and not any(other[key] for other in again for key in own)
+    figures = [key for key in figures if "highest" not in key and key not in own]  # which only a search finds
     for row, other in zip(ran.rows, again, strict=True):
         assert [float(other[key]) for key in figures] == pytest.approx([float(row[key]) for key in figures], rel=1e-12)
 

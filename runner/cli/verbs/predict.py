@@ -11,6 +11,7 @@ from runner.core.overrides import by_key
 from runner.core.progress import progress_shown
 from runner.core.secrets import without_secrets
 from runner.estimate.constants import load_calibration
+from runner.planning.plan import OWN_COLUMNS
 from runner.reporting.accuracy_table import show_accuracy
 from runner.tables.accuracy import accuracy
 from runner.tables.columns import ASSUMED, PREDICTIONS, REASON
@@ -48,7 +49,8 @@ def main(argv: list[str]) -> int:
         predictions = predict_rows(rows, calibration)
     columns = dict.fromkeys([*table.columns, *profiles, *(key for cells in predictions for key in cells)])
     # An earlier prediction must not stand beside a new one, or beside a refusal.
-    outdated = dict.fromkeys(name for name, _ in PREDICTIONS if name in table.columns)
+    earlier = dict(PREDICTIONS)
+    outdated = dict.fromkeys(name for name in table.columns if name in earlier or OWN_COLUMNS.fullmatch(name))
     written = zip(table.rows, rows, predictions, strict=True)
     write_table(
         arguments.out, [without_secrets(whole | read) | outdated | cells for whole, read, cells in written], columns

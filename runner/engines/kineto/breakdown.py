@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from runner.core.metrics import COMMUNICATION_PARTS
+from runner.core.metrics import COMMUNICATION_PARTS, RANK_PARTS
 from runner.core.result import Measurement
 from runner.engines.kineto.timeline import DATA, UNNAMED, WORK
 
@@ -57,7 +57,11 @@ def with_breakdown(measured: Measurement, seen: Mapping[int, Mapping[str, Any]],
         }
     )
     usual = measured.step_breakdown_s()
-    totals = {"communication_s": _total(usual, (*COMMUNICATION_PARTS, UNNAMED)), "data_wait_s": usual.get(DATA)}
+    totals = {
+        "rank_compute_s": _total(usual, RANK_PARTS),
+        "communication_s": _total(usual, (*COMMUNICATION_PARTS, UNNAMED)),
+        "data_wait_s": _total(usual, (DATA,)),
+    }
     return measured.model_copy(update={"metrics": measured.metrics | {name: s for name, s in totals.items() if s}})
 
 

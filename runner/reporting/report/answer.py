@@ -97,7 +97,7 @@ def of_predictions(ranked: Sequence[Entry], *, whole: bool = True) -> tuple[str,
     (best, second), following = ranked[:2], "the next" if whole else "the next of the shortlist"
     sentences = [_margin(best, second, "Predicted to be ", following) + _over_the_slowest(ranked) * whole + "."]
     if not best.rates:
-        return "Not measured", sentences
+        return "", sentences
     slowest = best.rates[0]
     if close := sum(entry.rates is not None and entry.rates[1] >= slowest for entry in ranked[1:]):
         others = "that of the next" if close == 1 else f"those of {close:,} others{' on the shortlist' * (not whole)}"

@@ -99,7 +99,7 @@ def _of_clusters(name: str, plan: Plan) -> Report:
     assert best.cluster
     commands = [*_of_the_best(plan), ShellLine("Rank its layouts", command(["plan", *best.cluster.overrides]))]
     lead, cluster = cluster_table.verdict(plan)
-    answer = Answer(lead, [cluster, layout], PREDICTED, "Not measured", False, sentences, figures, commands)
+    answer = Answer(lead, [cluster, layout], PREDICTED, "", False, sentences, figures, commands)
     charts = present([clusters.costs(plan), *breakdowns_of(entries)])
     return Report(
         title=f"Clusters for {printable(plan.spec['arch']['name'])}",
@@ -131,7 +131,7 @@ def _answer(plan: Plan, shortlist: Sequence[Entry], ranked: Sequence[Entry]) -> 
     best = plan.best[0]
     if is_simulated(plan):
         return _deployment(plan)
-    certainty, sentences = of_predictions(shortlist, whole=False) if len(shortlist) > 1 else ("Not measured", [])
+    certainty, sentences = of_predictions(shortlist, whole=False) if len(shortlist) > 1 else ("", [])
     sentences += trade_offs([shortlist[0], *ranked])
     sentences += tightness(plan)
     sentences += [*filter(None, [reason_of(shortlist[0])]), *plan.ways_out, *plan.lighter_work, *plan.assumptions]
@@ -155,7 +155,7 @@ def _deployment(plan: Plan) -> Answer:
     sentences = [*capacity_words(plan), waits_words(plan, best), *plan.ways_out, *plan.assumptions]
     sentences += [*dataset_words(plan.spec), profile_words(best.predicted, "its")]
     name, figures = deployment_words(best.layout), [*_served_facts(best), *_bill_facts(plan)]
-    return Answer("Predicted best", [name], PREDICTED, "Not measured", False, sentences, figures, _commands(plan))
+    return Answer("Predicted best", [name], PREDICTED, "", False, sentences, figures, _commands(plan))
 
 
 def _of_the_best(plan: Plan) -> list[ShellLine]:

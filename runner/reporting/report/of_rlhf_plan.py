@@ -39,7 +39,7 @@ def _answer(plan: RlhfPlan, entries: list[Entry]) -> Answer:
     if not entries:
         return Answer("Nothing to rank", ["No placement fits"], PREDICTED, sentences=closing)
     best, gain = plan.placements[0], plan.gain_over_one_layout
-    certainty, margin = of_predictions(entries, whole=False) if len(entries) > 1 else ("Not measured", [])
+    certainty, margin = of_predictions(entries, whole=False) if len(entries) > 1 else ("", [])
     over_one = f"Predicted to be {gain or 0:.1%} faster than the best with one layout for everything."
     sentences = ["No single layout can run every call." if gain is None else over_one, *margin, search_verdict(plan)]
     sentences += ["It only just fits, and may run out of memory."] * bool(best.predicted.get("tight"))

@@ -19,6 +19,8 @@ from runner.reporting.trace_table import fit_words, trace_columns, trace_notes, 
 
 MOST_DETAILED = 300
 """Points whose samples, ranks or timeline go into the page."""
+MOST_LEADING_KEYS = 7
+"""More columns of keys would push the speed off a laptop's screen, so it then stands before them."""
 _GROUPS = ("arch", "engine", "hardware")
 
 
@@ -33,7 +35,8 @@ def points_table(entries: Sequence[Entry], *, brief: bool = False) -> Table[Entr
         shown.append(Column("status", lambda entry: entry.status, left=True))
     if len(kinds_of(entries)) > 1:
         shown.append(Column("figures", lambda entry: entry.kind and entry.kind.adjective, left=True))
-    shown += columns.rate_columns(entries)
+    rates = columns.rate_columns(entries)
+    shown = [*shown, *rates] if len(keys) <= MOST_LEADING_KEYS else [shown[0], *rates, *shown[1:]]
     times = {entry.time_key for entry in entries}
     for name in (name for name, metric in METRICS.items() if metric.shown == "column"):
         shown += columns.memory_columns(entries) if name == columns.MEMORY else [columns.metric_column(name)]
@@ -54,6 +57,7 @@ def _key_column(key: str, entries: Sequence[Entry]) -> Column[Entry]:
         left=any(isinstance(value, str) for value in values.values()),
         optional=True,
         sorted_by=lambda entry: values.get(entry.keys.get(key, "")),
+        setting=True,
     )
 
 

@@ -123,7 +123,8 @@ def refusal(flags, gpus, vpp, env, start=False):
 def listing(flags, gpus, vpp, env):
     """The arguments, as a run's log begins with them."""
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        check_arguments(flags, gpus, vpp, env)
+        args, _ = validate(flags, gpus, env)
+    assert (args.virtual_pipeline_model_parallel_size or 1) == vpp, "it made another count of virtual stages"
     return printed.getvalue()
 
 

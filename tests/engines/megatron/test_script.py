@@ -21,7 +21,7 @@ SPELLINGS = [
     "--multi-latent-attention --position-embedding-type rope",
     f"{BARE} --bf16 {EXPERTS} --moe-layer-freq 2 --swiglu --fp8-format hybrid --context-parallel-size 2",
     f"{BARE} --bf16 --pipeline-model-parallel-size 2 "
-    "--pipeline-model-parallel-layout 'Et*2|t*4|t*4|t*2,L' --global-batch-size 256",
+    "--pipeline-model-parallel-layout 'Et*3|(t*3|)*2,t*3,L' --global-batch-size 256",
     f"{LLAMA.replace('layers 32', 'layers 30')} --pipeline-model-parallel-size 4 "
     "--num-layers-per-virtual-pipeline-stage 4 --account-for-embedding-in-pipeline-split "
     "--account-for-loss-in-pipeline-split",

@@ -15,7 +15,6 @@ function namesAbove({ data, layout }, width) {
   for (const trace of data) {
     if (trace.type === "bar") trace.width = 2 * half;
     if (trace.mode === "markers") trace.y = trace.y.map((y) => Math.round(y) + half);
-    if (trace.mode === "text") layout.xaxis.range[1] *= 1.3;
   }
   if (data.some((trace) => trace.textposition === "outside")) layout.xaxis.range[1] *= 1.15;
   Object.assign(layout.yaxis, { showticklabels: false, range: [names.length - 0.6, half - 1] });
@@ -31,11 +30,13 @@ function fitted(figure, width) {
   }
   if (!PHONE.matches) return figure;
   if (data[0].orientation === "h" && layout.yaxis.ticktext?.some((name) => name.length > 12)) namesAbove(figure, width);
+  if (data.some((trace) => trace.mode === "text")) layout.xaxis.range[1] *= 1.4; // room for the bars' values
   for (const trace of data) trace.mode &&= trace.mode.replace("markers+text", "markers");
   const named = layout.showlegend === false ? [] : data.filter((trace) => trace.name && trace.showlegend !== false);
   const entryPx = Math.max(0, ...named.map((trace) => trace.name.length * LETTER_PX + 50));
   layout.height += 20 * Math.ceil(named.length / Math.max(Math.floor(width / entryPx), 1));
   layout.xaxis.nticks = 5;
+  if (layout.xaxis.dtick === "D2") layout.xaxis.tickangle = -90;
   return figure;
 }
 

@@ -22,10 +22,10 @@ function arrange() {
   table.said = tests.map(({ reading }) => (reading ? `, ${reading}` : "")).join("");
   table.rows = report.details.map((_, row) => row).filter((row) => tests.every(({ test }) => test(row)));
   if (table.sort) {
-    const { values, numeric } = table.sort;
+    const { values, numeric, setting } = table.sort;
     const compare = numeric ? (a, b) => a - b : new Intl.Collator("en", { numeric: true }).compare;
-    // Empty cells and points with no rank go last, whichever the direction.
-    const last = (row) => 2 * (values[row] === null) + (numeric && !isRanked(row));
+    // Empty cells go last, whichever the direction, and so do the figures of points with no rank.
+    const last = (row) => 2 * (values[row] === null) + (numeric && !setting && !isRanked(row));
     table.rows.sort((a, b) => last(a) - last(b) || table.direction * compare(values[a], values[b]));
   }
   if (!table.rows.includes(table.picked)) [table.picked, find("#detail").hidden] = [null, true];

@@ -30,7 +30,14 @@ TEMPLATE = {
     "layout": {
         "font": {"family": "system-ui, -apple-system, 'Segoe UI', Roboto, sans-serif", "size": 12, "color": INK},
         "margin": {"l": 8, "r": 16, "t": 12, "b": 8},
-        "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom", "traceorder": "normal"},
+        "legend": {
+            "orientation": "h",
+            "x": 0,
+            "y": 1.02,
+            "yanchor": "bottom",
+            "traceorder": "normal",
+            "maxheight": 400,
+        },
         "uniformtext": {"minsize": 9, "mode": "hide"},
         "hovermode": "closest",
         "hoverlabel": {"bgcolor": "#ffffff", "bordercolor": MUTED, "font": {"color": INK}, "align": "left"},
@@ -42,7 +49,7 @@ TEMPLATE = {
 
 def text(plain: str, width: int = 0) -> str:
     """Plotly reads tags in every label."""
-    lines = textwrap.wrap(plain, width, max_lines=3, break_on_hyphens=False) if 0 < width < len(plain) else [plain]
+    lines = textwrap.wrap(plain, width, max_lines=4, break_on_hyphens=False) if 0 < width < len(plain) else [plain]
     return "<br>".join(html.escape(line, quote=False) for line in lines)
 
 
@@ -82,7 +89,8 @@ def rows(names: Sequence[str], width: int = 52) -> Spec:
 
 
 def rows_height(names: Sequence[str], width: int = 52) -> int:
-    return 70 + len(names) * (28 if max(map(len, names)) <= width else 40)
+    lines = 1 + max(text(name, width).count("<br>") for name in names)
+    return 70 + len(names) * (12 + 16 * lines)
 
 
 def time_unit(longest_s: float) -> tuple[str, float]:

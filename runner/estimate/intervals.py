@@ -24,8 +24,9 @@ _CAUSE_OF_PART = {
     QUEUE: "queue",
 }
 PART_SIGMA = {part: PRIOR_SIGMAS[cause] for part, cause in _CAUSE_OF_PART.items()}
-CHANGE_SIGMA = 0.2
-"""Of a ratio of two layouts' times, for the share of the step in which they differ. benchmarks/explain_gains.py."""
+CHANGE_SIGMA = 0.27
+"""Of the ratio of the times of two layouts that differ in the whole step. Its variance shrinks with the share in which
+they differ. benchmarks/explain_gains.py gives the coverage."""
 
 
 def exposures(
@@ -84,9 +85,8 @@ def ratio_interval(
     ratio = after_total_s / total_s
     moves = {part: after_s[part] / after_total_s - before_s[part] / total_s for part in before_s}
     of_parts = math.hypot(*(PART_SIGMA[part] * move for part, move in moves.items()))
-    of_change = (
-        CHANGE_SIGMA * sum(abs(after_s[part] - before_s[part]) for part in before_s) / max(total_s, after_total_s)
-    )
+    changed_share = sum(abs(after_s[part] - before_s[part]) for part in before_s) / max(total_s, after_total_s)
+    of_change = CHANGE_SIGMA * math.sqrt(changed_share)
     factor = math.exp(Z_90 * math.hypot(setting.interval_scale * of_parts, of_change))
     return ratio / factor, ratio * factor
 

@@ -7,6 +7,7 @@ from typing import Any
 from runner.core.layout import RING_NEEDS_TRANSFORMER_ENGINE, WHOLE_ROUNDS, Rule, expert_tp, shard_copies
 from runner.core.recompute import ALTERNATE, recomputes
 from runner.core.software import KERNELS_OFF, lacks_transformer_engine
+from runner.core.spec import KNOBS
 from runner.core.stages import BALANCED, given_ends, is_even
 from runner.engines.megatron.code_base import DEEPSPEED, kind_of, knows
 from runner.engines.megatron.kernels import builds_in_shards
@@ -36,6 +37,11 @@ def _needs_no_layout(s: Any) -> Any:
 
 def _delayed(s: Any) -> bool:
     return getattr(s.engine, "fp8_recipe", None) in (None, "delayed")
+
+
+def _groups_experts(s: Any) -> bool:
+    absent = getattr(s.engine, KERNELS_OFF, None) or ()
+    return KNOBS["engine.fusions.grouped_experts"].of(s) is not False and "grouped_experts" not in absent
 
 
 def _splits_heads(s: Any) -> Any:
@@ -265,9 +271,7 @@ _OF_RECOMPUTE = (
     _of_core(
         "recompute_modules",
         "moe_act needs grouped experts",
-        lambda s: (
-            "grouped_experts" not in (getattr(s.engine, KERNELS_OFF, None) or ()) or recomputes(s, "moe_act") == 0
-        ),
+        lambda s: _groups_experts(s) or recomputes(s, "moe_act") == 0,
         "moe_act in recompute_modules needs Transformer Engine's grouped experts (engine.fusions.grouped_experts), "
         "which are absent or switched off. Try moe in its place.",
     ),

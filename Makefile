@@ -5,7 +5,7 @@ PIP_INSTALL := -m pip install --quiet --constraint constraints.txt
 INSTALL := $(PYTHON) scripts/install.py
 VLLM_RECIPE := scripts/install_vllm_cpu.sh runner/engines/builds.py
 # These, and all that they import, may run in a container's Python 3.10.
-WORKERS := $(wildcard runner/engines/worker*.py runner/engines/*/worker*.py) runner/launch/rank.py
+WORKERS := $(wildcard runner/engines/worker*.py runner/engines/*/worker*.py) runner/launch/rank.py runner/launch/node.py
 # A file stays in one process, so that its fixtures are made once. Each process has a Slurm cluster of its own.
 SIDE_BY_SIDE := --numprocesses auto --maxprocesses 4 --dist loadfile
 

@@ -82,7 +82,7 @@ class Resources:
     gpus: int
     """Devices in all. On CPUs, that many processes compute."""
     torchrun: bool = True
-    """Whether the launcher starts the command once a device. If not, it starts once a node and finds its own."""
+    """Whether the command starts once a device, as under torchrun. If not, it starts once a node and finds its own."""
     own_threads: bool = False
     """Whether the engine chooses its count of CPU threads itself. If not, each rank gets its share of the cores."""
 

@@ -8,7 +8,7 @@ from runner.estimate.step import ShardedStep
 from runner.estimate.values import GIB, Values, any_, maximum, minimum, where
 
 LAUNCHER_GIB = 0.16
-"""torchrun and the supervisor. It and RANK_GIB are from benchmarks/host_memory.py, on a CPU."""
+"""A real job's torchrun, and the process above it. It and RANK_GIB are from benchmarks/host_memory.py, on a CPU."""
 RANK_GIB = 0.3
 """The interpreter with torch and an engine, without the libraries that ranks share."""
 GPU_RANK_GIB = 2.0

@@ -91,7 +91,7 @@ def _wait(child: "subprocess.Popen[bytes]") -> int:
 
 def main() -> int:
     # If everything above is killed at once, this is the last that can end the processes which the rank started.
-    with contextlib.suppress(PermissionError):  # torchrun has made it a leader already
+    with contextlib.suppress(PermissionError):  # node.py has made it a leader already
         os.setpgid(0, 0)
     adopt_orphans()
     signal.signal(signal.SIGUSR1, _end_everything)

@@ -69,7 +69,7 @@ def started(
         adopt_orphans()
         others = set(descendants(os.getpid()))
         process = subprocess.Popen(
-            _starter(startup, placement, meeting),
+            _starter(startup, placement),
             cwd=library,
             env=env,
             stdin=subprocess.DEVNULL,
@@ -85,19 +85,11 @@ def started(
             process.wait()
 
 
-def _starter(startup: Startup, placement: RankPlacement, meeting: Meeting) -> list[str]:
+def _starter(startup: Startup, placement: RankPlacement) -> list[str]:
     python, resources = interpreter(startup.run), startup.resources
-    rank = ["-m", "runner.launch.rank"]
     if not resources.torchrun or placement.local_rank is not None:
-        return [python, *rank]
-    if placement.nodes == 1:
-        where = ["--standalone", f"--local-addr={meeting.address}"]  # torchrun binds a free port itself
-    else:
-        host = f"[{meeting.address}]" if ":" in meeting.address else meeting.address
-        where = [f"--nnodes={placement.nodes}", f"--node-rank={placement.node}"]
-        where += [f"--master-addr={host}", f"--master-port={meeting.port}"]
-    torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={resources.gpus // placement.nodes}"]
-    return [python, *torchrun, *where, *rank]
+        return [python, "-m", "runner.launch.rank"]
+    return [python, "-m", "runner.launch.node", str(resources.gpus // placement.nodes)]
 
 
 def _environment(startup: Startup, folder: Path, placement: RankPlacement, meeting: Meeting) -> dict[str, str]:
@@ -110,7 +102,7 @@ def _environment(startup: Startup, folder: Path, placement: RankPlacement, meeti
         defaults["OMP_NUM_THREADS"] = str(max(cores // devices_here, 1))
     if interface := interface_of(address):  # gloo would listen at the address of the host's own name
         defaults["GLOO_SOCKET_IFNAME"] = interface
-    # torchrun replaces these; a command that is started without it goes by them.
+    # node.py replaces these; a command that is started without it goes by them.
     place: dict[str, object] = {"RANK": placement.node, "WORLD_SIZE": placement.nodes}
     place |= {"LOCAL_RANK": placement.local_rank or 0, "LOCAL_WORLD_SIZE": placement.ranks_here}
     place |= {"MASTER_ADDR": meeting.address, "MASTER_PORT": meeting.port, FOLDER_VARIABLE: folder}

@@ -29,8 +29,7 @@ class UserCommand(Engine):
     precisions = ("fp32", "fp16", "bf16", "fp8")
     knobs = frozenset(KNOBS) - {"dataset", "packing"}  # each has a placeholder; a script makes its own batches
     blocks = None
-    packages = ("torch",)
-    install = "pip install torch"
+    optional_packages = ("torch",)
 
     def defaults(self, given: Mapping[str, Any], typed: Collection[str]) -> Mapping[str, Any]:
         refuse_unpassed(given, given["engine"])
@@ -41,9 +40,6 @@ class UserCommand(Engine):
         if spec.arch == NO_MODEL:
             return tuple(rule for rule in COMMON_RULES if rule.key == "global_batch")
         return COMMON_RULES
-
-    def needs(self, spec: RunSpec) -> tuple[str, ...]:
-        return self.packages if self.resources(spec).torchrun else ()
 
     def check(self, spec: RunSpec) -> None:
         options = ScriptOptions.of(spec)

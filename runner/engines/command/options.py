@@ -19,7 +19,7 @@ class ScriptOptions(EngineOptions):
     argv: Words = Field(default_factory=list)
     """The command, with placeholders such as {tp}."""
     per: Literal["rank", "node"] = "rank"
-    """Whether torchrun starts it once for each rank, or it starts once a node and makes its own ranks."""
+    """Whether it starts once for each rank, as under torchrun, or once a node and makes its own ranks."""
     cwd: AbsolutePath = Field(default_factory=os.getcwd)
     """Where the command starts; by default the folder that you are in."""
     patterns: dict[str, str] = Field(default_factory=dict)

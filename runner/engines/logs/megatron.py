@@ -2,7 +2,9 @@
 
 import math
 import re
+from bisect import bisect_left
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -59,6 +61,12 @@ class LoggedIteration(NamedTuple):
     seq_len: int | None
     skipped: bool
 
+    @property
+    def values(self) -> dict[str, float]:
+        """By the names of their metrics. A long log could not afford to keep these."""
+        figures = (("loss", self.loss), ("grad_norm", self.grad_norm), ("megatron_tflops_per_gpu", self.tflops))
+        return {name: value for name, value in figures if value is not None}
+
 
 class Unread(NamedTuple):
     """A step's line whose time could not be read."""
@@ -107,7 +115,6 @@ class _Reader:
     def __init__(self) -> None:
         self.log = MegatronLog()
         self.earlier: MegatronLog | None = None
-        self._seen: dict[int, float] = {}
         self._deepspeed_skips = (0, 0)
         self._skipped: set[int] = set()
         self._endings = megatron_endings.Endings()
@@ -161,25 +168,28 @@ class _Reader:
             self.earlier = self.log
         starts = self.earlier.earlier_starts + 1 if self.earlier else 0
         self.log = MegatronLog(listing, earlier_starts=starts)
-        self._seen, self._skipped, self._deepspeed_skips = {}, set(), (0, 0)
+        self._skipped, self._deepspeed_skips = set(), (0, 0)
         self._endings = megatron_endings.Endings()
 
     def _add(self, iteration: LoggedIteration) -> None:
         last = self.log.iterations[-1].number if self.log.iterations else -1
-        if iteration.number == last or self._seen.get(iteration.number) == iteration.seconds:
+        if iteration.number == last or (iteration.number < last and self._was_read(iteration)):
             return  # another rank, or a second logger, printed it too
         if iteration.number < last:
             self._restart(self.log.listing)
         # Megatron-DeepSpeed long counted no skips itself.
         skipped = any(step <= iteration.number for step in self._skipped)
         self._skipped = {step for step in self._skipped if step > iteration.number}
-        self._seen[iteration.number] = iteration.seconds
         self.log.iterations.append(iteration._replace(skipped=True) if skipped else iteration)
         if self.log.unread and self.log.unread[-1].number == iteration.number:
             self.log.unread.pop()
         self._endings.step()
         self.log.finished = False
         self._tell_ending()
+
+    def _was_read(self, iteration: LoggedIteration) -> bool:
+        read = self.log.iterations[bisect_left(self.log.iterations, iteration.number, key=lambda one: one.number)]
+        return (read.number, read.seconds) == (iteration.number, iteration.seconds)
 
     def _note_skips(self, step: int, total: int) -> None:
         last_step, last_total = self._deepspeed_skips
@@ -209,14 +219,17 @@ class _Reader:
 
 
 def _numbers(fields: list[str]) -> dict[str, float]:
-    numbers = {}
-    for part in fields:
-        name, _, value = part.rpartition(":")
-        try:
-            numbers[name.strip()] = float(value.partition("/")[0])  # Primus puts the running mean after a slash
-        except ValueError:  # not `suppress`, which would double the time that a long log takes
-            continue
-    return numbers
+    return dict(filter(None, map(_named_number, fields)))
+
+
+@lru_cache(maxsize=2**14)
+def _named_number(text: str) -> tuple[str, float] | None:
+    """Most fields repeat from line to line, and the steps of a long log then share their numbers."""
+    name, _, value = text.rpartition(":")
+    try:
+        return name.strip(), float(value.partition("/")[0])  # Primus puts the running mean after a slash
+    except ValueError:
+        return None
 
 
 def _iteration(number: int, fields: dict[str, float]) -> LoggedIteration | None:
@@ -243,5 +256,6 @@ def _iteration(number: int, fields: dict[str, float]) -> LoggedIteration | None:
     )
 
 
+@lru_cache(maxsize=256)
 def _count(number: float) -> int | None:
     return int(number) if number >= 1 and float(number).is_integer() else None

@@ -1,14 +1,13 @@
 """Which of a Megatron log's iterations are timed, and how the run ended."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 from runner.core.result import Measurement
 from runner.core.secrets import scrub
 from runner.engines.collect import with_rank_totals
-from runner.engines.logs.megatron import LoggedIteration, MegatronLog
-from runner.engines.logs.steps import Step, measure_steps, through_timed
+from runner.engines.logs.megatron import MegatronLog
+from runner.engines.logs.steps import measure_steps, through_timed
 from runner.engines.worker_protocol import RunFailed
 
 MOST_UNREAD_SHARE = 0.1
@@ -16,7 +15,7 @@ MOST_UNREAD_SHARE = 0.1
 
 def cut_short(log: MegatronLog, warmup: int, iters: int | None) -> MegatronLog:
     """The log as it stood after so many timed lines."""
-    count = len(through_timed(_steps(log.iterations), warmup, iters))
+    count = len(through_timed(log.iterations, warmup, iters))
     timed = sum(not iteration.skipped for iteration in log.iterations) - warmup
     if iters is None or timed < iters:
         return log
@@ -45,25 +44,13 @@ def measure_log(log: MegatronLog, warmup: int) -> Measurement:
         raise RunFailed("crashed", fault)
     # While a batch size ramps up, steps do less work. The first at the full size are warm-up.
     size = next((it.global_batch for it in reversed(log.iterations) if it.global_batch), None)
-    measured = measure_steps(_steps([it for it in log.iterations if it.global_batch in (size, None)]), warmup)
+    measured = measure_steps([it for it in log.iterations if it.global_batch in (size, None)], warmup)
     if log.unread:
         measured.method.update(unread_lines=len(log.unread), note=_unread_note(log))
     if timers := log.timers.usual(len(log.iterations) - warmup):
         measured.method["timers"] = timers
     ranks = [{"rank": rank, **peaks} for rank, peaks in sorted(log.memory.items())]
     return with_rank_totals(measured.model_copy(update={"ranks": ranks}), ())
-
-
-def _steps(iterations: Sequence[LoggedIteration]) -> list[Step]:
-    def values(iteration: LoggedIteration) -> dict[str, float]:
-        figures = {
-            "loss": iteration.loss,
-            "grad_norm": iteration.grad_norm,
-            "megatron_tflops_per_gpu": iteration.tflops,
-        }
-        return {name: value for name, value in figures.items() if value is not None}
-
-    return [Step(iteration.seconds, values(iteration), iteration.skipped) for iteration in iterations]
 
 
 def _judge(log: MegatronLog, warmup: int) -> None:

@@ -9,6 +9,7 @@ from process_cost import cost, empty_app
 ROUNDS = 5
 GPT3 = "arch=gpt3-175b hardware=a100-80gb gpus=1024"
 ACTOR = "arch=llama3-70b hardware=h100-80gb gpus=256 global_batch=512"
+PRETRAINING = "arch=llama3-70b total_tokens=15T global_batch=2048 seq_len=8192"
 TIMED = {
     "estimate": f"engine=estimator {GPT3} tp=8 pp=8",
     "plan": f"plan {GPT3}",
@@ -16,6 +17,8 @@ TIMED = {
     "plan, DeepSeek-V3, estimator": "plan engine=estimator arch=deepseek-v3 hardware=h100-80gb gpus=2048",
     "training plan, 70B": f"plan {ACTOR} seq_len=2048",
     "RLHF plan, 70B": f"plan {ACTOR} workload=rlhf input_len=1024 output_len=1024",
+    "sizing, three kinds": f"plan {PRETRAINING} hardware=h100-80gb,b200,mi300x deadline_days=60",
+    "one of its plans": f"plan {PRETRAINING} hardware=h100-80gb gpus=4096",
 }
 LARGE = {
     "deepseek-v3 on 2,048": TIMED["plan, DeepSeek-V3"],
@@ -28,6 +31,7 @@ RATIOS = [
     ("plan, DeepSeek-V3", "estimate", 4),
     ("plan, DeepSeek-V3, estimator", "estimate", 4),
     ("RLHF plan, 70B", "training plan, 70B", 10),
+    ("sizing, three kinds", "one of its plans", 3 * 3),
 ]
 MOST_GIB = 1.0
 

@@ -1,4 +1,4 @@
-"""Published RLHF iteration times beside the predicted ones, as the table of docs/rlhf.md. Nothing is fitted to them."""
+"""Published RLHF iteration times beside the predicted ones, as the table of docs/validation/rlhf.md. Nothing is fitted to them."""
 
 import statistics
 from pathlib import Path

@@ -3,6 +3,7 @@
 The measured sweeps that some verbs read are made up from predictions: only their size matters here.
 """
 
+import contextlib
 import os
 import random
 import shutil
@@ -14,12 +15,15 @@ from pathlib import Path
 from process_cost import cost, empty_app
 from report_speed import as_if_measured
 
+from runner import api
+from runner.core.paths import CHECKOUT
 from runner.core.store import write_result
 from runner.core.sweep import load_results
 from runner.engines.worker_protocol import read_events
 from runner.reporting.results_table import write_results_table
 
 MODEL = "arch=qwen3-32b hardware=h200"
+SCRIPT = CHECKOUT / "examples" / "pretrain_llama3_8b.sh"
 GRID = f"-m engine=estimator {MODEL} gpus=64 global_batch=256 zero=1 tp=2,4 pp=1,2,4,8,16 micro_batch=1,2"
 QUICK = {
     "--help": ("--help", 0),
@@ -33,6 +37,10 @@ SIZED = {
     "plan": (f"plan {MODEL} gpus={{n}}", "GPUs", 1024),
     "plan, generation": (f"plan {MODEL} workload=generate output_len={{n}}", "tokens", 512),
     "plan, RLHF": (f"plan {MODEL} workload=rlhf gpus={{n}}", "GPUs", 128),
+    "plan, served load": (f"plan {MODEL} workload=serve max_tpot_s=0.03 rate={{n}}", "requests/s", 30),
+    "plan, deadline": (f"plan {MODEL} deadline_days=45 total_tokens={{n}}B", "billion tokens", 700),
+    "explain": (f"explain {SCRIPT} hardware=h200 gpus={{n}} global_batch=5120", "GPUs", 32),
+    "export": (f"export engine=megatron {MODEL} tp=4 pp=4 gpus={{n}}", "GPUs", 1024),
     "-m engine=estimator": (f"{GRID} seed=range({{twentieth}})", "points", 100),
     "dry_run under Slurm": (
         f"-m {MODEL} launcher=slurm dry_run=true sp=8 zero=3 dp=4 seed=range({{n}})",
@@ -51,6 +59,15 @@ SIZED = {
     "publish, offline": ("publish new{n}", "points", 10),
     "import": ("import {n}.log", "lines", 100_000),
     "doctor": ("doctor", "", 0),
+}
+# What each function of the Python API is called with, what n counts, and its usual value.
+CALLS: dict[str, tuple[str, str, int]] = {
+    "estimate": (f"{MODEL} gpus={{n}} tp=4 pp=4", "GPUs", 1024),
+    "plan": (f"{MODEL} gpus={{n}}", "GPUs", 1024),
+    "explain": (f"{SCRIPT} hardware=h200 gpus={{n}} global_batch=5120", "GPUs", 32),
+    "export": (f"engine=megatron {MODEL} tp=4 pp=4 gpus={{n}}", "GPUs", 1024),
+    "sweep": (f"{GRID.removeprefix('-m ')} seed=range({{twentieth}})", "points", 100),
+    "load": ("base{n}", "points", 100),
 }
 ENGINES = {
     "autosp": [],
@@ -96,6 +113,19 @@ def show_engines(folder: str) -> None:
         print(f"| `{name}` | {ended - began:.1f} s | {before_s:.1f} s | {after_s:.1f} s |", flush=True)
 
 
+def show_calls(folder: str) -> None:
+    """Wall time in a process that has made the call before, as in a notebook."""
+    print("\n| function | size | a call | at ten times the size |\n|---|--:|--:|--:|")
+    with contextlib.chdir(folder):
+        for name, (words, unit, usual) in CALLS.items():
+            times_s = []
+            for n in (usual // 2 if unit == "GPUs" else usual, usual, 10 * usual):
+                began_s = time.perf_counter()
+                getattr(api, name)(*words.format(n=n, twentieth=n // 20).split())
+                times_s.append(time.perf_counter() - began_s)
+            print(f"| `api.{name}` | {usual:,} {unit} | {times_s[1]:.3f} s | {times_s[2]:.3f} s |", flush=True)
+
+
 def main() -> int:
     os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     with tempfile.TemporaryDirectory() as folder:
@@ -118,6 +148,7 @@ def main() -> int:
             growths.append(large_s / small_s)
             size, large = (f"{usual:,} {unit}", f"{large_s:.2f} s") if usual else ("", "")
             print(f"| `{name}` | {size} | {small_s:.2f} s | {large} | {gib * 1024:.0f} MiB |", flush=True)
+        show_calls(folder)
         show_engines(folder)
     return int(max(ratios.values()) > 2 or max(growths) > 11)
 

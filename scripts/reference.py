@@ -29,10 +29,11 @@ TITLES = {
 }
 
 
-def default(field: FieldInfo) -> str:
+def default(field: FieldInfo, meaning: str) -> str:
+    """Empty where the meaning says how it is worked out."""
     if field.is_required():
         return "needed"
-    plain = isinstance(field.default, str | int | float)
+    plain = isinstance(field.default, str | int | float) and "unless given" not in meaning.lower()
     return f"`{str(field.default).lower() if isinstance(field.default, bool) else field.default}`" if plain else ""
 
 
@@ -49,7 +50,7 @@ def table(title: str, record: type[Record], prefix: str = "") -> Iterator[str]:
             meaning = " ".join(filter(None, [docstrings.get(name), few and f"One of {', '.join(few)}."])).replace(
                 "|", "\\|"
             )
-            yield f"| `{prefix}{name}` | {default(field)} | {meaning} |"
+            yield f"| `{prefix}{name}` | {default(field, meaning)} | {meaning} |"
 
 
 def knob_row(knob: Knob) -> str:

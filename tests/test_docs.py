@@ -43,6 +43,7 @@ SMALL = {
     ],
     "slow-job": [("", 0), (f"arch=llama gpus=2 tp=2 seq_len=128 {QUICK}", 0), ("", 0)],
     "grpo": [("", 0)] * 3,
+    "sizing": [("", 0)] * 2,
     "upgrade-gate": [(f"arch=llama sp=1 repeats=1 {QUICK}", 1)] * 2 + [("", 1)],
 }
 

@@ -1,4 +1,4 @@
-# Your own script, launched and read like an engine. docs/command.md explains each key.
+# Your own script, launched and read like an engine. docs/reference.md explains each key.
 name: command
 argv: []          # such as '{python} train.py --tp {tp} --steps {steps}'
 per: rank         # or node: it starts once a node, and makes its own ranks

@@ -1,4 +1,4 @@
-# Predicts time and memory, and runs nothing. docs/estimator.md explains each key.
+# Predicts time and memory, and runs nothing. docs/reference.md explains each key.
 name: estimator
 framework: null  # megatron-core, or vllm for generation and serving
 year: null

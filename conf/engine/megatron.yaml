@@ -1,4 +1,4 @@
-# GPT pretraining under Megatron. docs/megatron.md explains each key.
+# GPT pretraining under Megatron. docs/reference.md explains each key.
 name: megatron
 python: null     # the worker's interpreter
 code_base: null  # a checkout of Megatron-LM or Megatron-DeepSpeed; null is the megatron-core package

@@ -1,4 +1,4 @@
-# This machine. docs/sweeps.md explains the options.
+# This machine. docs/reference.md explains each key.
 name: local
 memory_gib: null
 side_by_side: true

@@ -1,4 +1,4 @@
-# A Slurm cluster. docs/slurm.md explains the options.
+# A Slurm cluster. docs/reference.md explains each key.
 name: slurm
 partition: null
 account: null

@@ -1,4 +1,4 @@
-# The machines of a hostfile, which share a file system with this one. docs/sweeps.md explains the options.
+# The machines of a hostfile, which share a file system with this one. docs/reference.md explains each key.
 name: ssh
 hostfile: null
 command: [ssh, -o, BatchMode=yes]

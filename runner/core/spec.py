@@ -391,7 +391,8 @@ class RunSpec(Record):
     budget_s: Seconds = 60.0
     """Timed seconds after which a run with no `iters` stops; 10 on a CPU."""
     time_limit_s: Seconds = 1800.0
-    """A run that takes longer, start-up included, ends as `timeout`."""
+    """A run that takes longer, start-up included, ends as `timeout`. Unless given, it follows from the run's
+    predicted duration."""
     seed: CountOrZero = 0
     """Decides the weights and the data."""
     env: dict[str, str] = Field(default_factory=dict)

@@ -74,7 +74,7 @@ def test_every_heir_is_a_constant_and_every_old_constant_is_accounted_for():
     heirs = format_1.release().heirs
     assert {heir.name for heir in heirs} <= definitions().keys()
     dropped = format_1.release().constants.keys() - {name for heir in heirs for name in heir.powers}
-    assert dropped == {"pipeline_sync_s", "slow_replay_gap_s", "held_gathers"}  # docs/calibrate.md names them
+    assert dropped == {"pipeline_sync_s", "slow_replay_gap_s", "held_gathers"}  # docs/methods/calibrate.md names them
 
 
 def test_it_is_migrated_once(tmp_path):

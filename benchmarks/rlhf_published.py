@@ -1,4 +1,4 @@
-"""Published RLHF iteration times beside the predicted ones, as the table of docs/validation/rlhf.md. Nothing is fitted to them."""
+"""Published RLHF iteration times beside the predicted ones, for docs/validation/rlhf.md. None is fitted."""
 
 import statistics
 from pathlib import Path

@@ -63,6 +63,8 @@ def test_the_main_job_a_sweep_a_plan_and_a_plugin_work(repository, tmp_path, pyt
     call(pip, "install", "--no-deps", "--force-reinstall", f"git+file://{repository}")
     plan = result("plan", "arch=llama3-8b", "hardware=h100-80gb", "gpus=8")
     assert "Plotly" in (plan / "report.html").read_text()
+    explained = result("explain", repository / "examples/pretrain_llama3_8b.sh", "hardware=h100-80gb")
+    assert json.loads((explained / "explain.json").read_text())["changes"]
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     estimate = result("engine=estimator", "arch=hf", "arch.source=config.json", "hardware=h100-80gb")
     assert json.loads((estimate / "result.json").read_text())["model"]["parameters"] == 6_738_415_616  # Llama 2 7B

@@ -50,8 +50,9 @@ class Machine:
             return None
         steps, crowding = _samples(result, result.time_key), 0.0
         if pairs := list(zip(steps, evidence.get("crowded_s", ()), strict=False)):
-            alone_s = _fast([max(step_s - crowded_s, step_s / 100) for step_s, crowded_s in pairs])
-            crowding = math.log(_fast([step_s for step_s, _ in pairs]) / alone_s)
+            # The kernel counts in whole ticks, so single steps seem more crowded than they were.
+            fastest = sorted(pairs)[: max(len(pairs) * 2 * FAST // 100, FEWEST_SAMPLES)]
+            crowding = -math.log(statistics.median(max(1 - crowded_s / step_s, 0.01) for step_s, crowded_s in fastest))
         own = _samples(result, metric) if slowness(metric) > 0 else steps
         fast_steps = math.log(_fast(own) / statistics.median(own)) if pairs and own else None
         share = float(evidence.get("busy_share", 1.0))

@@ -147,7 +147,7 @@ def fit_words(spec: Mapping[str, Any], predicted: Mapping[str, Any]) -> Text:
     has_gib = hardware["memory_gib"] / (spec["gpus"] if hardware["vendor"] == "cpu" else 1)
     need = f"{gibibytes(predicted['device_memory_gib'])} of {gibibytes(has_gib)}"
     if host := host_words(predicted):
-        return Text(f"{_verdict(predicted)}. {host} On the device it needs {need}.", "red")
+        return Text(f"{misfit_words(predicted)}. {host} On the device it needs {need}.", "red")
     if "largest_batch" in predicted and (most := predicted["largest_batch"]):
         if predicted["fits"]:
             return Text(f"It fits: {need}. The largest batch that fits at once is {most:,}.", "green")
@@ -155,13 +155,13 @@ def fit_words(spec: Mapping[str, Any], predicted: Mapping[str, Any]) -> Text:
         return Text(f"Only {most:,} requests fit at once, so {rest}.", "yellow")
     if not predicted["fits"]:
         doubt = " The interval allows that it might, so a run is not pruned." * (not predicted["would_prune"])
-        return Text(f"{_verdict(predicted)}: it needs {need}.{doubt} `plan` finds the layouts that fit.", "red")
+        return Text(f"{misfit_words(predicted)}: it needs {need}.{doubt} `plan` finds the layouts that fit.", "red")
     if predicted["peak_memory_gib"] + predicted["memory_gib"].get("context", 0) > (1 - TRAINING_HEADROOM) * has_gib:
         return Text(f"It only just fits, and may run out of memory: {need}.", "yellow")
     return Text(f"It fits: {need}.", "green")
 
 
-def _verdict(predicted: Mapping[str, Any]) -> str:
+def misfit_words(predicted: Mapping[str, Any]) -> str:
     return "It does not fit" if predicted["would_prune"] else "It probably does not fit"
 
 

@@ -22,6 +22,7 @@ from runner.reporting.console import (
     seconds,
     span,
 )
+from runner.reporting.estimate_table import misfit_words
 from runner.reporting.heading import heading, host_words, layout_words, need_interval
 from runner.reporting.plan_rows import price_words
 from runner.reporting.table import Column, Table
@@ -41,9 +42,8 @@ def show_rlhf_estimate(result: Result) -> None:
     _show_iteration(predicted)
     need = f"{gibibytes(predicted[NEED])} of {gibibytes(has_gib)} on the fullest GPU{need_interval(predicted)}"
     if not predicted["fits"]:
-        verdict = "It does not fit" if predicted["would_prune"] else "It probably does not fit"
         why = host_words(predicted) or f"It needs {need}."
-        console.print(f"{verdict}. {why} `plan` finds placements that do.", style="red")
+        console.print(f"{misfit_words(predicted)}. {why} `plan` finds placements that do.", style="red")
     elif predicted["tight"]:
         console.print(f"It only just fits, and may run out of memory: {need}.", style="yellow")
     else:

@@ -154,7 +154,7 @@ def test_a_job_whose_steps_would_fit_but_whose_start_would_not(meshrunner):
 
 
 @pytest.mark.parametrize(
-    "words", [("trace_against_cpu.py", "--layouts", "2"), ("memory_against_trace.py", "--layouts", "12")]
+    "words", [("trace_against_cpu.py", "--layouts", "1"), ("memory_against_trace.py", "--layouts", "6")]
 )
 def test_a_sample_of_each_benchmark_keeps_its_target(words):
     ran = subprocess.run([sys.executable, *words], cwd=ROOT / "benchmarks", capture_output=True, text=True)

@@ -7,6 +7,7 @@ import functools
 import json
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -18,6 +19,7 @@ from runner.core.errors import Malformed, either
 
 MOST_FILE_GIB = 32
 MOST_ROWS = 50_000_000
+MOST_TITLE_LINES = 50
 MOST_ROW_BYTES = 2**24
 Row = dict[str, Any]
 Numbers = NDArray[Any]
@@ -34,6 +36,9 @@ class RowFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+
+    def pass_title(self, is_header: Callable[[list[str]], bool]) -> None:
+        """Where the header is a line of the file, takes the first that will do."""
 
     def numbers(self, column: str, *, whole: bool = True) -> Numbers:
         """The column of every row. Raises Malformed for the first that has none. Counts are `whole`."""
@@ -183,14 +188,25 @@ class _Columnar(RowFile):
 
 
 class Csv(_Columnar):
-    names_hint = " Its first line must be the header."
+    names_hint = f" The header must be among its first {MOST_TITLE_LINES} lines."
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            header = next((line for line in iter(lambda: file.readline(2**16), "") if line.strip()), "")
-        self._delimiter = max(",\t;", key=header.count)
-        self.columns = next(csv.reader([header], delimiter=self._delimiter), [])
+        self.columns, self._delimiter, self._title_lines = [], ",", 0
+        self.pass_title(lambda names: any(map(str.strip, names)))
+
+    def pass_title(self, is_header: Callable[[list[str]], bool]) -> None:
+        """A line as full as the one above it is a row of that table, even if a cell of it says `text`."""
+        cells_above = 0
+        with self.path.open(encoding="utf-8-sig", newline="") as file:
+            for above, line in enumerate(islice(iter(lambda: file.readline(2**16), ""), MOST_TITLE_LINES)):
+                delimiter = max(",\t;", key=line.count)
+                names = next(csv.reader([line], delimiter=delimiter), [])
+                cells = sum(bool(name.strip()) for name in names)
+                if is_header(names) and not 1 < cells <= cells_above:
+                    self.columns, self._delimiter, self._title_lines = names, delimiter, above
+                    return
+                cells_above = cells
 
     def place(self, row: int) -> str:
         return f"row {row + 1:,} below the header"
@@ -212,7 +228,7 @@ class Csv(_Columnar):
             ragged.append(row)
             return "error"
 
-        blocks = arrow_csv.ReadOptions(use_threads=False, block_size=MOST_ROW_BYTES)
+        blocks = arrow_csv.ReadOptions(use_threads=False, block_size=MOST_ROW_BYTES, skip_rows=self._title_lines)
         cells = arrow_csv.ParseOptions(delimiter=self._delimiter, newlines_in_values=True, invalid_row_handler=note)
         types = dict.fromkeys(self.columns, pa.binary()) | dict.fromkeys(columns, pa.string())
         try:
@@ -223,7 +239,9 @@ class Csv(_Columnar):
         except pa.ArrowException:
             for row in ragged[:1]:
                 counts = f"it has {row.actual_columns} cells, and the header has {row.expected_columns}"
-                raise self.fault(f"{counts}. Quote any cell that holds the separator.", row.number - 2) from None
+                raise self.fault(
+                    f"{counts}. Quote any cell that holds the separator.", row.number - self._title_lines - 2
+                ) from None
             raise
 
 

@@ -48,11 +48,22 @@ class Form(NamedTuple):
         return list(dict.fromkeys([*self.parts, *self.beside.values()]))
 
 
+def by_usual_name(columns: Sequence[str]) -> dict[str, str]:
+    return {name.strip().lower().replace(" ", "_"): name for name in columns}
+
+
 def form_of(file: RowFile, chosen: str | None) -> Form:
     """`chosen` is a column, or two joined by `+`."""
-    spelled = {name.strip().lower().replace(" ", "_"): name for name in file.columns}
     known = [(name,) for name in LENGTH_COLUMNS], SPLIT_LENGTHS, [(name,) for name in ("input_ids", *CHAT_COLUMNS)]
     usual = [*known[0], *known[1], *known[2], *PAIRS, ("text",), ("content",)]
+
+    def is_header(names: list[str]) -> bool:
+        if chosen is not None:
+            return chosen in names or chosen.partition("+")[0] in names
+        return any(by_usual_name(names).keys() >= {*form} for form in usual)
+
+    file.pass_title(is_header)
+    spelled = by_usual_name(file.columns)
     # The first line of a CSV file with no header is the user's text, so only what looks like a name is shown.
     shown = [name for name in file.columns if _NAME.fullmatch(name)][:20]
     if chosen is not None:

@@ -15,7 +15,7 @@ from runner.core.examples import RecordedRequests
 from runner.core.traffic import encode
 from runner.datasets.census import SAMPLE_ROWS, length_columns, token_counts
 from runner.datasets.files import Numbers, RowFile, read_once
-from runner.datasets.forms import BadRow, Content, Form, content_of, form_of, images_of
+from runner.datasets.forms import BadRow, Content, Form, by_usual_name, content_of, form_of, images_of
 
 USUAL_TIMED_ROWS = 20_000
 """Of a recording, the first so many are replayed unless `requests` is given."""
@@ -63,7 +63,7 @@ def read_requests(
 def _read(
     file: RowFile, column: str | None, tokenizer: str | None, output_len: int, count: int | None, seed: int, timed: bool
 ) -> Found:
-    form, spelled = form_of(file, column), {name.strip().lower().replace(" ", "_"): name for name in file.columns}
+    form, spelled = form_of(file, column), by_usual_name(file.columns)
     lengths = length_columns(file, form) if form.are_lengths else None
     total = len(lengths[0]) if lengths else len(file.sizes(form.columns))
     times, rate, why_no_rate = None, None, ""

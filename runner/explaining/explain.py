@@ -1,5 +1,6 @@
 """Explains a job, or as much of a step as was measured."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -51,8 +52,8 @@ def explain_trace(trace: Mapping[str, Any], source: str) -> Explanation:
         steps, parts_s = timeline.whole_steps(), timeline.parts_s()
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise BadInput(f"{source} is not a trace of torch.profiler's ({error!r:.80}).") from None
-    if not parts_s:
-        raise BadInput(f"{source} has no operator and no kernel. Give a trace of torch.profiler's.")
+    if not 0 < sum(parts_s.values()) < math.inf:
+        raise BadInput(f"{source} has no operator and no kernel with a time. Give a trace of torch.profiler's.")
     breakdown_s = dict.fromkeys(map(part_of, parts_s), 0.0)
     for part, seconds in parts_s.items():
         breakdown_s[part_of(part)] += seconds / steps

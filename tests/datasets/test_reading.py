@@ -43,6 +43,13 @@ def test_the_same_lengths_are_the_same_work_in_any_format_and_order(tmp_path):
     assert len(examples.sample) < 4000
 
 
+@pytest.mark.parametrize("above", ["Lengths of January\n\n", "sep=;\n", "Lengths;\nExported;2027-01-02\n;\n"])
+def test_a_title_above_the_header_changes_nothing(tmp_path, above):
+    for name, title in (("plain.csv", ""), ("titled.csv", above)):
+        (tmp_path / name).write_text(f"{title}id;Length\na;50\nb;70\n")
+    assert spec_on(tmp_path / "titled.csv").examples == spec_on(tmp_path / "plain.csv").examples
+
+
 def test_a_changed_file_is_other_work(tmp_path):
     before = spec_on(path := write(tmp_path / "a.csv", [5, 6, 7]))
     assert spec_on(write(path, [5, 6, 70])).dataset_digest != before.dataset_digest
@@ -143,6 +150,8 @@ def test_a_config_alone_is_no_tokenizer_and_chats_need_a_template(tmp_path, in_t
         ("a.jsonl", '{"length": 5}\n' * 999 + "{}\n", "line 1,000: `length` is missing"),
         ("a.jsonl", '{"length": 5}\n{"length": -1}\n', "line 2: `length` is -1"),
         ("a.csv", "length\n5\n2.5\n", "row 2 below the header: `length` is 2.5"),
+        ("a.csv", "id,kind,body\n1,text,a\n2,text,b\n", "no column of lengths or text, only id, kind, body"),
+        ("a.csv", "Title\nlength,id\n5,a\n6,b,c\n", "row 2 below the header: it has 3 cells"),
         ("a.csv", "length\n5\n0\n", "row 2 below the header: it has no tokens"),
         ("a.csv", "length\n5\n2.000\n", "thousands"),
         ("a.csv", f"length,id\n5,a\n6,{PRIVATE},b\n", "row 2 below the header: it has 3 cells"),

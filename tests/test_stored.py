@@ -11,6 +11,7 @@ from runner.core.store import read_result
 from runner.core.sweep import Sweep
 from runner.estimate.constants import load_calibration
 from runner.estimate.measured.store import _batch
+from runner.explaining.explanation import Explanation
 from runner.launch.slurm.arrays import read_array
 from runner.launch.slurm.backlog import read_backlog
 from runner.rlhf.planning.plan import read_any_plan
@@ -23,6 +24,7 @@ READERS = {
     "**/point.json": lambda path: read_point(path.parent),
     "**/plan.json": lambda path: read_any_plan(path.parent),
     "**/tune.json": lambda path: read_tuning(path.parent),
+    "**/explain.json": lambda path: Explanation.model_validate_json(path.read_text()),
     "**/tracking.json": lambda path: remembered(path.parent),
     "**/calibration.json": lambda path: load_calibration(str(path)),
     "**/slurm/*.json": read_array,

@@ -1,6 +1,7 @@
 """Which keys exist and what each takes, read off the records that validate them."""
 
 import contextlib
+import difflib
 import functools
 from collections.abc import Mapping
 from typing import Any, Literal, get_args, get_origin
@@ -8,7 +9,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from runner.cli.command_options import CommandOptions
-from runner.core.errors import BadInput, Malformed
+from runner.core.errors import BadInput, Malformed, suggest
 from runner.core.hardware import Hardware
 from runner.core.kinds import FREE, TEXT, KeyPath, Kind, kind_of, kind_of_records
 from runner.core.model import DeltaNet, GlobalAttention, Indexer, Mamba, Model, Typical, Vision
@@ -74,7 +75,17 @@ def _options(group: str, name: str) -> type[Record] | None:
     return None
 
 
+@functools.cache
+def _top_level_keys() -> frozenset[str]:
+    return frozenset(key for record in TOP_LEVEL for key in record.model_fields).union(GROUPS)
+
+
 def refuse_keys_of_other_verbs(values: Mapping[str, Any], verb: str | None) -> None:
+    """Also a mistyped key of the command, for which a run would suggest only its own."""
+    for key in values.keys() - _top_level_keys():
+        own = [*CommandOptions.model_fields, *OF_VERBS.get(verb or "", Record).model_fields]
+        if difflib.get_close_matches(key, own, cutoff=0.8):
+            raise Malformed(f"{key} is not a key. {suggest(key, [*own, *RunSpec.model_fields])}")
     for owner, record in OF_VERBS.items():
         for key in record.model_fields:
             if owner != verb and values.get(key) is not None and key not in RunSpec.model_fields:

@@ -110,6 +110,8 @@ def parse(override: str) -> Override:
     try:
         return _parser().parse_override(override)
     except HydraException as error:
+        if override.endswith(","):
+            raise Malformed(f"{override[:80]} ends in a comma. Write its values with no space between them.") from None
         cause = str(error).splitlines()[0]
         raise Malformed(
             f"{override[:80]} cannot be read ({cause[:120]}). Quote a value that holds brackets or commas."

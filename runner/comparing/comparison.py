@@ -21,7 +21,7 @@ _ALWAYS_DIFFERENT = ("created", "slurm_job", "stopped_by", "launcher.chdir", "ti
 
 
 @dataclass(frozen=True)
-class Change:
+class ComparedPoint:
     base: Entry
     new: Entry
     old_value: float
@@ -45,7 +45,7 @@ class Series:
 
     metric: str
     kind: FigureKind
-    rows: list[Change]
+    rows: list[ComparedPoint]
     noise: Noise | None
     """None for predictions and traces, which have none."""
     overall: Ratio | None
@@ -109,7 +109,7 @@ def compare(
     for metric in sorted(set(metrics) - {metric for metric, _ in groups}) if alive else ():
         first = alive[0][1].good[0]
         shared = [name for name in figures_of(first) if _comparable(alive[0], name)]
-        raise BadInput(f"--metric {metric} is not one that a point has on both sides. {suggest(metric, shared)}")
+        raise BadInput(f"--metric {metric} was not measured on both sides of any point. {suggest(metric, shared)}")
     tests = sum(len(pairs) + (len(pairs) > 1) for (_, kind), pairs in groups.items() if kind not in EXACT)
     compared = {id(now) for pairs in groups.values() for _, now in pairs}
     return Comparison(
@@ -174,7 +174,7 @@ def _series(metric: str, kind: FigureKind, pairs: list[Pair], threshold: float, 
         views = [_ratios(contrasts, noise, tests), _ratios(by_median, _noise(by_median, assumed), tests)]
     *each, overall = (min(map(judged, ratios), key=_severity) for ratios in zip(*views, strict=True))
     rows = [
-        Change(*pair, old, now, *verdict, None if one.machine is None else math.exp(one.machine), one.net)
+        ComparedPoint(*pair, old, now, *verdict, None if one.machine is None else math.exp(one.machine), one.net)
         for pair, (old, now), verdict, one in zip(pairs, values, each, contrasts, strict=True)
     ]
     return Series(metric, kind, rows, noise, *(overall if len(rows) > 1 else (None, None)))

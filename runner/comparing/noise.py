@@ -15,6 +15,8 @@ from runner.core.statistics import Z_975, percentile
 from runner.engines.ragged_steps import EVENED
 
 THRESHOLD = 0.05
+VAGUE = 0.15
+"""An interval that reaches so far past the threshold clears no point, however good its ratio is."""
 ASSUMED_NOISE = 0.02
 """How much one run differs from the next, as a standard deviation, where the runs cannot show it."""
 FALSE_ALARMS = 0.025
@@ -173,4 +175,6 @@ class Ratio:
         cost = self.inverse() if higher_is_better else self
         if cost.most > 1 + threshold:
             return "worse" if cost.low > 1 and cost.value > 1 + threshold else "unclear"
+        if cost.high > 1 + threshold + VAGUE:
+            return "unclear"
         return "better" if cost.value < 1 / (1 + threshold) and cost.high < 1 else "same"

@@ -24,7 +24,8 @@ def refuse_used(folder: Path) -> None:
     if any((folder / name).exists() for name in (RESULT_FILE, SWEEP_FILE, TABLE_FILE)) or any(
         folder.glob(f"*/{RESULT_FILE}")
     ):
-        raise BadInput(f"out={folder} holds results already. Give a new folder, or go on with `resume {folder}`.")
+        resuming = f", or go on with `resume {folder}`" * (folder / SWEEP_FILE).exists()
+        raise BadInput(f"out={folder} holds results already. Give a new folder{resuming}.")
 
 
 def shelve_attempt(folder: Path) -> None:

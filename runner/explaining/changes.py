@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from runner.core.errors import BadInput
 from runner.core.knobs import Knob
 from runner.core.layout import Rule
-from runner.core.spec import LAYOUT_KNOBS, RunSpec
+from runner.core.spec import KNOBS, LAYOUT_KNOBS, RunSpec
 from runner.engines.base import load_engine
 from runner.estimate.cost import Estimate, estimate
 from runner.estimate.intervals import ratio_interval
@@ -15,7 +15,7 @@ from runner.estimate.layouts import Layouts
 from runner.estimate.setting import Setting, capacity_gib
 from runner.explaining.changed import applies, as_typed, changed, is_on, off, switched_off, with_implied
 from runner.explaining.explanation import Change
-from runner.explaining.job import Job
+from runner.explaining.job import ExplainedJob
 from runner.planning.make_plan import NOTABLE_SHARE
 from runner.planning.plan import TRAINING_HEADROOM
 from runner.planning.search import fits_the_host, headroom, search
@@ -51,7 +51,7 @@ class _Space(SearchSpace):
 class Changes:
     """`fixed_share` is the part of the real step that no change touches, such as the wait for data."""
 
-    def __init__(self, job: Job, fixed_share: float = 0.0) -> None:
+    def __init__(self, job: ExplainedJob, fixed_share: float = 0.0) -> None:
         self._job, self._spec, self._engine = job, job.spec, load_engine(job.spec.engine.name)
         self._setting, self._moved_share = Setting.of(job.spec), 1 - fixed_share
         self.cost = estimate(self._setting, Layouts.of(job.spec))
@@ -118,6 +118,8 @@ class Changes:
                 after = changed(spec, keys)
                 if after and (value == off(knob) or applies(knob, after)):
                     yield knob.key.partition("_")[0] if knob.key.startswith("recompute") else knob.key, keys
+                    if knob.key == "tp" and value > spec.tp == 1 and KNOBS["sequence_parallel"] in self._knobs():
+                        yield knob.key, keys | {"sequence_parallel": True}
 
     def _helps(self, key: str) -> bool:
         tried = self._try({key: True}, must_fit=False)

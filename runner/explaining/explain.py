@@ -16,10 +16,10 @@ from runner.estimate.setting import Setting
 from runner.explaining.causes import causes, data_wait_s
 from runner.explaining.changes import Changes
 from runner.explaining.explanation import Explanation
-from runner.explaining.job import Job
+from runner.explaining.job import ExplainedJob
 
 
-def explain(job: Job, source: str) -> Explanation:
+def explain(job: ExplainedJob, source: str) -> Explanation:
     spec, result = job.spec, job.result
     step_s = result.metrics.get("step_time_s") if result else None
     changes = Changes(job, data_wait_s(result) / step_s if result and step_s else 0.0)
@@ -41,6 +41,7 @@ def _measured(result: Result) -> dict[str, Any]:
     figures: dict[str, Any] = {name: result.metrics.get(name) for name in ("step_time_s", "peak_memory_gib")}
     busiest = next((rank for rank in result.ranks if rank["rank"] == result.method.get("busiest_rank")), {})
     figures |= {"breakdown_s": result.step_breakdown_s(), "gpu_use": busiest.get("gpu_use")}
+    figures |= {"memory_kind": result.memory_kind}
     figures |= {"timers": result.method.get("timers"), "out_of_memory": result.status == "oom"}
     return {name: value for name, value in figures.items() if value}
 

@@ -55,7 +55,8 @@ class Explanation(Record):
     predicted: dict[str, Any] = Field(default_factory=dict)
     """As in a result. Empty for a trace, and for a run that the estimator cannot describe."""
     measured: dict[str, Any] = Field(default_factory=dict)
-    """What the source has of `step_time_s`, `peak_memory_gib`, `breakdown_s`, `gpu_use`, `timers`, `out_of_memory`."""
+    """What the source has of `step_time_s`, `peak_memory_gib`, `memory_kind`, `breakdown_s`, `gpu_use`, `timers` and
+    `out_of_memory`."""
     causes: list[Cause] = Field(default_factory=list)
     """Of a measured step's time, the largest first. That of the kind `change` is the first of `changes`."""
     changes: list[Change] = Field(default_factory=list)

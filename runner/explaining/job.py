@@ -19,7 +19,7 @@ def as_overrides(_: RunSpec, __: RunSpec, keys: Mapping[str, Any]) -> Edit:
 
 
 @dataclass(frozen=True)
-class Job:
+class ExplainedJob:
     spec: RunSpec
     terms: Terms = as_overrides
     rules: Sequence[Rule] = ()

@@ -25,7 +25,7 @@ from runner.engines.megatron.script_flags import defaults_of
 from runner.engines.megatron.scripted import read_script, tuning_words
 from runner.explaining.changed import CHANGEABLE_KEYS, changed, with_implied
 from runner.explaining.edits import FlagEdits, config_edit
-from runner.explaining.job import Job
+from runner.explaining.job import ExplainedJob
 from runner.planning.space import estimator_name
 from runner.resolve.request import Request
 from runner.resolve.spec import resolve
@@ -39,7 +39,7 @@ _OVERLAPS = Rule("engine.overlap", "", lambda s: (not switch(s, "overlap")) | ((
 """DeepSpeed does only under ZeRO, and outside a pipeline."""
 
 
-def job_of_script(path: Path, arguments: Sequence[str], request: Request, ignored: Collection[str]) -> Job:
+def job_of_script(path: Path, arguments: Sequence[str], request: Request, ignored: Collection[str]) -> ExplainedJob:
     _need_hardware(request, "A script")
     # The layout keys that were typed are a change to the script's job, unless that cannot be read without them.
     typed = {key: KNOBS[key].of(request.values) for key in request.explicit_keys if key in CHANGEABLE_KEYS}
@@ -70,7 +70,7 @@ def job_of_script(path: Path, arguments: Sequence[str], request: Request, ignore
     return _from_elsewhere(spec, script.known_arguments, script.flags, None, remarks)
 
 
-def job_of_config(config: Any, name: str, request: Request, ignored: Collection[str]) -> Job:
+def job_of_config(config: Any, name: str, request: Request, ignored: Collection[str]) -> ExplainedJob:
     read, typed = read_config(config, name), request.explicit_keys
     remarks = [*_left_out(read.unmodelled, ignored), *tuning_words(read)]
     given = {key: value for key, value in dotted(request.values).items() if key in typed}
@@ -81,8 +81,11 @@ def job_of_config(config: Any, name: str, request: Request, ignored: Collection[
         remarks.append("No layer is taken to be recomputed. For gradient checkpointing, give recompute=full.")
     keys.setdefault("engine.framework", "transformers-deepspeed" if read.for_trainer else "deepspeed")
     spec = resolve(with_keys(request.values, keys), {*typed, *keys})
+    steps = (spec.global_batch or 1) // (spec.dp * (spec.micro_batch or 1))
+    if (configured := read.keys.get(ACCUMULATION, steps)) != steps:
+        remarks.append(f"The batch that you gave takes {steps} steps of accumulation, and the config has {configured}.")
     held = {"pp", "vpp", "cp", "ep"} | {key for key in ("tp", "sp") if getattr(spec, key) == 1}  # each needs code
-    return Job(spec, config_edit, [_OVERLAPS] * _OVERLAPS.holds(spec), frozenset(held), remarks=remarks)
+    return ExplainedJob(spec, config_edit, [_OVERLAPS] * _OVERLAPS.holds(spec), frozenset(held), remarks=remarks)
 
 
 def _with_batch(read: DeepSpeedConfig, given: Mapping[str, Any], name: str) -> dict[str, Any]:
@@ -101,7 +104,7 @@ def _with_batch(read: DeepSpeedConfig, given: Mapping[str, Any], name: str) -> d
     if (
         (dp := keys.get("gpus", 0) // replica)
         and steps is not None
-        and not read.left_open.keys() & {"global_batch", "micro_batch"} - given.keys()
+        and (steps or not read.left_open.keys() & {"global_batch", "micro_batch"} - given.keys())
     ):
         keys |= {"global_batch": micro * (steps or 1) * dp} if micro and not whole else {}
         keys |= {"micro_batch": max(whole // ((steps or 1) * dp), 1)} if whole and not micro else {}
@@ -111,13 +114,15 @@ def _with_batch(read: DeepSpeedConfig, given: Mapping[str, Any], name: str) -> d
     return keys
 
 
-def job_of_log(path: Path, request: Request, ignored: Collection[str]) -> Job:
+def job_of_log(path: Path, request: Request, ignored: Collection[str]) -> ExplainedJob:
     log = read_megatron_log(path)
     result = import_log(path, log, request.values, request.explicit_keys)
     return job_of_result(result, Request([], {}), ignored, log.listing.arguments)
 
 
-def job_of_result(result: Result, request: Request, ignored: Collection[str], listed: Collection[str] = ()) -> Job:
+def job_of_result(
+    result: Result, request: Request, ignored: Collection[str], listed: Collection[str] = ()
+) -> ExplainedJob:
     """`request` may give another calibration or profile. `listed` has the arguments that its log lists."""
     if not result.workload.has("passes") or stands_for(result.spec):
         raise BadInput("`explain` is for a run that trains. For serving, `plan` ranks the layouts and the limits.")
@@ -138,12 +143,12 @@ def job_of_result(result: Result, request: Request, ignored: Collection[str], li
         spec.hardware is None and "its hardware is unknown"
     ):
         raise BadInput(f"The run has no prediction, since {reason}.")
-    return Job(spec, result=result, remarks=remarks)
+    return ExplainedJob(spec, result=result, remarks=remarks)
 
 
 def _from_elsewhere(
     spec: RunSpec, known: Collection[str], flags: Sequence[Flag] | None, result: Result | None, remarks: list[str]
-) -> Job:
+) -> ExplainedJob:
     """Its software is not here, so the estimator stands for it, under Megatron's rules."""
     megatron = load_engine(ENGINE)
     switches = {name: value for name, value in spec.engine if name in Software.model_fields and value is not None}
@@ -156,7 +161,7 @@ def _from_elsewhere(
     held |= {"engine.dispatcher"}  # DeepEP is another library
     rules = [*megatron.rules, _OVERLAPS if switches.get("framework") == DEEPSPEED else _NO_FSDP]
     held |= {rule.key for rule in rules if not rule.holds(spec)}  # a fork may run what Megatron does not
-    return Job(
+    return ExplainedJob(
         spec, FlagEdits(known, flags), [rule for rule in rules if rule.holds(spec)], frozenset(held), result, remarks
     )
 

@@ -28,7 +28,7 @@ def lighter_work(asked: SearchSpace, sized: SearchSpace) -> list[str]:
             sentences.append(_need(_with_peft(asked, peft)))
     if not sentences:
         return []
-    return ["Training less would need less. That is other work, so the choice is yours:", *sentences]
+    return ["LoRA or QLoRA would need less memory. They train fewer weights, so they are not ranked here:", *sentences]
 
 
 def _with_peft(asked: SearchSpace, peft: str) -> SearchSpace:

@@ -10,7 +10,7 @@ from runner.core.errors import BadInput
 from runner.core.overrides import by_key, key_of
 from runner.core.spec import RunSpec
 from runner.core.workloads import WORKLOADS
-from runner.planning.deadline import Sizes
+from runner.planning.deadline import DeadlineSearch
 from runner.planning.export import export_winner
 from runner.planning.make_plan import make_plan, plan_of, with_winner
 from runner.planning.plan import Candidate, ClusterChoice, Plan, write_plan_file
@@ -99,7 +99,7 @@ def _planned(space: SearchSpace) -> list[_Planned]:
         return [_Planned(space, *serving_plan(space))]
     if "gpus" in space.fixed or not space.options.deadline_days:
         return [_Planned(space, *with_winner(*make_plan(space)))]
-    sizes = Sizes(space)
+    sizes = DeadlineSearch(space)
     sized = {gpus: space.holding(gpus=gpus) for gpus in (sizes.chosen, *sizes.round_counts)}
     return [_Planned(one, *with_winner(*plan_of(one, *sizes.tried[gpus][:2]))) for gpus, one in sized.items()]
 

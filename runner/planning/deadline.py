@@ -17,6 +17,8 @@ from runner.planning.space import SearchSpace
 HOPE = 0.95
 """A count is tried if it would do with this share of the least GPU time that another count has needed."""
 MOST_COUNTS = 64
+RESOLUTION = 32
+"""A large cluster is sized in steps of many nodes, of which it has at least so many."""
 MOST_IDLE_COUNTS = 3
 """So many larger counts in a row that are no quicker end the search."""
 
@@ -28,7 +30,7 @@ class Sized(NamedTuple):
     """Of its best layout. Infinite where none fits with room to spare."""
 
 
-class Sizes:
+class DeadlineSearch:
     """`asked` has a deadline, and no count of GPUs."""
 
     def __init__(self, asked: SearchSpace) -> None:
@@ -80,7 +82,8 @@ class Sizes:
         too_few = max((gpus for gpus in self.tried if gpus < min(timed) and self.tried[gpus].found), default=0)
         least = max(math.ceil(HOPE * min(gpus * days for gpus, days in timed.items()) / self._deadline), too_few + 1)
         node, spec = node_gpus(asked), asked.spec
-        counts = (*divisors(node), *range(node * math.ceil(least / node), min(keeping), node))
+        step = node << max((min(keeping) // (node * RESOLUTION)).bit_length() - 1, 0)
+        counts = (*divisors(node), *range(step * math.ceil(least / step), min(keeping), step))
         # The other degrees divide the batch, the heads or the sequence. What is left must be the pipeline's.
         divided = asked.fixed.get("global_batch", 0) * spec.arch.heads * (spec.seq_len or 1)
         for gpus in counts:

@@ -78,10 +78,10 @@ def suggestions(found: Search, *rivals: Search) -> list[str]:
         needs = f"{need_gib:,.1f} GiB on a GPU that has {has_gib:,.1f}"
         if not fits_the_host(found.leanest.estimate)[0]:
             needs += f", and {found.leanest.estimate.host_gib[0]:,.0f} GiB of a host, which is more than it may have"
-        sentences.append(f"The leanest layout needs {needs}: {keys}")
+        sentences.append(f"The leanest layout needs {needs} ({keys}).")
     gpus = space.fixed.get("gpus")
     if not len(found.slow) and (enough := fewest_that_fit(spaces, gpus + 1 if gpus else node_gpus(space))):
-        sentences.append(f"The fewest GPUs on which it fits with room to spare: gpus={enough}")
+        sentences.append(f"The fewest GPUs on which it fits with room to spare: gpus={enough}.")
     for key, given in zip(space.fixed, format_overrides(space.fixed), strict=True):
         if key not in ("gpus", "global_batch") and any(has_safe(one.holding(**{key: None})) for one in spaces):
             sentences.append(f"A layout would do if {given} were left out.")
@@ -92,7 +92,7 @@ def without_savers(found: Search, *rivals: Search) -> list[str]:
     """For a search whose safe layouts all need a memory saver: the GPUs that would do without."""
     gpus, spaces = found.space.fixed.get("gpus"), [one.space for one in (found, *rivals)]
     enough = gpus and found.savers and fewest_that_fit(spaces, gpus + 1, savers=False)
-    return [f"The fewest GPUs on which it fits well without {savers_words(found, 'or')}: gpus={enough}"] * bool(enough)
+    return [f"The fewest GPUs on which it fits well without {savers_words(found, 'or')}: gpus={enough}."] * bool(enough)
 
 
 def savers_words(found: Search, joint: str) -> str:

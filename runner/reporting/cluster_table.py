@@ -15,6 +15,8 @@ def verdict(plan: Plan) -> tuple[str, str]:
     lead = "Cheapest" if best.cost else "Fewest GPU-hours"
     if plan.is_late(best):
         lead = f"No cluster keeps the deadline of {days:g} days. The quickest"
+    elif days and any(_cost(other) < _cost(best) for other, _ in _cheaper_sizes(plan)):
+        lead = f"Of the smallest clusters that finish within {days:g} days, the best"
     elif days:
         lead = f"{lead} within {days:g} days"
     return lead, cluster_name(best)
@@ -26,15 +28,29 @@ def cautions(plan: Plan) -> list[str]:
         sentences.append("A larger global_batch would keep more GPUs busy.")
     elif deadline and not plan.is_late(best) and (ends := best.interval("days")) and ends[1] > deadline:
         sentences.append(f"It may take up to {figure(ends[1])} days, so measure it before you rely on the deadline.")
-    in_time = [other for other in plan.other_sizes if not plan.is_late(other)]
-    if (cheaper := min(in_time, key=_cost, default=None)) and _cost(cheaper) < (1 - NOTABLE_SHARE) * _cost(best):
-        saved = 1 - _cost(cheaper) / _cost(best)
+    for larger, saved in _cheaper_sizes(plan):
+        total = f"cost {figure(larger.cost)}" if larger.cost else f"take {figure(larger.gpu_hours)} GPU-hours"
         sentences.append(
-            f"{cluster_name(cheaper)} lay out better: {figure(cheaper.days or 0)} days, for {saved:.0%} less."
+            f"{cluster_name(larger)} would {total} in {figure(larger.days or 0)} days, which is {saved:.0%} less "
+            "than the fewest of that kind. That count has a better layout."
         )
-    if not best.cost and len({one.cluster and one.cluster.spec["hardware"]["name"] for one in plan.best}) > 1:
+    if not best.cost and len(set(map(_kind, plan.best))) > 1:
         sentences.append("GPU-hours of different GPUs differ in price. Give price_per_gpu_hour, with one for each.")
     return sentences
+
+
+def _cheaper_sizes(plan: Plan) -> list[tuple[Candidate, float]]:
+    """For each kind, a count that was tried and costs notably less than its fewest, with the share that it saves."""
+    found = []
+    for fewest in plan.best:
+        in_time = [other for other in plan.other_sizes if _kind(other) == _kind(fewest) and not plan.is_late(other)]
+        if (other := min(in_time, key=_cost, default=None)) and _cost(other) < (1 - NOTABLE_SHARE) * _cost(fewest):
+            found.append((other, 1 - _cost(other) / _cost(fewest)))
+    return found
+
+
+def _kind(candidate: Candidate) -> str | None:
+    return candidate.cluster.spec["hardware"]["name"] if candidate.cluster else None
 
 
 def brief(plan: Plan) -> list[str]:

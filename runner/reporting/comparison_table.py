@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from rich.text import Text
 
-from runner.comparing.comparison import Change, Comparison, Series, failures
+from runner.comparing.comparison import ComparedPoint, Comparison, Series, failures
 from runner.comparing.entries import EXACT, Entry, failure_of
 from runner.comparing.interleaving import why_unrepeatable
 from runner.comparing.noise import THRESHOLD, Noise, Ratio, Verdict
@@ -130,12 +130,12 @@ def _values(values: Sequence[str]) -> str:
 def _ratios(series: Series, names: Mapping[Entry, str]) -> Table[_Line]:
     metric = metric_of(series.metric)
 
-    def order(row: Change) -> tuple[int, float]:
+    def order(row: ComparedPoint) -> tuple[int, float]:
         change, worst = math.log(row.ratio.value), -1 if metric.higher_is_better else 1
         size = abs(change) if row.verdict in ("better", "changed") else worst * change
         return list(VERDICT_STYLES).index(row.verdict), -size
 
-    def line(row: Change) -> _Line:
+    def line(row: ComparedPoint) -> _Line:
         runs = len(row.base.good), len(row.new.good)
         name = names[row.new] + f" ({runs[0]} and {runs[1]} runs)" * (runs != (1, 1))
         return _Line(name, row.ratio, row.verdict, row.old_value, row.new_value, row.memory_ratio, row.machine)

@@ -13,7 +13,7 @@ from runner.planning.plan import TRAINING_HEADROOM
 from runner.reporting.columns import MEMORY, label_of, memory_label
 from runner.reporting.console import console, gibibytes, quantity, seconds, span
 from runner.reporting.dataset_words import dataset_words
-from runner.reporting.heading import heading, host_words, overload_words, profile_words
+from runner.reporting.heading import heading, host_words, misfit_words, overload_words, profile_words
 from runner.reporting.table import Column, Table
 
 BAR_WIDTH = 24
@@ -159,10 +159,6 @@ def fit_words(spec: Mapping[str, Any], predicted: Mapping[str, Any]) -> Text:
     if predicted["peak_memory_gib"] + predicted["memory_gib"].get("context", 0) > (1 - TRAINING_HEADROOM) * has_gib:
         return Text(f"It only just fits, and may run out of memory: {need}.", "yellow")
     return Text(f"It fits: {need}.", "green")
-
-
-def misfit_words(predicted: Mapping[str, Any]) -> str:
-    return "It does not fit" if predicted["would_prune"] else "It probably does not fit"
 
 
 def _bottleneck(parts_s: Mapping[str, float]) -> str:

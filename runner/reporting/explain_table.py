@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from runner.estimate.runs import MEMORY_KEYS
 from runner.explaining.explanation import Cause, Change, Edit, Explanation
 from runner.reporting.console import console, gibibytes, say, seconds, span
 from runner.reporting.estimate_table import PARTS, differences, fit_words, gap_words, parts_table
@@ -43,13 +44,16 @@ def show_explanation(found: Explanation, path: Path) -> None:
 def _summary(found: Explanation) -> Iterator[str]:
     predicted, measured = found.predicted, found.measured
     if step_s := measured.get("step_time_s"):
-        peak = f", and {gibibytes(gib)} at its peak" if (gib := measured.get("peak_memory_gib")) else ""
+        kind = f" {measured['memory_kind']}" if "memory_kind" in measured else ""
+        peak = f", and {gibibytes(gib)}{kind} at its peak" if (gib := measured.get("peak_memory_gib")) else ""
         yield f"Measured: {seconds(step_s)} a step{peak}."
     if measured.get("out_of_memory"):
         yield "The run was out of memory."
     if predicted:
         ends = [predicted[f"step_time_s_{end}"] for end in ("low", "high")]
-        yield f"Predicted: {seconds(predicted['step_time_s'])} a step ({span('step_time_s', ends)})."
+        gib = "peak_memory_gib" in measured and predicted.get(MEMORY_KEYS.get(measured.get("memory_kind", ""), ""))
+        peak = f", and {gibibytes(gib)} {measured['memory_kind']}" if gib else ""
+        yield f"Predicted: {seconds(predicted['step_time_s'])} a step ({span('step_time_s', ends)}){peak}."
     if use := measured.get("gpu_use"):
         hidden = f" Compute hid {use['overlap_share']:.0%} of its communication." if "overlap_share" in use else ""
         yield f"The GPU computed for {seconds(use['compute_s'])}, and did nothing for {seconds(use['idle_s'])}.{hidden}"

@@ -22,8 +22,9 @@ def layout_words(spec: Mapping[str, Any]) -> list[str]:
 
 
 def layout_name(layout: Mapping[str, Any]) -> str:
-    """With the requests that it runs at once, which a search chooses too."""
+    """With the sequences or requests that it runs at once: a run that is not told would choose its own."""
     at_once = {key: layout[key] for key in IN_FLIGHT_KEYS if layout.get(key)}
+    at_once |= {"micro_batch": 1} if layout.get("micro_batch") == 1 else {}
     return " ".join([*(layout_words(layout) or ["tp=1"]), *format_overrides(at_once)])
 
 
@@ -101,6 +102,14 @@ def note_of(result: Result) -> str:
     """What a reader of its figures must be told."""
     host = host_words(result.predicted) if result.traced else ""  # a trace's verdict is about the device alone
     return " ".join(filter(None, [printable(result.method.get("note") or ""), unmodelled_words(result), host]))
+
+
+def price_words(price: float | None) -> str:
+    return f" at {price:g} a GPU-hour" if price else ""
+
+
+def misfit_words(predicted: Mapping[str, Any]) -> str:
+    return "It does not fit" if predicted["would_prune"] else "It probably does not fit"
 
 
 def host_words(predicted: Mapping[str, Any]) -> str:

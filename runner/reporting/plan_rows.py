@@ -19,7 +19,7 @@ from runner.estimate.setting import software
 from runner.planning.plan import PART_COLUMNS, BasePlan, Candidate, Plan
 from runner.reporting.console import count, figure, printable
 from runner.reporting.estimate_table import PARTS
-from runner.reporting.heading import layout_name
+from runner.reporting.heading import layout_name, price_words
 from runner.reporting.served_plan import is_simulated, replica_words
 from runner.rlhf.planning.plan import RlhfPlan
 from runner.tables.csv_files import read_table
@@ -52,10 +52,6 @@ def work_words_of(plan: Plan) -> str:
     epoch = Epoch.of(plan.spec)
     whole = "an epoch of " * bool(epoch and epoch.tokens == plan.total_tokens)
     return f"{whole}{count(plan.total_tokens)}{' generated' * WORKLOADS[plan.spec['workload']].has('latency')} tokens"
-
-
-def price_words(price: float | None) -> str:
-    return f" at {price:g} a GPU-hour" if price else ""
 
 
 def bill_words(plan: Plan, candidate: Candidate) -> str:

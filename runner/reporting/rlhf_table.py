@@ -22,9 +22,7 @@ from runner.reporting.console import (
     seconds,
     span,
 )
-from runner.reporting.estimate_table import misfit_words
-from runner.reporting.heading import heading, host_words, layout_words, need_interval
-from runner.reporting.plan_rows import price_words
+from runner.reporting.heading import heading, host_words, layout_words, misfit_words, need_interval, price_words
 from runner.reporting.table import Column, Table
 from runner.rlhf.planning.plan import VERL, VERL_FILE, RlhfPlan
 
@@ -58,7 +56,7 @@ def show_rlhf_plan(plan: RlhfPlan, folder: Path, flags: Sequence[str] = ()) -> N
         cost = f", at a cost of {figure(best.cost)}{price_words(plan.price_per_gpu_hour)}" if best.cost else ""
         say(f"For {count(plan.total_tokens)} tokens of prompts and answers: {figure(best.gpu_hours)} GPU-hours{cost}.")
         if (script := folder / WINNER_FOLDER / VERL_FILE).exists():
-            which = "it" if VERL in best.names else f"the best that it can take, which is {verl_lag(plan):.0%} slower"
+            which = "it" if VERL in best.names else f"its own best placement, which is {verl_lag(plan):.0%} slower"
             paths = "actor_rollout_ref.model.path=MODEL data.train_files=FILE data.val_files=FILE"
             say_command(f"To have verl run {which}", f"sh {shlex.quote(str(script))} {paths}")
         else:
@@ -130,7 +128,7 @@ def _show_iteration(predicted: Mapping[str, Any]) -> None:
     say(f"An iteration takes {seconds(time_s)} (90% interval {interval}).", "bold")
     say("That leaves out tools, slow reward functions, validation and checkpoints.", "dim")
     idle = f"{figure(predicted['idle_gpu_s'])} GPU-seconds, or {predicted['idle_share']:.0%}"
-    say(f"Bottleneck: {predicted['bottleneck']}. GPUs with no call idle for {idle}.")
+    say(f"Bottleneck: {predicted['bottleneck']}. GPUs stand idle between calls for {idle}.")
     if host_gib := predicted["host_memory_gib"]:
         console.print(f"The fullest node needs {gibibytes(host_gib)} of host memory.")
 

@@ -103,5 +103,5 @@ def test_a_rate_is_worse_when_it_falls_and_memory_when_it_grows():
     base = [made(metrics={"tokens_per_s": 100.0, "peak_memory_gib": 1.0})]
     new = [made(metrics={"tokens_per_s": 200.0, "peak_memory_gib": 2.0})]
     assert verdicts(base, new, metrics=["tokens_per_s", "peak_memory_gib"]) == ["better", "worse"]
-    with pytest.raises(BadInput, match="peak_memory_gib is not one that a point has on both sides"):
+    with pytest.raises(BadInput, match="peak_memory_gib was not measured on both sides"):
         compare(base, [new[0].model_copy(update={"memory_kind": "device"})], metrics=["peak_memory_gib"])

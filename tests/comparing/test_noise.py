@@ -84,4 +84,4 @@ def test_one_erratic_point_hides_no_other():
         steady = [made(1 + 0.005 * run + slow * (n == 1), seq_len=n) for n in (1, 2, 3) for run in range(3)]
         return [*steady, *(made(time_s, seq_len=9) for time_s in (1, 2, 4))]
 
-    assert [row.verdict for row in compare(side(0), side(0.1)).series[0].rows] == ["worse", "same", "same", "same"]
+    assert [row.verdict for row in compare(side(0), side(0.1)).series[0].rows] == ["worse", "same", "same", "unclear"]

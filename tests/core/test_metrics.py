@@ -7,7 +7,7 @@ from runner.core.workloads import WORKLOADS
 @pytest.mark.parametrize(
     ("name", "unit", "higher_is_better"),
     [
-        ("data_wait_s", "s", False),
+        ("queue_wait_s", "s", False),
         ("images_per_s", "per_s", True),
         ("logged_tflops_per_gpu", "per_s", True),
         ("tflops", "per_s", True),

@@ -98,6 +98,13 @@ def test_a_config_gives_the_gpus_and_gets_edits_of_its_own_settings(explain):
     assert batch["train_micro_batch_size_per_gpu"] * batch["gradient_accumulation_steps"] == 8
 
 
+def test_an_automatic_batch_follows_from_the_others_and_a_given_one_that_differs_is_named(explain):
+    text = json.dumps(CONFIG | {"train_batch_size": "auto"})
+    assert explain(text, *LLAMA, "gpus=8", name="ds.json")["spec"]["global_batch"] == 64
+    remarks = explain(text, *LLAMA, "gpus=8", "global_batch=32", name="ds.json")["remarks"]
+    assert "The batch that you gave takes 4 steps of accumulation, and the config has 8." in remarks
+
+
 def test_what_a_config_leaves_to_its_trainer_is_asked_for(explain):
     text = json.dumps(dict.fromkeys(list(CONFIG)[:3], "auto") | {"bf16": {"enabled": "auto"}})
     assert "Give gpus= global_batch= micro_batch= precision=" in explain(text, *LLAMA, name="ds.json")

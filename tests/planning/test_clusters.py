@@ -126,3 +126,20 @@ def test_a_plan_leads_with_its_answer_and_a_command_that_a_shell_reads_whole(in_
     if typed := re.search(r"To measure it:\n((?:.*\\\n)*.*)", text):
         words = subprocess.run(["sh", "-c", f"printf '%s\\n' {typed[1]}"], capture_output=True, text=True).stdout
         assert words.split("\n")[3:-1] == plan.best[0].overrides
+
+
+def test_a_larger_cluster_that_costs_less_is_named(in_process, tmp_path):
+    job = "arch=llama3-70b engine=megatron total_tokens=15T deadline_days=60 global_batch=2048 seq_len=8192"
+    plan, _, text = planned(in_process, tmp_path, f"{job} hardware=h100-80gb price_per_gpu_hour=2.5")
+    cheapest = min((one for one in plan.other_sizes if one.days <= 60), key=lambda one: one.cost)
+    assert cheapest.cost < plan.best[0].cost and cheapest.layout["gpus"] > plan.best[0].layout["gpus"]
+    assert not text.startswith("Cheapest") and f"{cheapest.layout['gpus']:,} x h100-80gb would cost" in text
+
+
+@pytest.mark.parametrize(
+    ("typed", "told"),
+    [("deadline_day=3", "Did you mean deadline_days?"), ("repeat=2", "repeats"), ("gpus=8,", "ends in a comma")],
+)
+def test_a_slip_of_typing_is_named(in_process, typed, told):
+    code, text = in_process("plan", "arch=llama3-8b", "hardware=h100-80gb", typed)
+    assert (code, told in text) == (2, True), text

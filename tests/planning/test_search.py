@@ -189,7 +189,7 @@ def test_offload_is_searched_where_nothing_else_fits_well(asked, engine):
 )
 def test_the_keys_of_the_leanest_layout_need_the_memory_that_is_stated(asked, line):
     space = asked(f"{line} {H100} gpus=8 seq_len=2048")
-    needs, _, keys = make_plan(space)[0].ways_out[0].partition(": ")
+    needs, _, keys = make_plan(space)[0].ways_out[0].removesuffix(").").partition(" (")
     run = asked(f"{line} {H100} seq_len=2048 {keys}").request
     assert f"needs {predict(resolve(run.values, run.explicit_keys))['device_memory_gib']:,.1f} GiB" in needs
 

@@ -28,5 +28,6 @@ def test_the_page_and_wandb_get_the_values_too():
         "values": [1.25, None],
         "numeric": True,
         "descending": False,
+        "setting": False,
     }
     assert [row.get("time", "absent") for row in TABLE.records()] == [1.25, "absent"]

@@ -87,8 +87,8 @@ def agreed(given: Mapping[str, Any], logged: Mapping[str, Any], prefix: str) -> 
     for key in sorted(given.keys() & logged.keys()):
         if given[key] != logged[key]:
             raise BadInput(
-                f"{prefix}{key}={format_value(given[key])} was given, and the log says {format_value(logged[key])}. "
-                "Leave out what the log states, or check that it is the log of this run."
+                f"{prefix}{key}={format_value(given[key])} was given, and the file says {format_value(logged[key])}. "
+                "Leave out what the file states, or check that it is the right file."
             )
     return {**logged, **given}
 

@@ -93,7 +93,9 @@ class _Reader:
         self._add_the_vocabulary()
         if script.lacking:
             raise BadInput(
-                "\n".join(["Only running the script would tell all of its job.", *dict.fromkeys(script.lacking)])
+                "\n".join(
+                    ["Some of the job's settings are known only when the script runs.", *dict.fromkeys(script.lacking)]
+                )
             )
         _derive(listing, has_model="arch" in self._given)
         unsaid = [setting for setting, key in unmodelled_arguments(Arguments(listing)).items() if key == "arch"]
@@ -186,7 +188,7 @@ class _Reader:
 
 
 def tuning_words(config: DeepSpeedConfig) -> list[str]:
-    return [f"ZeRO's buffers are predicted as usual, whatever {', '.join(config.tuning)} say."] * bool(config.tuning)
+    return [f"The prediction takes DeepSpeed's defaults for {', '.join(config.tuning)}."] * bool(config.tuning)
 
 
 def _derive(listing: dict[str, str], *, has_model: bool) -> None:

@@ -42,7 +42,7 @@ class Gone(Exception):
     """The branch that is being followed goes no further from here."""
 
 
-class Outcome(NamedTuple):
+class CommandEffect(NamedTuple):
     status: Status = True
     printed: str = ""
 
@@ -101,7 +101,7 @@ class Commands:
         self._variables.state.variables |= {"0": (name,), "BASH_SOURCE": (name,)}
         self._shell.run_text(text, name)
 
-    def run(self, argv: Sequence[str], given: str | None) -> Outcome:
+    def run(self, argv: Sequence[str], given: str | None) -> CommandEffect:
         """`given` is its standard input."""
         while argv and not self._variables.resolved(argv[0]):
             argv = argv[1:]
@@ -109,7 +109,7 @@ class Commands:
             raise self._shell.fault(f"nests functions or scripts over {DEEPEST} deep")
         self._depth += 1
         try:
-            return self._outcome(argv[0], list(argv[1:]), given) if argv else Outcome()
+            return self._outcome(argv[0], list(argv[1:]), given) if argv else CommandEffect()
         finally:
             self._depth -= 1
 
@@ -143,12 +143,12 @@ class Commands:
         places = [Path(self.path_of(path)), *(folder / known for folder in (self._folder, *self._folder.parents[:3]))]
         return next((place for place in places if posixpath.isfile(place)), None)
 
-    def _outcome(self, name: str, words: list[str], given: str | None) -> Outcome:
+    def _outcome(self, name: str, words: list[str], given: str | None) -> CommandEffect:
         shell, variables, state = self._shell, self._variables, self._variables.state
         if name.startswith("--"):
             raise shell.fault(f"starts with {name[:40]}, so the line before it does not end in a bare backslash")
         if name in self.functions:
-            return Outcome(self._call(name, words))
+            return CommandEffect(self._call(name, words))
         match name, words:
             case "exit", _:
                 self.exits.append(shell.line)
@@ -157,7 +157,7 @@ class Commands:
                 shell.left[name].append(state)
                 raise Gone
             case "eval", _:
-                return Outcome(shell.run_text(" ".join(words)))
+                return CommandEffect(shell.run_text(" ".join(words)))
             case (("source" | "."), [path, *_]):
                 self._source(path)
             case (("cd" | "pushd"), [*_, path]):
@@ -169,19 +169,19 @@ class Commands:
             case "let", _:
                 variables.arithmetic(",".join(words))
             case "test", _:
-                return Outcome(holds(words, variables, patterns=False))
+                return CommandEffect(holds(words, variables, patterns=False))
             case "getopts", _ if not state.arguments:
-                return Outcome(False)
+                return CommandEffect(False)
             case (("read" | "readarray" | "mapfile" | "getopts"), _) | ("printf", ["-v", *_]):
                 unknown = Unknown(f"what `{name}` gives on line {shell.line}")
                 for target in [*filter(str.isidentifier, words), *["OPTARG"] * (name == "getopts")]:
                     variables.set(target, variables.unknowns.mark(unknown))
-                return Outcome(unknown)
+                return CommandEffect(unknown)
             case "false", _:
-                return Outcome(False)
+                return CommandEffect(False)
             case _ if name not in _SUCCEED:
                 return self._program([name, *words], given)
-        return Outcome()
+        return CommandEffect()
 
     def _call(self, name: str, words: Sequence[str]) -> Status:
         variables, outer, statuses = self._variables, self._variables.state.arguments, list[Status]()
@@ -211,9 +211,9 @@ class Commands:
         state.variables = {name: state.variables[name] for name in kept} | {name: (given[name],) for name in given}
         state.unread = culprit
 
-    def _program(self, argv: Sequence[str], given: str | None) -> Outcome:
+    def _program(self, argv: Sequence[str], given: str | None) -> CommandEffect:
         if (output := printed(argv, given, self._variables, self.config)) is not None:
-            return Outcome(True, output)
+            return CommandEffect(True, output)
         name = posixpath.basename(MARK.sub("...", argv[0]))[:40]
         if name == "tee" and given is not None:
             self._variables.state.files[self.path_of(argv[-1])] = given
@@ -224,7 +224,7 @@ class Commands:
             state = self._variables.state.copy()
             self.started.append(Started([*self._outer, *argv], self._shell.line, state, self._allocation))
         unknown = Unknown(f"what `{name}` gives on line {self._shell.line}")
-        return Outcome(unknown, self._variables.unknowns.mark(unknown))
+        return CommandEffect(unknown, self._variables.unknowns.mark(unknown))
 
     def _runs_a_script(self, argv: Sequence[str], given: str | None) -> bool:
         """Follows `bash -c TEXT`, `bash FILE` and `sbatch`, whatever starts them."""

@@ -13,7 +13,7 @@ from tree_sitter import Node
 
 from runner.core.errors import BadInput
 from runner.engines.scripts import words
-from runner.engines.scripts.commands import Commands, Gone, Outcome
+from runner.engines.scripts.commands import CommandEffect, Commands, Gone
 from runner.engines.scripts.conditions import Status, holds, matches, negated
 from runner.engines.scripts.state import State, merged
 from runner.engines.scripts.syntax import faults, field, parse, parts, text_of
@@ -146,7 +146,7 @@ class Shell:
         others = [child for child in parts(node) if child not in assigned and not child.type.endswith("_redirect")]
         argv, before = self._fields(others), dict(self.variables.state.variables)
         self._all(assigned)
-        outcome: Outcome = self.commands.run(argv, self._given)
+        outcome: CommandEffect = self.commands.run(argv, self._given)
         for name in (text_of(child.child_by_field_name("name")) for child in assigned if argv):
             self.variables.state.variables.pop(name, None)
             self.variables.state.variables |= {name: before[name]} if name in before else {}

@@ -9,7 +9,7 @@ from runner.core.spec import LIMIT_KEYS
 from runner.reporting.columns import MEMORY, further_metrics, label_of, tail_of
 from runner.reporting.console import command, figure, gibibytes, quantity, seconds, span
 from runner.reporting.dataset_words import dataset_words
-from runner.reporting.plan_rows import price_words
+from runner.reporting.heading import price_words
 from runner.reporting.report.document import Answer, Fact, ShellLine
 from runner.reporting.report.entries import reason_of
 

@@ -13,7 +13,7 @@ from runner.reporting import cluster_table
 from runner.reporting.columns import label_of
 from runner.reporting.console import command, figure, printable, quantity, span
 from runner.reporting.dataset_words import dataset_words
-from runner.reporting.heading import profile_words
+from runner.reporting.heading import price_words, profile_words
 from runner.reporting.plan_rows import (
     bill_words,
     candidate_entry,
@@ -21,7 +21,6 @@ from runner.reporting.plan_rows import (
     commands_do,
     first_runnable,
     listed_entries,
-    price_words,
     tightness,
     unsure,
     work_words_of,

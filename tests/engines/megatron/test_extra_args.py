@@ -117,7 +117,7 @@ def test_each_option_reaches_the_estimator_or_costs_nothing_or_is_unmodelled(run
     costless = {
         *("name", "python", "lr", "min_lr", "lr_decay_style", "lr_warmup_iters", "weight_decay", "clip_grad"),
         *("init_std", "loss_scale", "initial_scale_power", "prescale_gradients"),
-        *("data", "text_key", "tokenizer", "cache", "download_limit_s"),
+        *("data", "text_key", "tokenizer", "cache", "download_limit_s", "profile"),
     }
     through_other_keys = {"code_base", "kernels_off", "ends_as_layers", "extra_args"}
     left = MegatronOptions.model_fields.keys() - Software.model_fields.keys() - costless - through_other_keys

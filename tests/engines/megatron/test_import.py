@@ -80,17 +80,17 @@ def test_a_failed_run_keeps_its_times_out_of_the_metrics(imported):
 @pytest.mark.parametrize(
     ("lines", "words", "told"),
     [
-        (STEPS, ["global_batch=32"], "global_batch=32 was given, and the log says 16"),
-        ([arguments(**LLAMA2_7B), *STEPS], ["arch=llama3-70b"], "arch.heads=64 was given, and the log says 32"),
+        (STEPS, ["global_batch=32"], "global_batch=32 was given, and the file says 16"),
+        ([arguments(**LLAMA2_7B), *STEPS], ["arch=llama3-70b"], "arch.heads=64 was given, and the file says 32"),
         ([arguments(**LLAMA2_7B, decoder_first_pipeline_num_layers=9), *STEPS], ["last_stage_layers=9"], "says 23"),
-        ([arguments(**LLAMA2_7B | MAMBA), *STEPS], ["arch=llama2-7b"], "mixers=A was given, and the log says M_MA"),
+        ([arguments(**LLAMA2_7B | MAMBA), *STEPS], ["arch=llama2-7b"], "mixers=A was given, and the file says M_MA"),
         (STEPS, ["hardware=a100-80gb"], "Give gpus=N"),
         (STEPS, ["gpus=6", "tp=4"], "gpus=6 is not a multiple"),
         (STEPS, ["arch.layers=4"], "arch.hidden is needed"),
         (STEPS, ["input_len=4"], "means nothing"),
         ([step.replace("000.0", "000,0") for step in STEPS], [], "No time can be read in 3 of 3"),
-        ([arguments(**MIXTURE), *STEPS], ["engine.balanced_routing=true"], "was given, and the log says false"),
-        ([arguments(**LLAMA2_7B, apply_rope_fusion=True), *STEPS], ["engine.fusions.rotary=false"], "log says true"),
+        ([arguments(**MIXTURE), *STEPS], ["engine.balanced_routing=true"], "was given, and the file says false"),
+        ([arguments(**LLAMA2_7B, apply_rope_fusion=True), *STEPS], ["engine.fusions.rotary=false"], "file says true"),
         (["a shopping list"], [], "has no line with"),
     ],
 )

@@ -123,10 +123,11 @@ def _parts(entry: Entry) -> dict[str, dict[str, float]]:
 def settings(entries: Sequence[Entry]) -> dict[str, str | list[str]]:
     """For the filter: the value of each key that all have alike, and the values of each that differs."""
     found: dict[str, str | list[str]] = {}
-    for key in ("gpus", "workload", *top_level(KNOBS), *_GROUPS):
-        values = [entry.spec.get(key) for entry in entries]
-        values = [isinstance(group, dict) and group.get("name") for group in values] if key in _GROUPS else values
-        if not any(isinstance(value, dict | list) for value in values) and (alike := set(values)) - {None}:
+    keys = list(dict.fromkeys(("gpus", "workload", *top_level(KNOBS), *_GROUPS)))
+    for key, values in zip(keys, zip(*(map(entry.spec.get, keys) for entry in entries), strict=True), strict=False):
+        if key in _GROUPS:
+            values = tuple(isinstance(group, dict) and group.get("name") for group in values)
+        if {dict, list}.isdisjoint(map(type, values)) and (alike := set(values)) - {None}:
             texts = {value: "" if value is None else printable(format_value(value)) for value in alike}
             found[key] = texts[values[0]] if len(texts) == 1 else [texts[value] for value in values]
     return found

@@ -68,6 +68,7 @@ def measure_steps(steps: Sequence[AnyStep], warmup: int) -> Measurement:
     counts = {"warmup_steps": warmup, "timed_steps": len(timed), "skipped_steps": len(steps) - len(taken)}
     metrics = {name: _summarised(name, values) for name, values in samples.items()}
     for name in samples:
+        # A loss has stopped if it has gone unprinted for longer than it ever did before.
         stopped = name in WATCHED and printed_at[name] + longest_pause[name] < len(taken)
         if not name.endswith(_SUMMED_UP) and (stopped or not math.isfinite(last[name])):
             del metrics[name]  # it would pass for the last step's

@@ -81,9 +81,8 @@ class _Reader:
         self._unmodelled = [] if _TRAINS_A_GPT.fullmatch(launch.program) else [launch.program[:80]]
         defaults, flags = self._script.defaults.items(), self._script.flags.items()
         self._listing = {name: str(value) for name, value in defaults if value != 0 or value is False}
-        self._listing.pop(
-            "num_distributed_optimizer_instances", None
-        )  # or it would fix the group that ZeRO shards over
+        # Its default would fix the group that ZeRO shards over.
+        self._listing.pop("num_distributed_optimizer_instances", None)
         self._listing |= {name: " ".join(flag.words) or flag.value for name, flag in flags}
 
     def job(self, values: Mapping[str, Any], typed: Collection[str]) -> ScriptedJob:

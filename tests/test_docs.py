@@ -75,9 +75,10 @@ def test_every_guide_is_run():
 
 
 def retime(folder, step_s):
-    """Two cores drift by more than a gate allows, so its real results are given steady times."""
+    """Two cores drift by more than a gate allows, so its real results are given steady times, and no drift."""
     for place, result in load_results(folder)[0].items():
-        write_result(place, with_times(result.model_copy(update={"metrics": {}}), {"step_time_s": [step_s] * 12}))
+        steady = result.model_copy(update={"metrics": {}, "method": result.method | {"machine": {}}})
+        write_result(place, with_times(steady, {"step_time_s": [step_s] * 12}))
 
 
 @pytest.mark.parametrize("guide", SMALL)

@@ -62,10 +62,11 @@ def test_a_slow_rank(meshrunner):
 
 
 def test_needless_recompute(meshrunner):
-    _, found = explained(meshrunner, "arch=llama", "recompute=full", "seq_len=1024")
-    assert (found["causes"][0]["kind"], found["changes"][0]["overrides"]) == ("change", ["recompute=none"]), found[
-        "text"
-    ]
+    """On one thread, since two that share a busy core are slow enough to be a cause of their own."""
+    one_core = ("env.OMP_NUM_THREADS=1", "hardware.peak_tflops.fp32=0.1")
+    _, found = explained(meshrunner, "arch=llama", "recompute=full", "seq_len=1024", *one_core)
+    assert found["causes"][0]["kind"] == "change", found["text"]
+    assert found["changes"][0]["overrides"] == ["recompute=none"]
 
 
 def test_a_throttled_collective(meshrunner):

@@ -68,9 +68,9 @@ def parse_argv(argv: Sequence[str]) -> CommandLine:
 
 
 def config_flags(argv: Sequence[str]) -> list[str]:
-    """`--config-dir` and `--config-name` with their values, which the printed commands need too."""
+    """`--config-dir` with its value, which the printed commands need too."""
     return [
         argument
         for last, argument in itertools.pairwise(["", *argv])
-        if argument.partition("=")[0] in _VALUE_FLAGS or last in _VALUE_FLAGS
+        if "dir" in (_VALUE_FLAGS.get(argument.partition("=")[0]), _VALUE_FLAGS.get(last))
     ]

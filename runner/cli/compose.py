@@ -134,7 +134,10 @@ class Composer:
     def request(self, overrides: Sequence[str], verb: str | None = None, config: DictConfig | None = None) -> Request:
         """`config` is what Hydra has composed from these overrides, where that is at hand."""
         self._refuse_replaced(overrides)
-        return as_request(overrides, self.values(overrides) if config is None else resolved(config), verb)
+        request = as_request(overrides, self.values(overrides) if config is None else resolved(config), verb)
+        if self._config_name == "config":
+            return request
+        return Request([f"--config-name={self._config_name}", *request.overrides], request.values)
 
     def _refuse_replaced(self, overrides: Sequence[str]) -> None:
         """Of `roles.critic=llama3-8b` and `roles.critic.layers=2`, Hydra would keep only one."""

@@ -10,6 +10,10 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
+def without_flags(overrides: Iterable[str]) -> list[str]:
+    return [override for override in overrides if not override.startswith("--")]
+
+
 def by_key(overrides: Iterable[str]) -> dict[str, str]:
     """Each key's value, as it was written."""
     return {key_of(override): override.partition("=")[2] for override in overrides}

@@ -6,14 +6,14 @@ from functools import cached_property
 from typing import Any
 
 from runner.core.knobs import with_keys
-from runner.core.overrides import by_key, key_of
+from runner.core.overrides import by_key, key_of, without_flags
 from runner.core.secrets import blanked_override, refuse_secrets
 
 
 @dataclass(frozen=True)
 class Request:
     overrides: Sequence[str]
-    """They ask for it again, and are only stored and printed."""
+    """They ask for it again, and are only stored and printed. `--config-name` is among them, where it was given."""
     values: Mapping[str, Any]
     """As they were composed: null where nothing was given."""
 
@@ -26,7 +26,7 @@ class Request:
     @cached_property
     def explicit_keys(self) -> frozenset[str]:
         """The dotted keys that the user typed."""
-        return frozenset(map(key_of, self.overrides))
+        return frozenset(map(key_of, without_flags(self.overrides)))
 
     def overrides_but(self, keys: Collection[str]) -> list[str]:
         """Without those of these keys, or of any key under one."""

@@ -46,8 +46,11 @@ def test_out_wins_over_the_folder_that_a_file_names(meshrunner):
 
 
 def test_one_run_goes_through_the_launcher_too(trial):
-    ran = trial(*QUICK, "hydra/launcher=submitit_local")
+    (trial.folder / "conf").mkdir(exist_ok=True)
+    (trial.folder / "conf" / "job.yaml").write_text("{defaults: [config, _self_], seed: 7}")
+    ran = trial(*QUICK, "hydra/launcher=submitit_local", "--config-dir", "conf", "--config-name", "job")
     assert (ran.code, ran.result["status"], (ran.out / ".submitit").exists()) == (0, "ok", True)
+    assert ran.result["spec"]["seed"] == 7
 
 
 @pytest.mark.parametrize(("launcher", "how"), [(LAUNCHERS[0], signal.SIGINT), (LAUNCHERS[1], "cancel")])

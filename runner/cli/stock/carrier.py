@@ -10,6 +10,7 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, open_dict, read_write
 
 from runner.cli.compose import Composer
+from runner.core.overrides import without_flags
 from runner.core.sweep import Sweep
 from runner.launch.base import Task
 
@@ -41,7 +42,7 @@ class Carrier:
         accepted = Composer(self.context.config_loader, self.config).accepted
         folders = ["." if sweep.single else task[0] for task in tasks]
         overrides = [
-            [*map(accepted, sweep.points[task[0]].overrides), f"hydra.sweep.subdir='{folder}'"]
+            [*map(accepted, without_flags(sweep.points[task[0]].overrides)), f"hydra.sweep.subdir='{folder}'"]
             for task, folder in zip(tasks, folders, strict=True)
         ]
         return launcher.launch(overrides, initial_job_idx=0)

@@ -5,6 +5,8 @@ import plotly.graph_objects as go
 import pytest
 from megatron_logs import line
 
+from runner.core.sweep import Sweep
+
 SWEEP = ("-m", "engine=estimator", "arch=llama3-8b", "hardware=h100-80gb", "gpus=8", "zero=1", "tp=2,4,5")
 
 
@@ -113,3 +115,14 @@ def test_its_commands_find_the_users_own_configs(meshrunner, tmp_path, words):
     assert meshrunner("report", ran.out).code == 0
     variable, _, _, _, *printed = shlex.split((ran.out / "report.md").read_text().split("```sh\n")[1].splitlines()[0])
     assert meshrunner(*printed, "dry_run=true", env=dict([variable.split("=")])).code == 0
+
+
+@pytest.mark.parametrize("words", [("-m", "engine=estimator", "zero=1,3"), ("plan",)], ids=["sweep", "plan"])
+def test_its_commands_ask_for_the_job_of_the_users_own_root_config(meshrunner, tmp_path, words):
+    (own := tmp_path / "conf").mkdir()
+    (own / "job.yaml").write_text("{defaults: [config, _self_], seq_len: 1536}")
+    ran = meshrunner(*words, "--config-dir", "conf", "-cn", "job", "arch=llama3-8b", "hardware=h100-80gb", "gpus=8")
+    variable, _, _, _, *printed = shlex.split((ran.out / "report.md").read_text().split("```sh\n")[1].splitlines()[0])
+    assert printed.count("--config-name=job") == 1
+    again = meshrunner(*printed, "dry_run=true", env=dict([variable.split("=")]))
+    assert [point.spec["seq_len"] for point in Sweep.open(again.out).points] == [1536]

@@ -23,7 +23,17 @@ from runner.estimate.constants import Constants, priors
 from runner.estimate.device import describe
 from runner.estimate.frameworks import Framework
 from runner.estimate.kernels import Kernels
-from runner.estimate.rates import FITTED, AttentionRates, Chip, DecodeRates, Figures, FusedRates, GemmRates, kind_of
+from runner.estimate.rates import (
+    FITTED,
+    AttentionRates,
+    Chip,
+    DecodeRates,
+    ExpertRates,
+    Figures,
+    FusedRates,
+    GemmRates,
+    kind_of,
+)
 
 TARGETS = {"GEMM": 0.08, "attention": 0.12, "experts": 0.20}
 CREDIT = (
@@ -78,6 +88,11 @@ STARTS: dict[type, dict[str, tuple[float, float, float]]] = {
         "latency_s": (8e-6, 1e-6, 3e-5),
         "chain_s": (5e-8, 1e-9, 2e-6),
     },
+}
+STARTS[ExpertRates] = STARTS[GemmRates] | {
+    "traffic": (1, 0.05, 4),
+    "launches": (1, 0.05, 4),
+    "foreign_passes": (1, 0.01, 8),
 }
 """Each parameter's start, and the least and the most that physics allows."""
 
@@ -145,25 +160,43 @@ def fit(family: Family, hardware: Hardware, families: dict[str, Any], rows: pd.D
     return kind(*(float(f"{value:.3g}") for value in np.exp(best)))
 
 
+def usual(rows: pd.DataFrame) -> pd.DataFrame:
+    """Of the backend that a server mostly picks for experts, with `ep` and without. Others are for odd shapes."""
+    if "backend" not in rows:
+        return rows
+    return rows[rows.backend == rows.groupby(rows.moe_ep_size > 1).backend.transform(lambda names: names.mode()[0])]
+
+
+def fit_family(family: Family, hardware: Hardware, earlier: dict[str, Any], rows: pd.DataFrame) -> dict[str, Any]:
+    """Its rates for all servers together, and those of each server that has enough timings."""
+    common = {family.name: fit(family, hardware, earlier, rows)}
+    servers = rows.groupby("engine") if family.by_server and rows.engine.nunique() > 1 else ()
+    return common | {
+        f"{server}/{family.name}": fit(family, hardware, earlier | common, usual(own))
+        for server, own in servers
+        if len(own) >= FEWEST_ROWS
+    }
+
+
 def fit_gpu(tables: Tables) -> tuple[dict[str, Any], pd.DataFrame]:
     """Its rates by family, and the error of each held-out row."""
-    hardware, common, own, scored = load_preset(tables.preset), {}, {}, []
+    hardware, fitted, scored = load_preset(tables.preset), {}, []
     for family in FAMILIES:
         if (rows := family.rows(tables)).empty:
             continue
         held_out = family.held_out(rows) | (not family.fitted)
         if family.fitted:
-            common[family.name] = fit(family, hardware, common, rows[~held_out])
+            fitted |= fit_family(family, hardware, fitted, rows[~held_out])
         for server, shapes in sampled(rows[held_out]).groupby("engine"):
-            rates, fitting = dict(common), rows[~held_out & (rows.engine == server)]
-            if family.by_server and len(fitting) >= FEWEST_ROWS and rows.engine.nunique() > 1:
-                rates[family.name] = own[f"{server}/{family.name}"] = fit(family, hardware, common, fitting)
-            ratio = predicted_ms(family, hardware, rates, columns_of(shapes)) / shapes.latency
+            own = {family.name: fitted[name]} if (name := f"{server}/{family.name}") in fitted else {}
+            ratio = predicted_ms(family, hardware, fitted | own, columns_of(shapes)) / shapes.latency
             labels = {"gpu": tables.preset, "family": family.name, "operator": family.operator}
             real = shapes.eval(family.real) & ~from_l2(shapes, hardware)
             scored.append(pd.DataFrame(labels | {"error": abs(ratio - 1), "real": real}))
+        if family.operator == "experts":  # few models were timed, so the shipped rates have seen them all
+            fitted |= fit_family(family, hardware, fitted, rows)
     # Training's fp8 GEMMs are cuBLASLt's, which of the three servers only TensorRT-LLM calls.
-    return common | own | ({"gemm_fp8": own["trtllm/gemm_fp8"]} if "trtllm/gemm_fp8" in own else {}), pd.concat(scored)
+    return fitted | ({"gemm_fp8": fitted["trtllm/gemm_fp8"]} if "trtllm/gemm_fp8" in fitted else {}), pd.concat(scored)
 
 
 def watts_per_tflops(hardware: Hardware) -> float:

@@ -34,6 +34,9 @@ GEMM_COPIES = 6
 LATENT_WIDTH, LATENT_QK_DIM, LATENT_V_DIM = 576, 192, 128
 """DeepSeek-V3's, with which all latent attention was timed."""
 
+BACKENDS = "(marlin|triton|trtllm|min_latency|deepgemm|cutlass)"
+"""Of experts, as the names of their kernels give them."""
+
 
 class Gpu(NamedTuple):
     folder: str
@@ -251,6 +254,10 @@ def _expert_rows(tables: Tables, dtypes: tuple[str, ...]) -> pd.DataFrame:
     # FlashInfer's CUTLASS kernels are a choice that few checkpoints get, and in 16 and 8 bits they were thrice as slow.
     rows = rows[~rows.kernel_source.str.contains("sglang_flashinfer_cutlass|modeloptfp8moe_flashinfer_cutlass")]
     rows = rows[rows.moe_dtype.isin(dtypes) & rows.distribution.str.fullmatch(r"balanced|power_law_[\d.]+")]
+    # TensorRT-LLM has two backends for nvfp4, which differ up to fourfold. A server runs one, so the quicker counts.
+    job = list(rows.columns.drop(["latency", "kernel_source"]))
+    rows = rows.sort_values("latency").drop_duplicates(job).sort_index()
+    rows = rows.assign(backend=rows.kernel_source.str.extract(BACKENDS, expand=False).fillna("other"))
     # Nemotron's experts have no gate, which the tables do not say.
     return rows.assign(gated=1 - (rows.inter_size.isin((1856, 2688)) | (rows.topk == 22)))
 
@@ -272,7 +279,8 @@ def _experts(row: Columns, kernels: Kernels) -> list[Operator]:
     load = row["routed"] / (tokens * top_k / ep)
     work = RankWork(shard, kernels.device, kernels.framework, 1.0, 1.0, 1.0, 1.0, expert_load=load, serving=True)
     routing = [operator for operator in cost.operators(work) if operator.name == "routing"]
-    return routing + cost.mlp("expert", work, row["routed"] / row["busy"], row["inter_size"] / split, row["busy"])
+    sizes = row["routed"] / row["busy"], row["inter_size"] / split, row["busy"], tokens * top_k * (1 - 1 / ep)
+    return routing + cost.mlp("expert", work, *sizes)
 
 
 def _expert(name: str, precision: str, *dtypes: str, **run: Any) -> Family:
@@ -348,7 +356,9 @@ FAMILIES = (
     _expert("experts", "bf16", "bfloat16"),
     _expert("experts_fp8", "fp8", "fp8", "fp8_block"),
     _expert("experts_fp4", "fp4", "nvfp4"),
-    _expert("experts_widened", "int4", "int4_wo", "w4a16_mxfp4"),
+    # Most GPUs timed int4 for one model, so the shards of that one are held out.
+    replace(_expert("experts_widened", "int4", "int4_wo"), shape=("hidden_size", "inter_size", "moe_tp_size")),
+    _expert("experts_widened_fp4", "fp4", "w4a16_mxfp4", weight_only=True),
     _scanning("scan", "context"),
     _scanning("scan_step", "generation"),
     Family("sparse", "newer blocks", _sparse_rows, ("num_heads",), _sparse, "num_heads >= 16"),

@@ -9,7 +9,18 @@ from runner.core.errors import BadInput, either
 from runner.core.hardware import Hardware
 from runner.core.quantisation import MX_GROUP, MXFP4_BITS, QUANTISED
 from runner.core.software import FULL_PRECISIONS, Software
-from runner.estimate.rates import AttentionRates, Chip, DecodeRates, Figures, FusedRates, GemmRates, chip_of, widened
+from runner.estimate.rates import (
+    AttentionRates,
+    Chip,
+    DecodeRates,
+    ExpertRates,
+    Figures,
+    FusedRates,
+    GemmRates,
+    as_experts,
+    chip_of,
+    widened,
+)
 from runner.estimate.values import GIB
 
 # Four-bit weights carry a 16-bit scale and a zero point for each group of 128, and NVFP4 an 8-bit scale for 16.
@@ -55,7 +66,7 @@ class Device:
     gemm: GemmRates
     block_gemm: GemmRates
     """At the precision of the blocks' linear layers, as is the next."""
-    expert_gemm: GemmRates
+    expert_gemm: ExpertRates
     """A server's fused kernels. In training, grouped GEMMs are the library's dense ones."""
     trains: float
     attention: AttentionRates
@@ -111,6 +122,7 @@ def describe(
     weight_only: bool = False,
     served: ServedWeights = ServedWeights(),  # noqa: B008 (it is a tuple)
     server: str = "",
+    mxfp4_kernels: bool = True,
     chip: Chip | None = None,
 ) -> Device:
     """With `weight_only`, inputs keep 16 bits though the chip could multiply narrow ones.
@@ -141,7 +153,8 @@ def describe(
         narrow = f"_{precision}_block" if block_scales and precision == "fp8" else f"_{precision}"
         block_gemm = rates(f"gemm{narrow}")
     elif weight_bytes < value_bytes:
-        narrow, block_gemm = "_widened", widened(chip, weight_bytes, VALUE_BYTES["int4"])
+        narrow = "_widened_fp4" if precision == "fp4" and mxfp4_kernels else "_widened"
+        block_gemm = widened(chip, weight_bytes, VALUE_BYTES["int4"])
     else:
         narrow, block_gemm = "", rates("gemm")
     cache = "_fp8" if kv_precision == "fp8" else ""
@@ -160,7 +173,7 @@ def describe(
         borrowed=chip.borrowed,
         gemm=rates("gemm"),
         block_gemm=block_gemm,
-        expert_gemm=block_gemm if training else rates(f"experts{narrow}"),
+        expert_gemm=as_experts(block_gemm) if training else rates(f"experts{narrow}"),
         trains=float(training),
         attention=rates("attention" if training else f"prefill{cache}"),
         decode=rates(f"decode{cache}"),

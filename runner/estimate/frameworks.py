@@ -159,6 +159,8 @@ class Framework:
     """Whether, from Hopper on, a kernel starts while the one before it ends: CUDA's programmatic dependent launch."""
     shared_experts_beside: bool = False
     """Whether a replayed step runs the shared experts on a stream of their own, beside the routed ones."""
+    mxfp4_kernels: bool = True
+    """Whether a chip with no fp4 has kernels for MXFP4 experts, or runs them as it runs int4 ones."""
     fused_all_reduce: bool = False
     """Whether a small all-reduce also does the residual sum and the norm that follow it."""
     dp_attention: bool = False

@@ -112,7 +112,7 @@ class Kernels:
 
     def forward(self, operator: Operator) -> Values:
         if isinstance(operator, Pointwise):
-            return self.stream(operator.forward_bytes, operator.kernels)
+            return self.stream(*self._as_fused(operator.forward_bytes, operator.kernels, routed=operator.routed))
         if isinstance(operator, Linear):
             return self._linear(operator, backward=False)
         if isinstance(operator, Attention):
@@ -133,6 +133,10 @@ class Kernels:
 
     def stream(self, moved_bytes: Values, kernels: Values = 0.0) -> Values:
         return moved_bytes / self._pointwise_bytes_s + kernels * self.constants.kernel_latency_s
+
+    def _as_fused(self, moved_bytes: Values, kernels: Values, *, routed: bool) -> tuple[Values, Values]:
+        rates = self.device.expert_gemm
+        return (moved_bytes * rates.traffic, kernels * rates.launches) if routed else (moved_bytes, kernels)
 
     def gemms(self, op: GemmOperator, *, backward: bool) -> Values:
         """The kernels of a linear layer or of fused attention, without the casts and sums around them."""
@@ -176,6 +180,8 @@ class Kernels:
             seconds = seconds + self._beside_gemms(op, backward=backward)
         if self._partly_wide and op.quantised:
             seconds = self._as_stored(op, seconds)
+        if op.routed and any_(passes := self.device.expert_gemm.foreign_passes):
+            seconds = seconds + passes * op.foreign_rows * op.outputs * self.device.value_bytes / self._memory_bytes_s
         return seconds * op.kernels
 
     def _as_stored(self, op: Linear, narrow_s: Values) -> Values:
@@ -210,7 +216,7 @@ class Kernels:
                 transposes = op.trainable * (1 - device.any_fp8_layout * one_scale * (narrow_bytes == 1))
                 cast_bytes = (read_bytes + narrow_bytes) * outputs + transposes * narrow_bytes * (inputs + outputs)
             casts = device.quantises_inputs * (op.routed or (1 - device.only_experts) * (1 - framework.fused_cast))
-            seconds = seconds + casts * self._cast(cast_bytes, 1.0 + finds_scale)
+            seconds = seconds + casts * self._cast(*self._as_fused(cast_bytes, 1.0 + finds_scale, routed=op.routed))
         return seconds
 
     def _cast(self, moved_bytes: Values, kernels: Values) -> Values:

@@ -21,6 +21,8 @@ class Linear(NamedTuple):
     """The share of its weights whose gradient is computed."""
     routed: bool = False
     """Whether it is a routed expert's."""
+    foreign_rows: Values = 0.0
+    """Places in its output for the tokens that went to other ranks' experts."""
 
 
 class Attention(NamedTuple):
@@ -62,6 +64,8 @@ class Pointwise(NamedTuple):
     forward_bytes: Values
     backward_bytes: Values
     kernels: Values = 1.0
+    routed: bool = False
+    """Whether it serves routed experts, whose own kernels may do it in a server."""
 
 
 class Fused(NamedTuple):

@@ -31,6 +31,7 @@ _INSTEAD = {
     "experts_fp4": "experts_fp8",
     "experts_fp8_block": "experts_fp8",
     "experts_fp8": "experts",
+    "experts_widened_fp4": "experts_widened",
     "experts_widened": "experts",
     "prefill_fp8": "prefill",
     "prefill": "attention",
@@ -63,6 +64,17 @@ class GemmRates:
     """Added for each root of the inner dimension, which is walked in splits that are then summed."""
     cast_share: float
     """Of the bandwidth, in the kernel that makes its input narrow."""
+
+
+@dataclass(frozen=True, eq=False)
+class ExpertRates(GemmRates):
+    """A server's experts are timed whole, and their kernels may do the routing, the activation and the casts too."""
+
+    traffic: float = 1.0
+    launches: float = 1.0
+    """With `traffic`, factors on the bytes and the kernels that those steps would take apart."""
+    foreign_passes: float = 0.0
+    """Over the places of other ranks' tokens in the outputs, which many kernels zero, activate and sum too."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,8 +169,10 @@ class Figures(NamedTuple):
 
 
 def kind_of(family: str) -> type:
-    if "gemm" in family or "experts" in family:
+    if "gemm" in family:
         return GemmRates
+    if "experts" in family:
+        return ExpertRates
     if "scan" in family or "sparse" in family:
         return FusedRates
     return DecodeRates if "decode" in family else AttentionRates
@@ -185,6 +199,12 @@ def widened(chip: Chip, weight_bytes: float, timed_bytes: float) -> GemmRates:
     slower = max(1 / chip.rates("experts_widened").memory_share - 1 / chip.rates("experts").memory_share, 0.0)
     share = 1 / (1 / plain.memory_share + slower * timed_bytes / weight_bytes)
     return replace(plain, memory_share=share, activation_cost=plain.activation_cost * share / plain.memory_share)
+
+
+@lru_cache(maxsize=256)
+def as_experts(rates: GemmRates) -> ExpertRates:
+    """Of experts that are plain GEMMs, with kernels of their own around them."""
+    return ExpertRates(**vars(rates))
 
 
 @cache
@@ -228,4 +248,4 @@ def _timed() -> dict[str, Any]:
 def _cpu() -> Chip:
     entries = tomllib.loads((_DATA / "cpu_rates.toml").read_text(encoding="utf-8"))
     families = {family: kind_of(family)(**values) for family, values in entries.items()}
-    return Chip(families | {"experts": families["gemm"]})
+    return Chip(families | {"experts": as_experts(families["gemm"])})

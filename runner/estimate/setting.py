@@ -157,6 +157,7 @@ class Setting:
                 weight_only=bool(options.weight_only) or widens_mxfp8,
                 served=ServedWeights.of(options),
                 server=framework.timed_as,
+                mxfp4_kernels=framework.mxfp4_kernels,
             ),
             framework=framework,
             constants=calibration.values,

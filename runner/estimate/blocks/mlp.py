@@ -1,6 +1,7 @@
 """An MLP, split by columns and then by rows (Shoeybi et al. 2019, section 3)."""
 
 from collections.abc import Hashable, Mapping
+from functools import partial
 from typing import ClassVar, TypeVar
 
 from runner.core.blocks.mlp import MlpBlock
@@ -35,23 +36,27 @@ class MlpCost(BlockCost[M]):
     def repeats_forward(self, work: RankWork) -> Values:
         return work.tiled_mlp
 
-    def mlp(self, name: str, work: RankWork, rows: Values, width: Values, groups: Values = 1.0) -> list[Operator]:
+    def mlp(
+        self, name: str, work: RankWork, rows: Values, width: Values, groups: Values = 1.0, foreign_rows: Values = 0.0
+    ) -> list[Operator]:
         """So many MLPs of one width, each over `rows` rows."""
         hidden, gated, grouped = self.block.hidden, self.block.gated, work.framework.grouped_experts
         calls, unfused = where(grouped, 1.0, groups) * (width > 0), self._unfused_activation(work)
         width_bytes = rows * width * (groups * work.device.value_bytes)
         width, groups = maximum(width, 1.0), where(grouped, groups, 1.0)
         routed = name == "expert"
+        linear = partial(Linear, groups=groups, kernels=calls, routed=routed, foreign_rows=foreign_rows)
         return [
             *(self._expert_loop(work, calls) if routed else ()),
-            Linear(f"{name}_up", rows, hidden, width * (1 + gated), groups, kernels=calls, routed=routed),
+            linear(f"{name}_up", rows, hidden, width * (1 + gated)),
             Pointwise(
                 f"{name}_activation",
                 width_bytes * (2 + gated + 2 * unfused),
                 width_bytes * (3 + 2 * gated + 4 * unfused),
                 calls * (1 + unfused),
+                routed,
             ),
-            Linear(f"{name}_down", rows, width, hidden, groups, kernels=calls, routed=routed),
+            linear(f"{name}_down", rows, width, hidden),
         ]
 
     def _expert_loop(self, work: RankWork, experts: Values) -> list[Operator]:

@@ -41,11 +41,21 @@ class MoeCost(MlpCost[MoeBlock]):
         """Copies of tokens that reach the experts of the busiest rank."""
         return work.shard.tokens * self.block.top_k * work.shard.expert_tp / work.shard.tp * work.expert_load
 
+    def _served_tokens(self, work: RankWork) -> Values:
+        """Of all the replicas that share the experts."""
+        return maximum(work.shard.tokens * _sharers(work.shard) * minimum(work.expert_load, 1.0), 1.0)
+
+    def _foreign_rows(self, work: RankWork) -> Values:
+        """A server's buffers have a place for each choice of each token, unless DeepEP brings a rank only its own."""
+        if not work.serving:
+            return 0.0
+        places = self._served_tokens(work) * self.block.top_k * (work.framework.dispatcher != "deepep")
+        return places * (1 - 1 / work.shard.ep)
+
     def _read_experts(self, work: RankWork) -> Values:
         """On the busiest rank, those that any token chose. Their popularity has a gamma distribution."""
         block, shard, skew = self.block, work.shard, maximum(work.routing_skew, 1e-6)
-        tokens = maximum(shard.tokens * _sharers(shard) * minimum(work.expert_load, 1.0), 1.0)
-        local = block.experts / shard.ep
+        tokens, local = self._served_tokens(work), block.experts / shard.ep
         passed_over = maximum(1 - block.top_k / maximum(block.experts, 1.0), 1e-9)
         unchosen = passed_over * (1 - (tokens - 1) * log(passed_over) * skew) ** (-1 / skew)
         deviation = (local * unchosen * (1 - unchosen)) ** 0.5
@@ -68,8 +78,8 @@ class MoeCost(MlpCost[MoeBlock]):
         routing_kernels = SERVING_ROUTING_KERNELS if work.serving else TRAINING_ROUTING_KERNELS
         operators: list[Operator] = [
             Linear("router", shard.residual_tokens, block.hidden, block.experts, quantised=False),
-            Pointwise("routing", moved_bytes, moved_bytes, routing_kernels),
-            *self.mlp("expert", work, rows / busy, block.width / shard.expert_tp, busy),
+            Pointwise("routing", moved_bytes, moved_bytes, routing_kernels, routed=True),
+            *self.mlp("expert", work, rows / busy, block.width / shard.expert_tp, busy, self._foreign_rows(work)),
         ]
         if any_(block.shared_width):
             operators += self.mlp("shared", work, shard.tokens, block.shared_width / shard.tp)

@@ -96,7 +96,7 @@ Operator = GemmOperator | Pointwise | Fused
 def repeated(operator: Operator, times: Values) -> Operator:
     """The same operator, run so many times in a row."""
     if isinstance(operator, Pointwise):
-        return Pointwise(operator.name, *(times * value for value in operator[1:]))
+        return Pointwise(operator.name, *(times * value for value in operator[1:-1]), operator.routed)
     if isinstance(operator, Fused):
         sums = ("forward_bytes", "backward_bytes", "flops", "kernels", "steps")
         return operator._replace(**{name: times * getattr(operator, name) for name in sums})

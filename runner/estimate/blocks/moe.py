@@ -14,6 +14,8 @@ from runner.estimate.values import Values, added, any_, log, maximum, minimum, w
 TRAINING_ROUTING_KERNELS = 20.0
 """Scores, top-k, the balancing loss, counts, sorts and copies."""
 SERVING_ROUTING_KERNELS = 5.0
+BIAS_BYTES = 28, 40
+"""Moved for each output, forward and backward: a product with fp32 weights, a sum, a concatenation and a cast."""
 
 
 def _sharers(shard: LocalBatch) -> Values:
@@ -81,9 +83,16 @@ class MoeCost(MlpCost[MoeBlock]):
             Pointwise("routing", moved_bytes, moved_bytes, routing_kernels, routed=True),
             *self.mlp("expert", work, rows / busy, block.width / shard.expert_tp, busy, self._foreign_rows(work)),
         ]
+        if not work.serving and any_(block.bias):
+            operators.append(self._biases(work, rows))
         if any_(block.shared_width):
             operators += self.mlp("shared", work, shard.tokens, block.shared_width / shard.tp)
         return operators
+
+    def _biases(self, work: RankWork, rows: Values) -> Pointwise:
+        """A grouped GEMM leaves the output's bias to eager code, as in _apply_bias of Megatron's moe/experts.py."""
+        values = self.block.bias * rows * self.block.hidden
+        return Pointwise("expert_bias", values * BIAS_BYTES[0], values * BIAS_BYTES[1], self.block.bias * 4.0)
 
     def _routed_values(self, work: RankWork) -> Values:
         return self._routed_rows(work) * self.block.width / work.shard.expert_tp

@@ -47,6 +47,8 @@ class _Base:
 class _Known:
     """What a loader has been asked. The command, the sweeper and the launcher each have a Composer, and share this."""
 
+    groups: list[str] = field(default_factory=list)
+    """Those at the top."""
     options: dict[str, list[str]] = field(default_factory=dict)
     bases: dict[str, dict[tuple[str, ...], _Base]] = field(default_factory=dict)
     """For each command, and each choice of groups."""
@@ -65,9 +67,14 @@ class Composer:
         self._bases = self._known.bases.setdefault(f"{self._config_name} {master and master.hydra.overrides}", {})
 
     def _options(self, group: str) -> list[str]:
-        if group not in self._known.options:
-            self._known.options[group] = [] if "." in group else self.loader.get_group_options(group)
-        return self._known.options[group]
+        """Hydra copies all its sources for each question, so it is not asked about what lies in no group."""
+        known = self._known
+        if not known.groups:
+            known.groups.extend(self.loader.list_groups(""))
+        if group not in known.options:
+            exists = "." not in group and group.partition("/")[0] in known.groups
+            known.options[group] = self.loader.get_group_options(group) if exists else []
+        return known.options[group]
 
     def is_group(self, override: str) -> bool:
         return bool(self._options(group_of(override)))

@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from runner.cli import one_blas_thread
 from runner.cli.verbs import VERBS
 from runner.core.errors import BadInput, suggest
 
@@ -43,6 +44,7 @@ def main() -> int:
     # Imports and sweeps make many objects and little garbage; collecting as often as usual costs a tenth of the time.
     gc.set_threshold(1_000_000)
     atexit.register(gc.freeze)
+    one_blas_thread.when_numpy_loads()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a login node's locale may well be ASCII
         sys.stdout.reconfigure(errors="replace")
     try:

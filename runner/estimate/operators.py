@@ -96,7 +96,8 @@ Operator = GemmOperator | Pointwise | Fused
 def repeated(operator: Operator, times: Values) -> Operator:
     """The same operator, run so many times in a row."""
     if isinstance(operator, Pointwise):
-        return Pointwise(operator.name, *(times * value for value in operator[1:-1]), operator.routed)
+        name, forward_bytes, backward_bytes, kernels, routed = operator
+        return Pointwise(name, times * forward_bytes, times * backward_bytes, times * kernels, routed)
     if isinstance(operator, Fused):
         sums = ("forward_bytes", "backward_bytes", "flops", "kernels", "steps")
         return operator._replace(**{name: times * getattr(operator, name) for name in sums})

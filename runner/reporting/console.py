@@ -12,8 +12,16 @@ from rich.text import Text
 
 from runner.core.metrics import metric_of
 
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Under `| head`, the command still finishes its runs and writes its files."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        self.quiet = True
+
+
 # Users' text is never markup, and a path is never broken to fit a log file's assumed width.
-console = Console(
+console = _Console(
     markup=False,
     highlight=False,
     emoji=False,

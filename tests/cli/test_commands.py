@@ -1,5 +1,9 @@
 """The command line as a whole: help, Hydra's own plugins and flags, and what gets imported."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 
 QUICK = ("-m", "engine=trial", "iters=3", "seed=1,2", "tp=1,3")
@@ -106,3 +110,21 @@ def test_predict_gives_back_a_sweeps_predictions(meshrunner):
     assert meshrunner("predict", ran.out / "results.csv", "--out", ran.out / "results.csv").code == 0
     for column in ("predicted_step_time_s", "predicted_peak_memory_gib"):
         assert [float(row[column]) for row in ran.rows] == pytest.approx([float(row[column]) for row in before])
+
+
+def test_a_plan_writes_its_report_though_nobody_reads_its_output(tmp_path):
+    reading, writing = os.pipe()
+    os.close(reading)
+    words = [sys.executable, "-m", "runner", "plan", "arch=llama3-8b", "hardware=h100-80gb", "gpus=8", "out=plan"]
+    ran = subprocess.run(words, cwd=tmp_path, stdout=writing, stderr=subprocess.PIPE, text=True, check=False)
+    os.close(writing)
+    assert (ran.returncode, ran.stderr, (tmp_path / "plan" / "report.html").exists()) == (0, "", True)
+
+
+def test_numpy_starts_no_threads_and_a_run_does_not_inherit_that():
+    code = (
+        "from runner.cli import one_blas_thread; one_blas_thread.when_numpy_loads(); import numpy, os;"
+        "print(len(os.listdir('/proc/self/task')), one_blas_thread.VARIABLE in os.environ)"
+    )
+    env = {name: value for name, value in os.environ.items() if not name.endswith("NUM_THREADS")}
+    assert subprocess.check_output([sys.executable, "-c", code], env=env, text=True).split() == ["1", "False"]

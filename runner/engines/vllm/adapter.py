@@ -79,7 +79,7 @@ class Vllm(Engine):
 
     def check(self, spec: RunSpec) -> None:
         options, demand = VllmOptions.of(spec), _demand(spec)
-        installed.check(interpreter(spec), list(options.args))
+        installed.check_arguments(interpreter(spec), list(options.args))
         arguments.check(spec, options)
         if fault := over_limits(demand, arguments.engine_arguments(spec, options)):
             raise BadInput(fault)

@@ -19,26 +19,31 @@ _BUILT_FOR = {"nvidia": "NVIDIA GPUs", "amd": "AMD GPUs", "cpu": "CPUs"}
 _WHERE = "import importlib.util; print(importlib.util.find_spec('vllm').origin)"
 
 
-def check(python: str, arguments: list[str]) -> None:
+def check_arguments(python: str, arguments: list[str]) -> None:
     """Says nothing where the interpreter is not at hand, as on some login nodes: its worker checks again."""
-    if (version := _versions(python).get("vllm")) is None:
-        return
-    if (0, 1) < tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST:  # an untagged checkout calls itself 0.1
-        raise Malformed(
-            f"{python} has vLLM {version}, and engine=vllm needs {OLDEST[0]}.{OLDEST[1]} or newer. "
-            "Run `make engines`, or give another interpreter with engine.python=PATH."
-        )
     for name in arguments:
-        if (known := _engine_arguments(python)) and name not in known:
+        if (version := _usable_version(python)) and (known := _engine_arguments(python)) and name not in known:
             near = suggest(name, known)
             advice = near if near.startswith("Did") else "`vllm bench latency --help=all` lists them."
             raise Malformed(f"engine.args.{name} is not an engine argument of vLLM {version}. {advice}")
 
 
+def _usable_version(python: str) -> str | None:
+    version = _versions(python).get("vllm")
+    # An untagged checkout calls itself 0.1.
+    if version and (0, 1) < tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST:
+        raise Malformed(
+            f"{python} has vLLM {version}, and engine=vllm needs {OLDEST[0]}.{OLDEST[1]} or newer. "
+            "Run `make engines`, or give another interpreter with engine.python=PATH."
+        )
+    return version
+
+
 def check_build(python: str, device: str | None, vendor: str | None) -> None:
     """A build serves one kind of device. `vendor` is that of the run's hardware, where it is known."""
-    if not (versions := _versions(python)):
+    if not _usable_version(python):
         return
+    versions = _versions(python)
     built, gpus = _vendor(versions), [maker for maker in _GPU_VENDORS if maker == vendor or vendor not in _GPU_VENDORS]
     needed = ["cpu"] if device == "cpu" else gpus
     if built not in needed:

@@ -45,8 +45,13 @@ class Served(NamedTuple):
     admitted_s: Times
     first_token_s: Times
     last_token_s: Times
-    steps: Steps
+    log: list[float]
+    """The fields of Steps, for one run of steps after another."""
     preemptions: int
+
+    @property
+    def steps(self) -> Steps:
+        return Steps(*np.array(self.log, float).reshape(-1, len(Steps._fields)).T)
 
 
 def simulate(ranks: Sequence[Scheduler], timer: Timer, clients: Clients, *, plans_ahead: bool = False) -> Served:
@@ -95,8 +100,8 @@ def simulate(ranks: Sequence[Scheduler], timer: Timer, clients: Clients, *, plan
                 first_s[request] = now_s
         while ended:
             last_s[ended.pop()], answered = now_s, answered + 1
-    logged, preemptions = Steps(*np.array(log, float).reshape(-1, 7).T), sum(rank.preemptions for rank in ranks)
-    return Served(np.array(arrival_s), np.array(admitted_s), np.array(first_s), np.array(last_s), logged, preemptions)
+    preemptions = sum(rank.preemptions for rank in ranks)
+    return Served(np.array(arrival_s), np.array(admitted_s), np.array(first_s), np.array(last_s), log, preemptions)
 
 
 def _in_flight(rank: Scheduler) -> int:

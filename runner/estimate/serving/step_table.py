@@ -6,6 +6,7 @@ its decoding requests and their context, and each chunk's attention. Each term i
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
@@ -29,7 +30,7 @@ def _grid(most: float, *edges: float) -> Times:
     """
     points = np.round(2 ** np.arange(0, np.log2(most) + 1, 1 / _POINTS_AN_OCTAVE))
     points = np.where(points > 4 * _TILE, points // _TILE * _TILE + _TILE / 2, points)
-    return np.unique([*points, *(edge + side for edge in edges for side in (0, 1) if 0 < edge < points[-1])])
+    return np.array(sorted({*points, *(edge + side for edge in edges for side in (0, 1) if 0 < edge < points[-1])}))
 
 
 class _Curve(dict[int, float]):
@@ -49,12 +50,17 @@ class _Curve(dict[int, float]):
         return value
 
 
+_Terms = tuple[float, float, float, float]
+"""Of a step, but for its chunks' attention: the device's seconds, those for each cached token, and the host's two."""
+
+
 class StepTable:
     def __init__(self, step: ServerStep, limits: Limits, traffic: Traffic) -> None:
         """It holds for any lower limits too."""
         framework, longest = step.framework, traffic.longest
         self._sharers, self._stages = round(step.sharers), round(step.layouts.pp)
-        self._decoding: dict[int, tuple[float, float, float, float]] = {}
+        self._known: dict[tuple[int, int, int], _Terms] = {}
+        self._decoding_terms = cache(lambda decodes: self._terms(decodes, decodes, 0))
         most_tokens = min(limits.max_batched_tokens, limits.max_seqs * longest)
         most_tokens = most_tokens if framework.chunks_prompts else most_tokens + longest
         tokens, seqs = _grid(most_tokens, framework.piecewise_tokens), _grid(limits.max_seqs, framework.graph_requests)
@@ -108,54 +114,50 @@ class StepTable:
 
     def seconds(self, decodes: int, context: float, chunks: Sequence[Chunk] = ()) -> float:
         """Of a step in which all ranks are alike."""
-        return self._with_host(*self._device(decodes, context, chunks), decodes, len(chunks))
+        device_s, _, beside_s, before_s = self._step(decodes, context, chunks)
+        seconds: float = smooth_maximum(device_s, beside_s) + before_s
+        return seconds
 
     def waiting_s(self, decodes: int, context: float, chunks: Sequence[Chunk]) -> float:
         """Of a step in which another scheduler, and not this one, has those chunks."""
-        device_s, tokens = self._device(decodes, context, chunks)
+        device_s, tokens, beside_s, before_s = self._step(decodes, context, chunks)
         if self._experts_s is not None and self._stages == 1:  # the experts' work is counted where its prompt is
             device_s += self._experts_s[decodes] - self._experts_s[tokens]
-        return self._with_host(device_s, tokens, decodes, len(chunks))
+        return float(smooth_maximum(device_s, beside_s)) + before_s
 
-    def _decoding_terms(self, decodes: int) -> tuple[float, float, float, float]:
-        """Of a step that only decodes: the device's seconds, those for each cached token, and the host's two."""
-        beside, before = self._host
-        device_s = self._reads_s[decodes] + self._body_s[decodes] + self._head_s[decodes]
-        self._decoding[decodes] = device_s, self._cached_token_s[decodes], beside[0][decodes], before[0][decodes]
-        return self._decoding[decodes]
+    def _step(self, decodes: int, context: float, chunks: Sequence[Chunk]) -> tuple[float, int, float, float]:
+        """The device's seconds, the step's tokens, and the host's seconds beside the device and before it."""
+        tokens, chunks_s = decodes, self._first_chunk_s[chunks[0][1]] if chunks else 0.0
+        for _, new, before in chunks:
+            tokens, chunks_s = tokens + new, chunks_s + self._chunk_s[new] + self._earlier_token_s[new] * before
+        sizes = decodes, tokens, len(chunks)
+        device_s, token_s, beside_s, before_s = self._known.get(sizes) or self._terms(*sizes)
+        return device_s + token_s * context + chunks_s, tokens, beside_s, before_s
 
-    def _device(self, decodes: int, context: float, chunks: Sequence[Chunk]) -> tuple[float, int]:
-        """With the step's tokens."""
-        device_s = self._reads_s[decodes] + self._cached_token_s[decodes] * context
-        tokens = decodes
-        if chunks:
-            for _, new, before in chunks:
-                device_s, tokens = device_s + self._chunk_s[new] + self._earlier_token_s[new] * before, tokens + new
-            device_s += self._first_chunk_s[chunks[0][1]]
-        return device_s + self._body_s[tokens] + self._head_s[decodes + len(chunks)], tokens
-
-    def _with_host(self, device_s: float, tokens: int, decodes: int, prompts: int) -> float:
-        beside, before = self._host
-        if not prompts:
-            return float(smooth_maximum(device_s, beside[0][decodes])) + before[0][decodes]
+    def _terms(self, decodes: int, tokens: int, prompts: int) -> _Terms:
         mixed, more = decodes > 0, decodes + prompts - 1 - (decodes > 0)
-        beside_s = beside[1][tokens] + mixed * beside[2] + more * beside[3]
-        return float(smooth_maximum(device_s, beside_s)) + before[1][tokens] + mixed * before[2] + more * before[3]
+        beside_s, before_s = (
+            by_tokens[tokens] + mixed * mix_s + more * request_s if prompts else by_requests[decodes]
+            for by_requests, by_tokens, mix_s, request_s in self._host
+        )
+        device_s = self._reads_s[decodes] + self._body_s[tokens] + self._head_s[decodes + prompts]
+        terms = self._known[decodes, tokens, prompts] = device_s, self._cached_token_s[decodes], beside_s, before_s
+        return terms
 
     def timer(self, decoding: float = 1.0, prefilling: float = 1.0) -> Timer:
         """With a factor on the steps that only decode, and one on those that have a prompt."""
-        device, with_host, experts_s, sharers = self._device, self._with_host, self._experts_s, self._sharers
-        known, terms_of = self._decoding, self._decoding_terms
+        step, experts_s, sharers = self._step, self._experts_s, self._sharers
+        decoding_terms = self._decoding_terms
 
         def of_one(ranks: Sequence[Scheduler], steps: int) -> float:
             rank = ranks[0]
             decodes, chunks = rank.decodes, rank.chunks
             if chunks:
-                device_s, tokens = device(decodes, decodes and rank.context, chunks)
-                return with_host(device_s, tokens, decodes, len(chunks)) * prefilling
-            device_s, token_s, beside_s, before_s = known.get(decodes) or terms_of(decodes)
-            device_s += token_s * (rank.context + decodes * (steps - 1) / 2)
-            seconds: float = (smooth_maximum(device_s, beside_s) + before_s) * decoding
+                device_s, _, beside_s, before_s = step(decodes, decodes and rank.context, chunks)
+            else:  # most steps, so it is spelt out
+                device_s, token_s, beside_s, before_s = decoding_terms(decodes)
+                device_s += token_s * (rank.context + decodes * (steps - 1) / 2)
+            seconds: float = (smooth_maximum(device_s, beside_s) + before_s) * (prefilling if chunks else decoding)
             return seconds
 
         def of_many(ranks: Sequence[Scheduler], steps: int) -> float:
@@ -164,13 +166,15 @@ class StepTable:
             slowest_s = all_tokens = 0.0
             for rank in ranks:
                 decodes = rank.decodes
-                own_s, tokens = device(decodes, decodes and rank.context + decodes * (steps - 1) / 2, rank.chunks)
+                own_s, tokens, *host_s = step(
+                    decodes, decodes and rank.context + decodes * (steps - 1) / 2, rank.chunks
+                )
                 own_s, all_tokens = own_s - experts_s[tokens], all_tokens + tokens
                 if tokens and own_s > slowest_s:
-                    slowest_s, sizes = own_s, (tokens, decodes, len(rank.chunks))
+                    slowest_s, (beside_s, before_s), pace = own_s, host_s, prefilling if rank.chunks else decoding
             below, part = divmod(all_tokens / len(ranks), 1)
             shared_s = experts_s[int(below)] * (1 - part) + (part and experts_s[int(below) + 1] * part)
-            return with_host(slowest_s + shared_s, *sizes) * (prefilling if sizes[2] else decoding)
+            return (float(smooth_maximum(slowest_s + shared_s, beside_s)) + before_s) * pace
 
         def of_pipeline(ranks: Sequence[Scheduler], steps: int) -> float:
             """No batch overtakes another, so all go round at the pace of the slowest (Agrawal et al. 2024, Sarathi)."""

@@ -39,6 +39,13 @@ def test_a_run_goes_ahead_on_its_own_kind_of_build(tmp_path, version, device):
     assert Vllm().check_installed(spec(engine={"python": python_with(tmp_path, version)}, device=device)) is None
 
 
+def test_an_old_release_is_refused_for_a_run_and_does_not_stop_a_plan(tmp_path):
+    old = spec(engine={"python": python_with(tmp_path, "0.11.0+cpu")})
+    with pytest.raises(Malformed, match=r"has vLLM 0\.11\.0\+cpu, and engine=vllm needs"):
+        Vllm().check_installed(old)
+    assert Vllm().check(old) is None
+
+
 def test_an_interpreter_inside_a_container_is_left_to_its_worker():
     assert Vllm().check_installed(spec(engine={"python": "/inside/a/container/python"})) is None
 

@@ -86,7 +86,7 @@ def interval_scales(misses: Sequence[Miss], sigmas: Mapping[str, float]) -> dict
         own = [miss for miss in misses if miss.family == family]
         reaches = Z_90 * (_exposures(own) @ np.array([sigmas[name] for name in PRIOR_SIGMAS]) ** 2) ** 0.5
         needed = np.abs([miss.log_error for miss in own]) / reaches
-        scales[family] = round(quantile(needed, [miss.weight for miss in own], INSIDE), 3)
+        scales[family] = round(_enough(needed, own), 3)
     return scales
 
 
@@ -99,9 +99,15 @@ def load_sigmas(
         own = [miss for name, miss in misses if load_cause(name) == cause]
         of_steps = _exposures(own) @ np.array([sigmas[name] for name in PRIOR_SIGMAS]) ** 2
         needed = np.array([miss.log_error / (Z_90 * scales[miss.family]) for miss in own]) ** 2 - of_steps
-        variance = quantile(needed, [miss.weight for miss in own], INSIDE)
+        variance = _enough(needed, own)
         fitted[cause] = round(max(variance, (PRIOR_SIGMAS[cause] / 2) ** 2) ** 0.5, 3)
     return fitted
+
+
+def _enough(needed: Floats, misses: Sequence[Miss]) -> float:
+    """For INSIDE of new runs. That takes a higher quantile of few known ones, as in split conformal prediction."""
+    weights = [miss.weight for miss in misses]
+    return quantile(needed, weights, INSIDE * (1 + 1 / sum(weights)))
 
 
 def _exposures(misses: Sequence[Miss]) -> Floats:

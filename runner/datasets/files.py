@@ -234,7 +234,7 @@ class Csv(_Columnar):
         try:
             with arrow_csv.open_csv(self.path, blocks, cells, arrow_csv.ConvertOptions(column_types=types)) as batches:
                 for batch in batches:  # a spreadsheet saves an empty row as its separators
-                    filled = sum(map(_cell_bytes, batch.columns)) > 0
+                    filled = np.any(list(map(_filled, batch.columns)), axis=0)
                     yield (batch if np.all(filled) else batch.filter(filled)).select(columns)
         except pa.ArrowException:
             for row in ragged[:1]:
@@ -283,8 +283,14 @@ def _float(cell: str, whole: bool) -> float:
         return np.nan
 
 
-def _cell_bytes(array: Any) -> Any:
-    return np.diff(np.frombuffer(array.buffers()[1], np.int32, len(array) + 1, 4 * array.offset))
+def _filled(array: Any) -> Any:
+    """Whether each cell has more than spaces. Only those that begin and end with one are looked at whole."""
+    _, offsets, text = array.buffers()
+    edges = np.frombuffer(offsets, np.int32, len(array) + 1, 4 * array.offset)
+    places, letters = np.flatnonzero(filled := np.diff(edges) > 0), np.frombuffer(text or b"", np.uint8)
+    for place in places[np.maximum(letters[edges[places]], letters[edges[places + 1] - 1]) <= ord(" ")].tolist():
+        filled[place] = bool(array[place].as_py().strip())
+    return filled
 
 
 def _sizes(array: Any) -> Any:

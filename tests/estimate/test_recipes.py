@@ -4,6 +4,7 @@ import pytest
 from estimate_specs import spec_of
 
 from runner.core.errors import BadInput
+from runner.core.model import Model
 from runner.estimate.constants import shipped
 from runner.estimate.frameworks import frameworks
 from runner.estimate.predict import predict
@@ -83,6 +84,13 @@ def test_beside_fused_attention_selective_saves_nothing():
 def test_recomputed_experts_send_their_tokens_once_more():
     plain, redone = (seconds(qwen(gpus=16, ep=16, **keys), "ep") for keys in ({}, {"recompute_modules": "moe"}))
     assert redone / plain == pytest.approx(3 / 2)
+
+
+def test_experts_biases_are_added_apart_in_many_passes_over_their_outputs():
+    spec = spec_of("qwen3-30b-a3b", seq_len=TOKENS, micro_batch=1, gpus=8, ep=8)
+    biased = spec.model_copy(update={"arch": Model.parse(spec.arch.model_dump() | {"mlp_bias": True})})
+    one_pass_s = 48 * TOKENS * 8 * 2048 * 2 / 3.35e12
+    assert 30 < (seconds(predict(biased), "compute") - seconds(predict(spec), "compute")) / one_pass_s < 60
 
 
 def test_expert_tp_splits_the_experts_weights_and_gathers_their_tokens():

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+LOWEST_RATE, HIGHEST_RATE = 0.001, 1e6
+"""What `rate=` takes, in requests a second."""
 FIRST_STEP = 1.2
 """From the predicted rate. Each further step the same way is the square of the last, up to LONGEST_STEP."""
 LONGEST_STEP = 4.0
@@ -33,7 +35,7 @@ def next_rate(verdicts: Verdicts, margin: float) -> float | None:
 
 def rounded(rate: float) -> float:
     """To three digits, within what `rate=` takes."""
-    return min(max(float(f"{rate:.3g}"), 0.001), 1e6)
+    return min(max(float(f"{rate:.3g}"), LOWEST_RATE), HIGHEST_RATE)
 
 
 def rounded_down(rate: float) -> float:

@@ -12,6 +12,7 @@ from runner.core.examples import Examples, RecordedRequests
 from runner.core.hardware import Hardware
 from runner.core.knobs import Knob, divisors, knobs_of
 from runner.core.model import Model
+from runner.core.rate_search import HIGHEST_RATE, LOWEST_RATE
 from runner.core.recompute import Modules, modules_to_try
 from runner.core.record import Amount, Count, CountOrZero, Length, LengthOrZero, PluginConfig, Positive, Record, Seconds
 from runner.core.software import Precision, Share, Software
@@ -336,7 +337,8 @@ class RunSpec(Record):
     percentile: Annotated[Annotated[Positive, Field(ge=1, le=99.9)] | None, Knob("limit", "load")] = None
     """The percentage of a served load's requests that must keep both limits; 95 unless given."""
     rate: Annotated[
-        Annotated[Positive, Field(ge=0.001, le=1_000_000)] | None, Knob("work", "load", columns=("request_rate", "qps"))
+        Annotated[Positive, Field(ge=LOWEST_RATE, le=HIGHEST_RATE)] | None,
+        Knob("work", "load", columns=("request_rate", "qps")),
     ] = None
     """Requests that arrive in a second, on average."""
     arrivals: Annotated[Literal["poisson", "even", "recorded"] | None, Knob("work", "load")] = None

@@ -52,10 +52,11 @@ def by_usual_name(columns: Sequence[str]) -> dict[str, str]:
     return {name.strip().lower().replace(" ", "_"): name for name in columns}
 
 
-def form_of(file: RowFile, chosen: str | None) -> Form:
-    """`chosen` is a column, or two joined by `+`."""
-    known = [(name,) for name in LENGTH_COLUMNS], SPLIT_LENGTHS, [(name,) for name in ("input_ids", *CHAT_COLUMNS)]
-    usual = [*known[0], *known[1], *known[2], *PAIRS, ("text",), ("content",)]
+def form_of(file: RowFile, chosen: str | None, *, served: bool = False) -> Form:
+    """`chosen` is a column, or two joined by `+`. A `served` load takes a request's two lengths before their total."""
+    totals = [(name,) for name in LENGTH_COLUMNS]
+    lengths = [*SPLIT_LENGTHS, *totals] if served else [*totals, *SPLIT_LENGTHS]
+    usual = [*lengths, *((name,) for name in ("input_ids", *CHAT_COLUMNS)), *PAIRS, ("text",), ("content",)]
 
     def is_header(names: list[str]) -> bool:
         if chosen is not None:

@@ -12,6 +12,7 @@ import numpy as np
 
 from runner.core.errors import Malformed
 from runner.core.examples import RecordedRequests
+from runner.core.rate_search import HIGHEST_RATE, LOWEST_RATE
 from runner.core.traffic import encode
 from runner.datasets.census import SAMPLE_ROWS, length_columns, token_counts
 from runner.datasets.files import Numbers, RowFile, read_once
@@ -63,7 +64,7 @@ def read_requests(
 def _read(
     file: RowFile, column: str | None, tokenizer: str | None, output_len: int, count: int | None, seed: int, timed: bool
 ) -> Found:
-    form, spelled = form_of(file, column), by_usual_name(file.columns)
+    form, spelled = form_of(file, column, served=True), by_usual_name(file.columns)
     lengths = length_columns(file, form) if form.are_lengths else None
     total = len(lengths[0]) if lengths else len(file.sizes(form.columns))
     times, rate, why_no_rate = None, None, ""
@@ -75,8 +76,14 @@ def _read(
         if not span:
             raise file.fault(f"`{spelled[name]}` is the same in all rows. Give concurrency={len(order)} for a burst.")
         rate = unit_s and float(f"{(len(order) - 1) / (span * unit_s):.6g}")
-        advice = "Name it `arrival_s` or `arrival_ms`, or give rate=."
-        why_no_rate = str(file.fault(f"`{spelled[name]}` could count seconds or milliseconds. {advice}"))
+        why = "could count seconds or milliseconds. Name it `arrival_s` or `arrival_ms`, or give rate=."
+        if rate and not LOWEST_RATE <= rate <= HIGHEST_RATE:
+            why = (
+                f"gives {rate:g} requests a second, and a rate is from {LOWEST_RATE} to {HIGHEST_RATE:,.0f}. "
+                "Give rate=, to which the times are then stretched."
+            )
+            rate = None
+        why_no_rate = str(file.fault(f"`{spelled[name]}` {why}"))
     else:
         order = np.array(random.Random(seed).sample(range(total), min(total, SAMPLE_ROWS)))
     rows = np.sort(order)

@@ -30,6 +30,7 @@ def drawn(spec):
         "Timestamp_ms;Prompt_Tokens;Completion_Tokens\r\n0;100;5\r\n1000;200;1\r\n\r\n4000;300;7\r\n",
         "TIMESTAMP,ContextTokens,GeneratedTokens\n"
         "2023-11-16 18:15:46,100,5\n2023-11-16 18:15:47,200,1\n2023-11-16 18:15:50,300,7\n",
+        "arrival_s,prompt_tokens,completion_tokens,total_tokens\n0,100,5,105\n1,200,1,201\n4,300,7,307\n",
         "timestamp,input_len,output_len\n1700000000000,100,5\n1700000001000,200,1\n1700000004000,300,7\n",
     ],
 )
@@ -59,6 +60,7 @@ def test_a_few_long_prompts_show_in_the_tail_and_not_in_the_median(tmp_path):
     ("text", "keys", "told"),
     [
         (TRACE.replace("arrival_s", "timestamp"), {}, "could count seconds or milliseconds"),
+        (TRACE.replace("14,", "20010,"), {}, "gives 0.0001 requests a second.* Give rate="),
         (TRACE.replace("14,", "soon,"), {}, "arrival_s"),
         ("arrival_s,input_len,output_len\n1,5,5\n1,6,6\n", {}, "Give concurrency=2 for a burst"),
         (TRACE.replace("300", "0"), {}, "its prompt has no tokens"),

@@ -146,7 +146,7 @@ def spec_row(spec: Mapping[str, Any]) -> dict[str, Any]:
         cells = restated(cells)
     if spec.get("recompute") == "selective":  # an empty cell would leave it to be guessed
         cells.setdefault("recompute_modules", USUAL_MODULES)
-    if _has(spec, "load") and spec.get("seed"):  # it draws the requests
+    if spec.get("seed") and (_has(spec, "load") or spec.get("dataset")):  # it draws the requests, or the rows
         cells["seed"] = spec["seed"]
     if _has(spec, "graph"):
         cells[GRAPH] = json.dumps({key: spec.get(key) for key in RLHF_KEYS})

@@ -19,6 +19,7 @@ _MOST_TITLE_LINES = 50
 _MISSING = frozenset(("", "-", "na", "n/a", "#n/a", "nan", "null"))
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
 _MARKED = re.compile(r"[\d.,]{0,400}([.,])\d+([eE].*)?")
+_IN_THOUSANDS = re.compile(r"[-+]?\d{1,3}(?:[.,]\d{2,3})*[.,]\d{3}")  # India writes 1,28,256
 _WITH_UNIT = re.compile(r"([\d.,]{0,40}\d)([a-zµμ]{1,8})", re.IGNORECASE)
 _FORMULA_STARTS = frozenset("=+-@\t\r")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
@@ -81,8 +82,8 @@ def write_table(path: Path, rows: Sequence[Mapping[str, object]], columns: Itera
 def _cell(value: object) -> object:
     if value is True or value is False:
         return "true" if value else "false"
-    # A spreadsheet would run such a cell; after an apostrophe it is text.
-    if type(value) is str and value[:1] in _FORMULA_STARTS and not _NUMBER.fullmatch(value):
+    # A spreadsheet would run such a cell; after an apostrophe it is text. A lone dash is an empty cell to us.
+    if type(value) is str and value[:1] in _FORMULA_STARTS and value != "-" and not _NUMBER.fullmatch(value):
         return f"'{value}"
     return value
 
@@ -144,7 +145,10 @@ def _respell(path: Path, table: CsvTable, columns: list[str], fractions: Contain
             line = next(line for row, line in zip(table.rows, table.lines, strict=True) if row[name] == cell)
             raise BadInput(f"{path}, line {line}: {cell} may have decimals or thousands. Use no thousands separators.")
         mark = mark or ("," if number.rfind(",") > number.rfind(".") else ".")
-        number = number.replace("." if mark == "," else ",", "").replace(",", ".")
+        thousands = "." if mark == "," else ","
+        if thousands in number and not _IN_THOUSANDS.fullmatch(number.partition(mark)[0]):
+            return cell  # such as 1,2,4, which is no number
+        number = number.replace(thousands, "").replace(",", ".")
         return cell if not _NUMBER.fullmatch(number) or (unit and number in cell) else f"{number} {unit}".rstrip()
 
     for name, cells in distinct.items():
@@ -154,5 +158,6 @@ def _respell(path: Path, table: CsvTable, columns: list[str], fractions: Contain
 
 
 def _number_and_unit(cell: str) -> tuple[str, str]:
-    bare = re.sub(r"[\s'\u2019_]", "", cell)
+    """A gap between digits can part only thousands: 128 256 is a number, and 2 4 is none."""
+    bare = re.sub(r"(?<!\d)[\s'\u2019_]|[\s'\u2019_](?!\d)|[\s'\u2019_](?=\d{3}(?!\d))", "", cell)
     return (match[1], match[2]) if (match := _WITH_UNIT.fullmatch(bare)) else (bare, "")

@@ -47,7 +47,8 @@ def run_of(row: Row) -> Run:
     refuse_undescribed(row)
     given = restated(read_settings(row)) if is_first_format(row) else read_settings(row)
     graph = WORKLOADS[given["workload"]].has("graph")
-    if WORKLOADS[given["workload"]].has("load") and (seed := row.get("seed", "").strip()).isdecimal():
+    seed = row.get("seed", "").strip().removesuffix(".0")  # pandas writes that in a column with empty cells
+    if seed.isdecimal() and (WORKLOADS[given["workload"]].has("load") or "dataset" in given):
         given = {**given, "seed": int(seed)}
     run = _graph_run(given, row.get(GRAPH, "")) if graph else _single_run(given, status_of(row))
     kind = row.get("memory_kind", "").strip().lower()

@@ -7,13 +7,14 @@ import pytest
 from commands import SHARED
 from estimate_specs import spec_of
 
+from runner import api
 from runner.cli.verbs.predict import main
 from runner.core.errors import BadInput
 from runner.core.hardware import cpu_hardware
 from runner.core.result import Result
 from runner.estimate.constants import Calibration
 from runner.estimate.predict import predict
-from runner.tables.columns import result_row
+from runner.tables.columns import result_row, spec_row
 from runner.tables.csv_files import write_table
 
 HEADER = "gpu,gpus,tp,layers,hidden,ffn_hidden,heads,kv_heads,vocab,seq_len,global_batch,zero,step_time_s,notes"
@@ -48,7 +49,7 @@ def row(**changed):
         CLEAN.replace(",", ";").replace("2.25", "2,25").replace("128256", "128.256"),
         CLEAN.replace(",", "\t"),
         CLEAN.replace(",", ", "),
-        CLEAN.replace("128256", '"128,256"'),
+        CLEAN.replace("128256", '"128,256"').replace("14336", "14 336"),
         f"Runs of May, by team\n\n{SHOUTED},,\n\n{ROW},,\n,,,\n{SHOUTED},,\n",
     ],
     ids=["bom", "continental", "tabs", "spaces", "thousands", "untidy"],
@@ -80,6 +81,28 @@ def test_other_columns_are_kept_in_their_order_and_a_formula_stays_text(predicte
     (found,) = predicted(f"Ticket,{HEADER},delta\n=1+1,{ROW},-3\n")
     assert list(found)[:16] == ["Ticket", *HEADER.split(","), "delta"]
     assert (found["Ticket"], found["delta"], found["notes"]) == ("'=1+1", "-3", "first")
+
+
+@pytest.mark.parametrize("cell", ["16,32,64", "32 64", "512 1024"])
+def test_several_numbers_in_a_cell_are_not_read_as_one(predicted, cell):
+    (found,) = predicted([row(global_batch=cell)])
+    assert found["prediction_reason"].startswith(f"global_batch={cell} is not valid")
+
+
+def test_a_dash_for_an_empty_cell_can_be_read_again(predicted):
+    (first,) = predicted([row(recompute="-")])
+    assert first["predicted_step_time_s"] and predicted([first]) == [first]
+
+
+@pytest.mark.parametrize("written", [3, 3.0])
+def test_a_row_keeps_the_seed_that_sampled_its_dataset(predicted, tmp_path, written):
+    rows = (f'{{"input_ids": {[10 ** (number % 7)] * (number % 101 + 2)}}}\n' for number in range(5000))
+    (path := tmp_path / "ids.jsonl").write_text("".join(rows))
+    spec = api.spec(engine="estimator", arch="llama3-8b", hardware="h100-80gb", dataset=path, seed=3)
+    cells = spec_row(spec.model_dump(mode="json"))
+    assert cells["seed"] == 3
+    (found,) = predicted([cells | {"seed": written}])
+    assert float(found["predicted_step_time_s"]) == pytest.approx(predict(spec)["step_time_s"])
 
 
 def test_a_row_that_cannot_be_answered_gets_a_reason_and_the_others_go_on(predicted, capsys):

@@ -114,7 +114,6 @@ def plan(*overrides: str, **keys: Any) -> "pd.DataFrame":
 
     With a list for `hardware` or `gpus`, or with `deadline_days`, a row is the best layout of one cluster.
     """
-    forget_snapshots()  # `profile` may have timed more since the last call
     with _own_environment(), console.capture():
         folder, options = write_plan(argv := _argv(overrides, keys))
         finish(folder, tracking=options.tracking, flags=config_flags(argv))
@@ -176,7 +175,8 @@ def _request(argv: Sequence[str], verb: str) -> Request:
 
 @contextlib.contextmanager
 def _own_environment() -> Iterator[None]:
-    """`--config-dir` holds for one call only."""
+    """`--config-dir` holds for one call only, and so does the choice of timings: `profile` may add to them."""
+    forget_snapshots()
     before = os.environ.get(CONF_VARIABLE)
     try:
         yield

@@ -1,4 +1,5 @@
 import pytest
+from made_up_profiles import keep, llama_8b_linears
 
 from runner import api
 
@@ -51,3 +52,23 @@ def test_it_works_inside_a_hydra_app_and_sees_edited_files(tmp_path, monkeypatch
             fits.append(api.estimate(arch="llama3-8b", hardware="ours")["fits"])
         assert hydra.compose(overrides=["+a=1"]) == {"a": 1}
     assert fits == [False, True]
+
+
+def test_it_sees_an_edited_config_of_a_model(tmp_path):
+    for layers in (2, 16):
+        (tmp_path / "config.json").write_text(f'{{"model_type": "llama", "num_hidden_layers": {layers}}}')
+        assert api.spec("arch.source=.", arch="hf", engine="estimator", hardware="h100-80gb").arch.layers == layers
+
+
+def test_an_edit_of_one_peak_keeps_the_others_of_a_detected_device():
+    detected = api.spec(arch="qwen2vl", device="cpu").hardware.peak_tflops
+    edited = api.spec("hardware.peak_tflops.bf16=5", arch="qwen2vl", device="cpu").hardware.peak_tflops
+    assert edited == detected | {"bf16": 5}
+
+
+def test_an_estimate_uses_timings_that_were_added_since_the_last(tmp_path):
+    times_s = []
+    for tflops in (600, 100):
+        keep(tmp_path, llama_8b_linears(tflops))
+        times_s.append(api.estimate(profile=tmp_path, **SETTING)["step_time_s"])
+    assert times_s[1] > times_s[0]

@@ -9,6 +9,7 @@ from runner.core.errors import BadInput, Malformed
 from runner.core.hardware import Hardware
 from runner.core.paths import own_configs
 from runner.core.point import Point
+from runner.core.presets import merged
 from runner.core.record import PluginConfig
 from runner.core.result import Rehearsal
 from runner.core.secrets import refuse_secrets
@@ -62,7 +63,7 @@ class Cluster:
         detected, edits = self.launcher.hardware(options, device), {k: v for k, v in given.items() if k != "name"}
         if edits and detected is None:
             raise Malformed(f"hardware.{min(edits)} has nothing to change: no known GPU was found. Name a preset.")
-        return Hardware.parse(detected.model_dump() | edits, "hardware.") if detected and edits else detected
+        return Hardware.parse(merged(detected.model_dump(), edits), "hardware.") if detected and edits else detected
 
 
 def freeze(

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.core.errors import BadInput, Malformed, either
-from runner.core.hf import read_model
+from runner.core.hf.read import read_model, source_stamp
 from runner.core.knobs import top_level
 from runner.core.layout import enforce, fill_degrees
 from runner.core.model import Model
@@ -47,7 +47,8 @@ def complete(values: Mapping[str, Any], explicit_keys: Collection[str] = ()) -> 
     _refuse_stray_dataset_keys(given)
     engine = load_engine(given["engine"]["name"])
     options, choice = _engine_options(engine_json := json.dumps(given["engine"]))
-    given |= {"arch": _model(json.dumps(given["arch"])), "engine": choice, "env": _variables(given.get("env", {}))}
+    model = _model(json.dumps(given["arch"]), source_stamp(given["arch"].get("source")))
+    given |= {"arch": model, "engine": choice, "env": _variables(given.get("env", {}))}
     given |= WORKLOADS.get(str(given.get("workload")), WORKLOADS[engine.workloads[0]]).load("defaults").described(given)
     checked = RunSpec.parse(given)
     given = {key: getattr(checked, key) for key in given}
@@ -72,7 +73,7 @@ def complete(values: Mapping[str, Any], explicit_keys: Collection[str] = ()) -> 
 
 
 @functools.lru_cache(maxsize=1024)
-def _model(arch_json: str) -> Model:
+def _model(arch_json: str, _stamp: object) -> Model:
     return read_model(json.loads(arch_json))
 
 

@@ -1,5 +1,6 @@
 """The Model that a user's `arch` stands for."""
 
+import contextlib
 import copy
 import functools
 import json
@@ -40,7 +41,7 @@ def read_model(arch: Mapping[str, Any], prefix: str = "arch.") -> Model:
     source = str(edits["source"])
     name = _name(source) if edits.get("name", "hf") == "hf" else edits["name"]
     try:
-        config = _load(source)
+        config = _load(source, source_stamp(source))
     except BadInput as error:
         raise BadInput(f"{prefix}source={source:.200}: {error}") from None
     if CLASSIFIER in config and not edits.get("from_classifier"):
@@ -86,8 +87,18 @@ def _name(source: str) -> str:
     return path.parent.name if path.name.lower() == "config.json" else path.name.removesuffix(".json")
 
 
+def source_stamp(source: object) -> tuple[int, ...] | None:
+    """For a cache's key: it changes when a source on disk is edited, or its path comes to mean another file."""
+    if isinstance(source, str):
+        with contextlib.suppress(OSError, RuntimeError, ValueError):  # a hub id, or a fault that loading will tell
+            path = Path(source).expanduser()
+            stat = (path / "config.json" if path.is_dir() else path).stat()
+            return stat.st_ino, stat.st_mtime_ns, stat.st_size
+    return None
+
+
 @functools.cache
-def _load(source: str) -> Config:
+def _load(source: str, _stamp: object) -> Config:
     answer: dict[str, Any]
     command = [sys.executable, "-P", "-m", "runner.core.hf.load", source]
     try:

@@ -42,9 +42,9 @@ def test_a_folder_is_read_and_repeats_without_its_file(tmp_path):
     (folder / "config.json").write_text(json.dumps(GPT2, indent=1), encoding="utf-8-sig", newline="\r\n")
     model = read_model({"name": "hf", "source": str(folder)})
     assert (model.name, model.small, count(model).total) == ("my model", False, GPT2_PARAMETERS)
+    assert read_model({"name": "hf", "source": str(folder), "layers": 3}).layers == 3
 
     (folder / "config.json").unlink()
-    assert read_model({"name": "hf", "source": str(folder), "layers": 3}).layers == 3
     assert read_model(json.loads(model.model_dump_json())) == model
 
 

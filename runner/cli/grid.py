@@ -138,7 +138,7 @@ def _listed(given: str, axes: Mapping[str, Axis], composer: Composer) -> Axis:
     listed = read_yaml(content, path, _kind_in_a_point)
     if isinstance(listed, dict) and list(listed) == ["points"]:
         listed = listed["points"]
-    if not isinstance(listed, list) or not listed:
+    if not isinstance(listed, list) or all(point is None for point in listed):
         raise Malformed(f"points={path} must hold a list of points, such as `- {{tp: 2, pp: 4}}`.")
     swept = {key_of(override) for axis in axes.values() if len(axis) > 1 for override in axis[0]}
     axis = []

@@ -51,6 +51,7 @@ CASES = {
     "-m sp=1,2 dp=1,2,4 paired=[sp,dp]": "sp has 2, dp has 3",
     "-m sp=1,2 paired=[sp,tp]": "paired names tp",
     "-m points=absent.yaml": "cannot be read",
+    "-m points=[null]": "must hold a list of points",
     "-m seed=interval(0,1)": "is not a list of values",
     "top=3": "Leave it out, or use `plan`.",
     "plan max_runs=3": "Leave it out, or use `tune`.",

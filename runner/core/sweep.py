@@ -8,14 +8,14 @@ from pathlib import Path
 
 from runner.core.errors import BadInput, NewerFormat
 from runner.core.locks import locked
-from runner.core.point import FORMAT, POINT_FILE, Point
+from runner.core.point import FORMAT, LAUNCH_LOG, POINT_FILE, Point
 from runner.core.result import Result, Status
 from runner.core.store import RESULT_FILE, read_result, read_versioned, write_atomically, write_result
 
 SWEEP_FILE = "sweep.json"
 TABLE_FILE = "results.csv"
 _CANCEL_FILE = ".cancel"
-_LEFT_BY_AN_ATTEMPT = (RESULT_FILE, "ranks", "launch.log", "job.json", "rendezvous.json")
+_LEFT_BY_AN_ATTEMPT = (RESULT_FILE, "ranks", LAUNCH_LOG, "job.json", "rendezvous.json")
 
 
 def refuse_used(folder: Path) -> None:

@@ -31,7 +31,7 @@ class StockStep:
     """Call it for one forward pass. The visual tokens replace placeholders among the `seq_len` tokens."""
 
     def __init__(self, job: StockJob, place: Place) -> None:
-        group = place.group or dist.group.WORLD
+        group = place.group or dist.new_subgroups(1)[0]  # at sp=1 the other ranks are replicas
         self.token_ids = torch.full((job.micro_batch, job.seq_len), TEXT, device=place.device)
         image = torch.tensor([IMAGE_START, *[IMAGE] * job.visual_tokens, IMAGE_END])
         self.token_ids[:, : len(image)] = image

@@ -1,5 +1,6 @@
 """vLLM's engine arguments for a spec, and which of them a user may pass through."""
 
+import re
 from typing import Any
 
 from runner.core.errors import BadInput, Malformed, either
@@ -119,7 +120,8 @@ def _check_precisions(spec: RunSpec, options: VllmOptions) -> None:
             "Try engine.kv_precision=fp8."
         )
     kind = str(args.get("kv_cache_dtype", ""))
-    if kind and (options.kv_precision not in _KV_DTYPES or options.kv_precision[-1] not in kind):
+    bits = re.findall(r"\d+", kind)[:1]  # its first number, as in fp8_e4m3
+    if kind and (options.kv_precision not in _KV_DTYPES or bits != [options.kv_precision[-1]]):
         raise BadInput(
             f"engine.args.kv_cache_dtype={kind} only picks a format for a quantised cache of its width. "
             "Give engine.kv_precision=fp8, fp4, int8 or int4, with it or in its place."

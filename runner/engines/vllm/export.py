@@ -45,7 +45,7 @@ def _described(spec: RunSpec) -> tuple[dict[str, Any], list[str]]:
     """The server's arguments, and notes on them."""
     options = VllmOptions.of(spec)
     # vLLM would not start if the model's whole context did not fit its cache.
-    arguments = {"max_num_seqs": spec.batch, "max_model_len": "auto"}
+    arguments = {"max_num_seqs": spec.batch and spec.batch * options.n, "max_model_len": "auto"}
     notes = [f"Each replica takes {spec.gpus} GPU{'s' * (spec.gpus > 1)}. Start one with", f"    {_SERVE}"]
     if spec.hardware and (nodes := math.ceil(spec.gpus / spec.hardware.gpus_per_node)) > 1 and spec.device != "cpu":
         notes.append(_NODES.format(nodes=nodes))

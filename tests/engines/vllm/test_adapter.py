@@ -40,6 +40,10 @@ def test_expert_parallelism_brings_its_tensor_group():
     assert (arguments["tensor_parallel_size"], arguments["enable_expert_parallel"]) == (4, True)
 
 
+def test_an_exported_server_has_room_for_every_sequence_of_the_batch():
+    assert "--max-num-seqs 32 " in Vllm().server_command(spec(engine={"n": 4}, batch=8))
+
+
 def test_dummy_weights_may_pass_the_trained_context():
     assert job("gpt", input_len=3000, output_len=10)["config"]["n_positions"] == 3010
 
@@ -62,6 +66,7 @@ def test_arguments_pass_through_as_vllm_spells_them_on_its_command_line():
         ({"args": {"dtype": "float16"}}, "would overrule precision=bf16"),
         ({"args": {"quantization": "fp8_per_block"}, "precision": "int4"}, "contradicts precision=int4"),
         ({"args": {"kv_cache_dtype": "fp8_e5m2"}}, "Give engine.kv_precision"),
+        ({"args": {"kv_cache_dtype": "fp8_e4m3"}, "engine": {"kv_precision": "int4"}}, "cache of its width"),
         ({"args": {"hf_overrides": {"num_hidden_layers": 1}}}, "Use arch.KEY"),
         ({"args": {"load_format": "auto"}}, "contradicts engine.weights=dummy"),
         ({"args": {"max_model_len": 70}}, "80 tokens, 10 more than max_model_len=70.*max_model_len=80"),

@@ -74,7 +74,8 @@ def parse_config(text: str, name: str) -> Any:
         raise BadInput(f"{name} nests too deeply to be a DeepSpeed config.") from None
 
 
-def read_config(config: Any, name: str) -> DeepSpeedConfig:
+def read_config(config: Any, name: str, zero: object = None) -> DeepSpeedConfig:
+    """`zero` is the user's, for a config that leaves its stage open. What is offloaded depends on the stage."""
     if not isinstance(config, Mapping):
         raise BadInput(f"{name} is not a DeepSpeed config, which is a JSON object.")
     off = {key for key, part in config.items() if isinstance(part, Mapping) and part.get("enabled") is False}
@@ -85,6 +86,8 @@ def read_config(config: Any, name: str) -> DeepSpeedConfig:
             read.keys[key] = value
         elif value not in (None, 0):
             read.left_open[key] = setting
+    if type(zero) is int and read.left_open.pop("zero", None):
+        read.keys["zero"] = zero
     _read_precision(settings, read)
     _read_zero(settings, read)
     if (kind := str(settings.get("optimizer.type", "adam")).lower()) in _OPTIMIZERS:

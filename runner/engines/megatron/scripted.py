@@ -90,6 +90,7 @@ class _Reader:
         listing["world_size"] = self._gpus()
         config = self._config() if script.framework == DEEPSPEED else None
         self._add_the_vocabulary()
+        self._add_the_scheduled_batch()
         if script.lacking:
             raise BadInput(
                 "\n".join(
@@ -140,7 +141,8 @@ class _Reader:
                 )
             return None
         quoted = _UNQUOTED_MARKS.sub(lambda found: found[1] or f'"{found[2]}"', text)
-        config = read_config(settings := parse_config(quoted, "Its DeepSpeed config"), "Its DeepSpeed config")
+        settings = parse_config(quoted, "Its DeepSpeed config")
+        config = read_config(settings, "Its DeepSpeed config", self._given.get("zero"))
         for key in config.left_open.keys() & {"zero", "engine.overlap", *OFFLOADS}:
             value = str(dotted(settings)[config.left_open[key]])
             if self._script.supplied(config.left_open[key], value, key) == value:
@@ -167,6 +169,15 @@ class _Reader:
         elif not any("arch.vocab=" in sentence for sentence in self._script.lacking):
             self._script.lacking.append("The vocabulary depends on its tokenizer's files. Give arch.vocab=.")
 
+    def _add_the_scheduled_batch(self) -> None:
+        """A schedule such as `0:768 250B:1536` takes the place of --global-batch-size."""
+        schedule = self._listing.get("step_batch_size_schedule", "")
+        sizes = [entry.partition(":")[2] for entry in schedule.replace(",", " ").split()]
+        if sizes and all(map(str.isdecimal, sizes)):
+            self._listing["global_batch_size"] = str(max(map(int, sizes)))
+        elif sizes and "global_batch" not in self._given:
+            self._script.lacking.append("Its --step-batch-size-schedule cannot be read. Give global_batch=.")
+
     def _assumed(self, args: Arguments) -> list[str]:
         framework = self._script.framework
         remarks = {
@@ -176,7 +187,9 @@ class _Reader:
             "Its dropout is left out of the prediction.": (
                 not framework and args.is_set("hidden_dropout", "attention_dropout")
             ),
-            "Its batch grows at first. The prediction is for the full one.": args.is_set("rampup_batch_size"),
+            "Its batch grows at first. The prediction is for the full one.": (
+                args.is_set("rampup_batch_size", "step_batch_size_schedule")
+            ),
         }
         return [*self._remarks, *self._unset_words(), *filter(remarks.get, remarks)]
 

@@ -80,8 +80,8 @@ def _refuse_short(seen: int, length: Length) -> None:
 
 def _of_ranks(printed: Sequence[Sequence[Step]], length: Length) -> Measurement:
     """A step takes as long as the slowest rank that printed it. Under a pipeline only the last stage knows the loss."""
-    for log_records in printed:
-        counted = [step for step in through_timed(log_records, length.warmup, length.iters) if not step.skipped]
+    for rank_steps in printed:
+        counted = [step for step in through_timed(rank_steps, length.warmup, length.iters) if not step.skipped]
         refuse_diverged(last_values(counted))
         for step in counted[length.warmup :]:  # fp16 recovers from a gradient that overflows, and not from this
             refuse_diverged({name: value for name, value in step.values.items() if name != "grad_norm"})

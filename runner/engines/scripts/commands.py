@@ -184,11 +184,11 @@ class Commands:
         return CommandEffect()
 
     def _call(self, name: str, words: Sequence[str]) -> Status:
-        variables, outer, statuses = self._variables, self._variables.state.arguments, list[Status]()
+        variables, outer = self._variables, self._variables.state.arguments
         variables.state.arguments = tuple(words)
         self._locals.append({})
         try:
-            self._shell.frame("return", lambda: statuses.append(self.functions[name]()))
+            self._shell.frame("return", self.functions[name])
         finally:
             for local, value in self._locals.pop().items():
                 variables.state.variables.pop(local, None)

@@ -42,7 +42,9 @@ _OVERLAPS = Rule("engine.overlap", "", lambda s: (not switch(s, "overlap")) | ((
 def job_of_script(path: Path, arguments: Sequence[str], request: Request, ignored: Collection[str]) -> ExplainedJob:
     _need_hardware(request, "A script")
     # The layout keys that were typed are a change to the script's job, unless that cannot be read without them.
-    typed = {key: KNOBS[key].of(request.values) for key in request.explicit_keys if key in CHANGEABLE_KEYS}
+    # A change of a degree works `dp` out anew, so beside a typed `dp` the degrees are read with the script.
+    changeable = CHANGEABLE_KEYS - set(DEGREES) if "dp" in request.explicit_keys else CHANGEABLE_KEYS
+    typed = {key: KNOBS[key].of(request.values) for key in request.explicit_keys if key in changeable}
     try:
         values = with_keys(request.values, dict.fromkeys(typed))
         script = read_script(path, arguments, values, request.explicit_keys - typed.keys(), ignored)
@@ -71,11 +73,13 @@ def job_of_script(path: Path, arguments: Sequence[str], request: Request, ignore
 
 
 def job_of_config(config: Any, name: str, request: Request, ignored: Collection[str]) -> ExplainedJob:
-    read, typed = read_config(config, name), request.explicit_keys
-    remarks = [*_left_out(read.unmodelled, ignored), *tuning_words(read)]
+    typed = request.explicit_keys
     given = {key: value for key, value in dotted(request.values).items() if key in typed}
+    read = read_config(config, name, given.get("zero"))
+    remarks = [*_left_out(read.unmodelled, ignored), *tuning_words(read)]
     keys = _with_batch(read, given, name)
-    if lacking := [key for key in ("arch", "hardware", "seq_len") if key not in typed and "dataset" not in given]:
+    needed = ("arch", "hardware") if "dataset" in given else ("arch", "hardware", "seq_len")
+    if lacking := [key for key in needed if key not in typed]:
         raise BadInput(f"A DeepSpeed config does not say all. Give {' '.join(f'{key}=' for key in lacking)}")
     if "recompute" not in typed:
         remarks.append("No layer is taken to be recomputed. For gradient checkpointing, give recompute=full.")
@@ -90,13 +94,14 @@ def job_of_config(config: Any, name: str, request: Request, ignored: Collection[
 
 def _with_batch(read: DeepSpeedConfig, given: Mapping[str, Any], name: str) -> dict[str, Any]:
     """The config's keys under the user's. DeepSpeed works a missing batch size out from the others, as this does."""
+    for key in (*DEGREES, "gpus", "global_batch", "micro_batch"):  # they are used here before a spec checks them
+        if type(size := given.get(key, 1)) is not int or size < 1:
+            raise BadInput(f"{key}={str(size)[:80]} is not valid: it should be a whole number, 1 or more.")
     keys = {key: value for key, value in read.keys.items() if key != "dp"} | dict(given)
     steps = keys.pop(ACCUMULATION, None if ACCUMULATION in read.left_open else 0)
-    replica, whole, micro = (
-        math.prod(keys.get(key, 1) for key in ("tp", "sp")),
-        keys.get("global_batch"),
-        keys.get("micro_batch"),
-    )
+    replica = math.prod(keys.get(key, 1) for key in DEGREES if key != "dp")
+    whole, micro = keys.get("global_batch"), keys.get("micro_batch")
+    fill_degrees({key: keys[key] for key in (*DEGREES, "gpus") if key in keys})  # only for its refusals
     if "gpus" not in keys and (
         dp := keys.get("dp") or read.keys.get("dp") or (whole and micro and steps and whole // (micro * steps))
     ):

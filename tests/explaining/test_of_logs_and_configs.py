@@ -105,6 +105,26 @@ def test_an_automatic_batch_follows_from_the_others_and_a_given_one_that_differs
     assert "The batch that you gave takes 4 steps of accumulation, and the config has 8." in remarks
 
 
+@pytest.mark.parametrize("degree", ["tp=2", "pp=2", "cp=2"])
+def test_a_configs_batch_is_shared_among_the_replicas_that_the_degrees_leave(explain, degree):
+    text = json.dumps(CONFIG | {"train_batch_size": "auto", "zero_optimization": {"stage": 1}})
+    for size in ("gpus=8", "dp=4"):
+        spec = explain(text, *LLAMA, size, degree, "engine.framework=deepspeed", name="ds.json")["spec"]
+        assert (spec["gpus"], spec["global_batch"]) == (8, 4 * 8)
+
+
+def test_a_config_that_leaves_its_stage_open_keeps_its_offload(explain):
+    text = json.dumps(CONFIG | {"zero_optimization": CONFIG["zero_optimization"] | {"stage": "auto"}})
+    engine = explain(text, *LLAMA, "zero=3", name="ds.json")["spec"]["engine"]
+    assert (engine["optimizer_offload"], engine["overlap"]) == (True, True)
+
+
+def test_a_dataset_stands_only_for_the_length_that_a_config_lacks(explain, tmp_path):
+    (tmp_path / "data.jsonl").write_text("\n".join(json.dumps({"input_ids": [1] * 100}) for _ in range(256)))
+    assert "Give arch= hardware=\n" in explain(json.dumps(CONFIG), "dataset=data.jsonl", name="ds.json")
+    assert explain(json.dumps(CONFIG), *LLAMA[:2], "dataset=data.jsonl", name="ds.json")["spec"]["seq_len"] >= 100
+
+
 def test_what_a_config_leaves_to_its_trainer_is_asked_for(explain):
     text = json.dumps(dict.fromkeys(list(CONFIG)[:3], "auto") | {"bf16": {"enabled": "auto"}})
     assert "Give gpus= global_batch= micro_batch= precision=" in explain(text, *LLAMA, name="ds.json")
@@ -116,6 +136,9 @@ def test_what_a_config_leaves_to_its_trainer_is_asked_for(explain):
     ("config", "overrides", "told"),
     [
         (CONFIG, LLAMA[1:], "Give arch="),
+        (CONFIG, (*LLAMA, "tp=0"), "tp=0 is not valid"),
+        (CONFIG, (*LLAMA, "gpus=many"), "gpus=many is not valid"),
+        (CONFIG | {"train_batch_size": "auto"}, (*LLAMA, "gpus=2", "tp=4"), "gpus=2 is not a multiple of tp=4"),
         (
             CONFIG | {"curriculum_learning": {"enabled": True, "min_difficulty": 8}},
             LLAMA,

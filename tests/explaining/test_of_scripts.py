@@ -53,6 +53,11 @@ def test_each_edit_and_its_overrides_give_the_stated_gain_for_the_same_job_and_f
                 assert after["spec"][key] == found["spec"][key]
 
 
+def test_a_given_dp_holds_beside_a_changed_degree(explain):
+    assert explain(script(SHARDED), H100, "tp=4", "dp=16")["spec"]["tp"] == 4
+    assert "gpus=64 is not tp=4 * dp=32" in explain(script(SHARDED), H100, "tp=4", "dp=32")  # the script's own dp
+
+
 def test_recompute_that_the_job_needs_is_not_removed(explain):
     found = explain(script(f"{LLAMA} --use-distributed-optimizer {FULL}"), H100, "seq_len=32768", "arch.context=32768")
     assert ["recompute=none"] not in [change["overrides"] for change in found["changes"]]

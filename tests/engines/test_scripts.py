@@ -29,6 +29,8 @@ SCRIPTS = [
     f'{START} "$1" "${{2:-two}}" $# "$@"; exit; {START} never',
     f"shift; X=1; (X=2); {START} $X $# > /dev/null",
     f"source ./settings.sh; {START} $FROM_FILE",
+    f'source ./settings.sh 8; {START} $ITS_FIRST "$1"',
+    f"bash -c '{START} $1 $#' name 9 10",
     f"cat > c.txt <<EOF\n$((3 * 4)) $1\nEOF\n{START} $(cat c.txt)",
 ]
 
@@ -45,7 +47,7 @@ def origins(found, text):
 
 @pytest.mark.parametrize("text", SCRIPTS)
 def test_a_script_starts_what_bash_would_start(tmp_path, text):
-    (tmp_path / "settings.sh").write_text("FROM_FILE=7")
+    (tmp_path / "settings.sh").write_text("FROM_FILE=7; ITS_FIRST=$1")
     found = launch(tmp_path, text, ["first one"])
     (python := tmp_path / "python").write_text('#!/bin/bash\nprintf "%s\\0" "${@:2}" >> argv')
     python.chmod(0o755)
@@ -96,6 +98,7 @@ def test_a_sourced_file_that_is_absent_may_have_set_anything(tmp_path):
         ("", "mpirun -np 24 python", "24"),
         ("", "deepspeed --num_nodes 2 --num_gpus 4", "8"),
         ("", "deepspeed", None),
+        ("", "deepspeed -H hosts --num_gpus 8", None),
         ("", "torchrun --nproc_per_node gpu", None),
         ("", "torchrun --nnodes 1:4 --nproc_per_node 8", None),
         ("#SBATCH --nodes=2-4", "srun torchrun --nnodes $SLURM_NNODES --nproc_per_node 8", None),

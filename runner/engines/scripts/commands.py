@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -158,8 +159,8 @@ class Commands:
                 raise Gone
             case "eval", _:
                 return CommandEffect(shell.run_text(" ".join(words)))
-            case (("source" | "."), [path, *_]):
-                self._source(path)
+            case (("source" | "."), [path, *arguments]):
+                self._source(path, arguments)
             case (("cd" | "pushd"), [*_, path]):
                 variables.state.variables["PWD"] = (self.path_of(path),)
             case "shift", _:
@@ -196,11 +197,15 @@ class Commands:
         variables.state.arguments = outer
         return Unknown(f"what {name} returns")
 
-    def _source(self, path: str) -> None:
+    def _source(self, path: str, arguments: Sequence[str]) -> None:
         if _ACTIVATES.search(path):
             return
         if found := self._find(path):
+            outer = self._variables.state.arguments
+            self._variables.state.arguments = tuple(arguments) or outer
             self._shell.frame("return", lambda: self._shell.run_text(script_text(found), str(found)))
+            if arguments:
+                self._variables.state.arguments = outer
         else:
             self._lose_track(f"{MARK.sub('...', posixpath.basename(path))[:60]} (sourced, and not found here)")
 
@@ -232,7 +237,7 @@ class Commands:
             program, rest = posixpath.basename(word), argv[place + 1 :]
             text_at = next((n + 1 for n, flag in enumerate(rest[:-1]) if re.fullmatch(r"-[a-z]*c", flag)), None)
             if program in _SHELLS and text_at is not None:
-                self._inside(argv[:place], lambda: self._shell.run_text(rest[text_at]))  # noqa: B023 (called at once)
+                self._inside(argv[:place], partial(self._run_command_text, *rest[text_at:]))
                 return True
             if program.endswith((".sh", ".slurm", ".sbatch")) and not any(one.endswith(".py") for one in argv[:place]):
                 written = self._variables.state.files.get(self.path_of(word))
@@ -247,6 +252,11 @@ class Commands:
             self._inside((), lambda: self.run_script(given, "its batch script", (), argv[1:]))
             return True
         return False
+
+    def _run_command_text(self, text: str, _name: str = "", *arguments: str) -> None:
+        """As `bash -c TEXT NAME ARGUMENTS` does."""
+        self._variables.state.arguments = arguments
+        self._shell.run_text(text)
 
     def _inside(self, starter: Sequence[str], run: Callable[[], object]) -> None:
         outer, allocation, under_slurm = self._outer, self._allocation, self._variables.under_slurm

@@ -120,7 +120,7 @@ def _ranks(words: Sequence[str], allocation: Mapping[str, str], variables: Varia
         least, _, most = given.get("nnodes", "1").partition(":")
         return product(least if most in ("", least) else f"{least}:{most}", each), each
     if (given := options_of("deepspeed")) is not None:
-        nodes = given.get("num-nodes", unknown("the hostfile") if "hostfile" in given else "1")
+        nodes = given.get("num-nodes", unknown("the hostfile") if "hostfile" in given or "-H" in words else "1")
         each = given.get("num-gpus", unknown("how many GPUs `deepspeed` finds"))
         return product(nodes, each), each
     if options_of("mpirun", "mpiexec") is not None:

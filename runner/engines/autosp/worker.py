@@ -7,7 +7,7 @@ from typing import Any
 
 from runner.engines.autosp.worker_job import AutoSpJob, StockJob, packages_for, ranks_that_differ
 from runner.engines.kineto.timeline import OPTIMIZER
-from runner.engines.worker_protocol import Worker, run_worker
+from runner.engines.worker_protocol import PEER_PATIENCE_S, Worker, run_worker
 from runner.engines.worker_timing import time_steps
 
 
@@ -26,7 +26,7 @@ def main(worker: Worker) -> None:
     gc.enable()
 
     device = join_ranks(worker, packages_for(worker.job.get("peft", "none"), worker.job.get("optimizer")))
-    timeout = timedelta(seconds=worker.spec["time_limit_s"] + 60)
+    timeout = timedelta(seconds=worker.spec["time_limit_s"] + PEER_PATIENCE_S)
     place = take_place(device, worker.spec["sp"], timeout)
     worker.phase("building the model")
     if worker.spec["engine"]["strategy"] == "stock":

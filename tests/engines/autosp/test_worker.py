@@ -5,6 +5,8 @@ import os
 import statistics
 import subprocess
 import sys
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -101,3 +103,15 @@ def test_a_sharded_or_quantised_model_is_never_whole_in_16_bits(keys, most_share
     )
     bf16_weight_bytes = 2 * 32 * (4 * 256 * 256 + 3 * 256 * 1024)
     assert 0 < peak_bytes < most_share * bf16_weight_bytes
+
+
+def test_a_rank_waits_for_its_group_through_a_suspension(monkeypatch):
+    from runner.engines import worker_device
+    from runner.engines.autosp import worker, worker_ranks
+
+    monkeypatch.setattr(worker, "gc", Mock())
+    monkeypatch.setattr(worker_device, "join_ranks", Mock())
+    monkeypatch.setattr(worker_ranks, "take_place", take_place := Mock(side_effect=StopIteration))
+    with pytest.raises(StopIteration):
+        worker.main(SimpleNamespace(phase=id, job={}, spec={"time_limit_s": 60, "sp": 2}))
+    assert take_place.call_args.args[2].days >= 1

@@ -86,7 +86,8 @@ def read_config(config: Any, name: str, zero: object = None) -> DeepSpeedConfig:
             read.keys[key] = value
         elif value not in (None, 0):
             read.left_open[key] = setting
-    if type(zero) is int and read.left_open.pop("zero", None):
+    if type(zero) is int and "zero" in read.left_open:
+        del read.left_open["zero"]
         read.keys["zero"] = zero
     _read_precision(settings, read)
     _read_zero(settings, read)

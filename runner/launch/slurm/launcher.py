@@ -60,6 +60,8 @@ class Slurm(Launcher):
 
     def complete(self, options: PluginConfig, hardware: Hardware | None, device: str | None) -> PluginConfig:
         given = _with_environment(options)
+        if given.gpu_type and (given.gres or "").partition(":")[2] not in ("", given.gpu_type):
+            raise Malformed(f"launcher.gres={given.gres} and launcher.gpu_type={given.gpu_type} disagree. Give one.")
         checked(tuple(given.setup))
         given = self._cluster.with_shares(given, device)
         per_node = given.gpus_per_node or (hardware.gpus_per_node if hardware else None)

@@ -24,7 +24,8 @@ def parameters(options: SlurmOptions, size: Allocation, array: Mapping[str, str]
     """`array` has the sbatch options of this one array: its name, indices, log and dependency."""
     directives: dict[str, object] = {"requeue" if options.requeue else "no-requeue": True, "chdir": options.chdir}
     if size.gpus_per_node:
-        request = ":".join(filter(None, [options.gres or options.gpu_type, str(size.gpus_per_node)]))
+        resource, _, gres_type = (options.gres or "").partition(":")
+        request = ":".join(filter(None, [resource, gres_type or options.gpu_type, str(size.gpus_per_node)]))
         directives["gres" if options.gres else "gpus-per-node"] = request
     if memory_gib := options.memory_gib or size.gpus_per_node * (options.memory_gib_per_gpu or 0):
         directives["mem"] = f"{math.ceil(memory_gib * 1024)}M"

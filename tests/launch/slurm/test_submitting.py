@@ -213,3 +213,14 @@ def test_a_dry_run_needs_no_slurm_and_writes_the_scripts(meshrunner):
         .replace(str(meshrunner.folder), "/HERE")
     )
     assert re.sub(r"0-\d%\d", "INDICES", text) == Path(__file__).with_name("two_nodes.sbatch").read_text()
+
+
+def test_a_gpu_type_reaches_a_job_that_asks_with_gres(meshrunner):
+    job = ("arch=llama3-8b", "gpus=8", "zero=3", "hardware=h100-80gb", "launcher=slurm", "launcher.gpu_type=h100")
+    ran, refused = (
+        meshrunner(*job, f"launcher.gres={gres}", "dry_run=true", env={"PATH": "/nowhere"})
+        for gres in ("gpu", "gpu:a100")
+    )
+    (script,) = arrays(ran)
+    assert "#SBATCH --gres=gpu:h100:8\n" in script.read_text()
+    assert (refused.code, "disagree" in refused.text) == (2, True)

@@ -35,7 +35,9 @@ class SshOptions(LauncherOptions):
 
 
 def _slots(given: SshOptions) -> dict[str, int]:
-    slots = read_hostfile(Path(given.hostfile).expanduser()) if given.hostfile else dict.fromkeys(given.hosts, 1)
+    """`hosts` win over a hostfile, which a config file may have set. That then gives only their slots."""
+    listed = read_hostfile(Path(given.hostfile).expanduser()) if given.hostfile else {}
+    slots = {host: listed.get(host, 1) for host in given.hosts} or listed
     if not slots or any(host.startswith("-") for host in slots):
         raise Malformed("launcher=ssh needs its machines. Give launcher.hostfile=FILE.")
     return slots

@@ -148,7 +148,7 @@ def on_signals() -> StopReason:
 def main() -> int:
     parser = argparse.ArgumentParser(description="Runs frozen points, and writes their results.")
     parser.add_argument("folders", nargs="+", type=Path)
-    parser.add_argument("--placement", type=json.loads, default={}, help="this node's Placement, as JSON")
+    parser.add_argument("--placement", type=json.loads, default={}, help="this node's RankPlacement, as JSON")
     parser.add_argument(
         "--lifeline", action="store_true", help="stop when standard input ends, or says `STATUS REASON`"
     )

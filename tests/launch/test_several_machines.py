@@ -9,7 +9,9 @@ import pytest
 from commands import TRIAL_PLUGIN, Meshrunner, processes_of, wait_for
 
 from runner.core.errors import BadInput
+from runner.core.record import PluginConfig
 from runner.launch.hostfile import read_hostfile
+from runner.launch.ssh import Ssh
 
 pytestmark = pytest.mark.engine
 
@@ -104,3 +106,9 @@ def test_a_layout_must_have_as_many_ranks_as_were_started(tmp_path):
         ran = started(*RANKS)
     assert ran.code == 2
     assert "Give gpus=2" in ran.text
+
+
+def test_hosts_that_are_named_take_the_place_of_a_hostfiles(tmp_path):
+    (hostfile := tmp_path / "hosts").write_text("node1 slots=4\nnode2 slots=8\n")
+    options = dict(Ssh().complete(PluginConfig(name="ssh", hostfile=str(hostfile), hosts=["node2"]), None, None))
+    assert (options["hosts"], options["gpus_per_node"]) == (["node2"], 8)

@@ -104,7 +104,10 @@ class _Follower:
 @contextlib.contextmanager
 def tracked(sweep: Sweep, observe: Observer) -> Iterator[Observer]:
     """The observer, which also has results published as points finish, if the sweep is tracked."""
-    options = remembered(sweep.folder)
+    try:
+        options = remembered(sweep.folder)
+    except BadInput:  # the runs matter more, and `publish_if_tracked` tells of it after them
+        options = Tracking(name="none")
     if sweep.single or not options.on:
         yield observe
         return

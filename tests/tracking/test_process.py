@@ -39,3 +39,10 @@ def test_a_publisher_that_is_stuck_holds_nothing_up(tmp_path, monkeypatch):
         for turn in range(20_000):  # more than its pipe holds
             observe(sweep, {turn % 2: Activity("queued")})
     assert len(seen) == 20_000
+
+
+def test_a_project_that_wandb_would_refuse_stops_no_sweep(meshrunner):
+    job = ("-m", "engine=estimator", "arch=llama3-8b", "hardware=h100-80gb", "gpus=8", "zero=2,3")
+    ran = meshrunner(*job, env={"WANDB_PROJECT": "team/project", "WANDB_MODE": "offline"})
+    assert (ran.code, len(ran.rows)) == (0, 2)
+    assert "Nothing was published to W&B" in ran.text

@@ -5,6 +5,7 @@ import pytest
 
 from runner import api
 from runner.cli.compose import one_request
+from runner.core.sweep import Sweep
 from runner.resolve.freeze import Cluster, freeze
 from runner.rlhf.planning.make_plan import make_plan
 from runner.rlhf.planning.plan import read_any_plan
@@ -57,3 +58,27 @@ def test_a_plan_is_given_back_under_a_framework_that_lacks_a_usual_choice(rlhf, 
     assert plan.placements
     for placement in plan.placements:
         assert api.estimate(*placement.overrides)["step_time_s"] == pytest.approx(placement.predicted["step_time_s"])
+
+
+@pytest.mark.parametrize("words", ["--config-name=job", f"{WORK} algorithm=grpo parallelism=ours"])
+def test_each_call_can_be_measured_though_a_config_file_describes_the_iteration(meshrunner, tmp_path, words):
+    (tmp_path / "conf" / "parallelism").mkdir(parents=True)
+    (tmp_path / "conf" / "parallelism" / "ours.yaml").write_text("{tp: 2, zero: 1}")
+    (tmp_path / "conf" / "job.yaml").write_text(
+        "{defaults: [config, override arch: llama3-8b, override hardware: h100-80gb, _self_], workload: rlhf, "
+        "algorithm: grpo, gpus: 8, global_batch: 64, output_len: 512, zero: 1, roles: {reward: llama3.2-1b}}"
+    )
+    plan = read_any_plan(meshrunner("plan", "--config-dir", "conf", *words.split()).out)
+    for check in plan.measuring:
+        ran = meshrunner("--config-dir", "conf", *check.overrides, "dry_run=true")
+        assert ran.code == 0, ran.text
+        predicted = Sweep.open(ran.out).points[0].predicted
+        assert check.expected_s == pytest.approx(predicted.get("step_time_s") or predicted["latency_s"])
+
+
+def test_a_plan_names_the_settings_that_verls_command_lacks(meshrunner):
+    given = ("precision=fp8", "recompute_layers=4", "engine.optimizer=adam_8bit")
+    carried = ("algorithm=grpo", "recompute=full", "max_seqs=64", "engine.memory_share=0.5")
+    ran = meshrunner("plan", *WORK.split(), *carried, *given)
+    for text in (ran.text, (ran.out / "report.md").read_text()):
+        assert f"verl's command leaves out {' '.join(given)}, which" in " ".join(text.split())

@@ -44,7 +44,7 @@ def _answer(plan: RlhfPlan, entries: list[Entry]) -> Answer:
     sentences = ["No single layout can run every call." if gain is None else over_one, *margin, search_verdict(plan)]
     sentences += ["It only just fits, and may run out of memory."] * bool(best.predicted.get("tight"))
     sentences += [printable(f"{check.call}: {check.remark}") for check in plan.measuring if not check.overrides]
-    sentences += [plan.verl_remark] if plan.verl_remark and not plan.verl else []
+    sentences += [plan.verl_remark] if plan.verl_remark else []
     figures = [*facts(entries[0]), Fact("idle", f"{best.predicted['idle_share']:.1%}", "of the GPUs' time")]
     work = f"{count(plan.total_tokens)} tokens of prompts and answers"
     figures += cost_facts(best.gpu_hours, best.cost, work, plan.price_per_gpu_hour)

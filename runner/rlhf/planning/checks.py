@@ -1,7 +1,7 @@
 """The runs that measure the calls of a placement, one call each."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -64,9 +64,21 @@ def check(space: SearchSpace, work: CallWork, placed: Placed) -> MeasuringComman
     if does == "train" and work.setting.shape.vocab == 1:
         remark += " It has a language model's head in place of the scalar one."
     try:
-        return _measuring(_alone(space, work, sizes), layout, work.call.name, remark)
+        alone = _alone(space, work, sizes)
+        command = _measuring(alone, layout, work.call.name, remark)
     except BadInput as error:
         return MeasuringCommand(call=work.call.name, remark=f"No engine here can measure it. {error}")
+    undone = _against_files(space.request, alone.request, command.overrides)
+    return command.model_copy(update={"overrides": [*command.overrides, *undone]})
+
+
+def _against_files(iteration: Request, alone: Request, overrides: Sequence[str]) -> list[str]:
+    """Leaving an override out does not undo what a config file says of the iteration, so these do."""
+    settled = {"arch", "engine", *by_key(overrides)}
+    if not settled & {"--config-name", "parallelism"}:
+        return []
+    keys = [key for key, value in iteration.values.items() if value not in (None, alone.values.get(key))]
+    return format_overrides({key: alone.values.get(key) or "null" for key in keys if key not in settled})
 
 
 def _measuring(asked: SearchSpace, layout: Mapping[str, Any], call: str, remark: str) -> MeasuringCommand:

@@ -25,7 +25,7 @@ from runner.rlhf.planning.checks import check
 from runner.rlhf.planning.layouts import TimedPlacement
 from runner.rlhf.planning.plan import BEST, COLOCATED, ONE_LAYOUT, VERL, VERL_FILE, Placement, RlhfPlan
 from runner.rlhf.planning.search import PlacementSpace
-from runner.rlhf.planning.verl import best_for_verl, verl_overrides
+from runner.rlhf.planning.verl import best_for_verl, left_out_words, verl_overrides
 from runner.tables.columns import prediction_cells, spec_row
 from runner.tables.csv_files import write_table
 
@@ -47,12 +47,12 @@ def make_plan(asked: SearchSpace) -> RlhfPlan:
     space.refuse_invalid()
     iteration, spec = space.iteration, space.iteration.spec
     kinds = {ONE_LAYOUT: space.one_layout()}
-    verl: dict[str, Any] = {}
+    verl: dict[str, Any]
     try:
         kinds[VERL] = for_verl = best_for_verl(space)
-        verl["verl"] = verl_overrides(iteration, for_verl.placed)
+        verl = {"verl": verl_overrides(iteration, for_verl.placed), "verl_remark": left_out_words(spec)}
     except BadInput as error:
-        verl["verl_remark"] = str(error)
+        verl = {"verl_remark": str(error)}
     together = (kind for kind in kinds.values() if kind and {call.mesh for call in kind.placed} == {space.whole})
     kinds[COLOCATED] = space.colocated(best=min(together, key=lambda kind: kind.time_s, default=None))
     simpler = {name: kind for name in (VERL, COLOCATED, ONE_LAYOUT) if (kind := kinds.get(name))}

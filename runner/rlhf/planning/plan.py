@@ -31,7 +31,7 @@ class MeasuringCommand(Record):
 
     call: str
     overrides: list[str] = Field(default_factory=list)
-    """None where no engine can."""
+    """Empty where no engine can."""
     expected_s: float | None = None
     """What is predicted for that run."""
     remark: str
@@ -49,6 +49,7 @@ class RlhfPlan(BasePlan):
     verl: list[str] = Field(default_factory=list)
     """What follows `python -m`, for the placement named `verl`."""
     verl_remark: str | None = None
+    """Why there is no such command, or what it leaves out."""
 
 
 def read_any_plan(folder: Path) -> Plan | RlhfPlan:

@@ -84,7 +84,7 @@ class PlacementSpace:
             if bound_s >= _time_s(best) * BETTER or search.steps >= MOST_STEPS:
                 open_s = min(open_s, bound_s)
                 break
-            doing(f"Placing the calls: {search.steps:,} placements tried")
+            doing(f"Placing the calls: {search.steps:,.0f} placements tried")
             found, complete = search.best(meshes, _time_s(best), MOST_STEPS_EACH)
             best, open_s = found or best, open_s if complete else min(open_s, bound_s)
         return Best(best, min(open_s, _time_s(best)))

@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from runner.core.errors import BadInput
-from runner.core.spec import PLACED_KNOBS
+from runner.core.overrides import format_overrides, switched_on
+from runner.core.spec import LAYOUT_KEYS, PLACED_KEYS, PLACED_KNOBS, SCHEDULER_KEYS, RunSpec
 from runner.estimate.server_limits import Limits, limits
+from runner.estimate.setting import given_switches, options_of
 from runner.rlhf.cost.calls import CallWork
 from runner.rlhf.cost.iteration import Iteration, Placed
 from runner.rlhf.cost.moves import Mesh
@@ -30,7 +32,8 @@ _TOKEN_LIMITS = {
     ("critic", "train"): "critic.ppo_max_token_len_per_gpu",
 }
 _EXPORTED = ("tp", "pp", "vpp", "cp", "sp", "ep", "zero", "sequence_parallel", "recompute", "micro_batch")
-_NOT_EXPORTED = [knob for knob in PLACED_KNOBS if knob.name not in (*_EXPORTED, "optimizer_offload")]
+_EXPORTED_SWITCHES = ("optimizer_offload", "memory_share")
+_NOT_EXPORTED = [knob for knob in PLACED_KNOBS if knob.name not in (*_EXPORTED, *_EXPORTED_SWITCHES)]
 """A placement for verl has these off."""
 _NEEDED = {("actor", "generate"), ("actor", "score"), ("actor", "train")}
 
@@ -147,6 +150,19 @@ def verl_overrides(iteration: Iteration, placed: Sequence[Placed]) -> list[str]:
         config = f"one_step_off_ppo_{'' if fsdp else 'megatron_'}trainer"
         start = ["verl.experimental.one_step_off_policy.main_ppo", f"--config-name={config}"]
     return [*start, *(f"{key}={value}" for key, value in values.items())]
+
+
+def left_out_words(spec: RunSpec) -> str | None:
+    """Names the settings that the prediction assumes and `verl_overrides` does not carry."""
+    settings = {"precision": spec.precision} if spec.precision != "bf16" else {}
+    carried = (*PLACED_KEYS, *SCHEDULER_KEYS, "expert_tp")
+    settings |= switched_on({key: getattr(spec, key) for key in LAYOUT_KEYS if key not in carried})
+    switches = given_switches(options_of(spec))
+    settings |= {knob.key: value for knob, value in switches if knob.name not in _EXPORTED_SWITCHES}
+    if not settings:
+        return None
+    words = " ".join(format_overrides(settings))
+    return f"verl's command leaves out {words}, which the prediction assumes. Add verl's own options for that."
 
 
 def _lora(work: CallWork, *, fsdp: bool) -> dict[str, Any]:

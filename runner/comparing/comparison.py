@@ -222,7 +222,7 @@ def _changes(pairs: Sequence[Pair]) -> dict[str, tuple[list[str], list[str]]]:
         if any(point.results[0].status == "invalid" for point in pair):
             continue
         ran = all(point.good for point in pair)  # a failed run reports less, which is no change
-        old, new = (_circumstances((point.good or point.results)[0]) for point in pair)
+        old, new = (_circumstances((point.good or point.results)[0].shown()) for point in pair)
         for key in old | new:
             if old.get(key) != new.get(key) and (ran or (key in old and key in new)):
                 for values, side in zip(changed[key], (old, new), strict=True):

@@ -188,11 +188,11 @@ def why_unmatched(base: Sequence[Result], new: Sequence[Result]) -> str:
     ours = settings_of(first)
 
     def differences(result: Result) -> dict[str, str]:
-        theirs = settings_of(result)
+        theirs, shown = settings_of(result), [settings_of(side.shown()) for side in (result, first)]
         counted = (ours.keys() & theirs.keys()) | _asked_for([first, result], ours | theirs)
         keys = [key for key in ours | theirs if key in counted and _key(ours, [key]) != _key(theirs, [key])]
         keys = [key for key in keys if not is_under(key, _CIRCUMSTANCES)] or keys
-        return {key: f"{key} ({theirs.get(key)!s:.40} and {ours.get(key)!s:.40})" for key in keys}
+        return {key: f"{key} ({shown[0].get(key)!s:.40} and {shown[1].get(key)!s:.40})" for key in keys}
 
     nearest = min(map(differences, old[kind]), key=len)
     if trained := [told for key, told in nearest.items() if key in TRAINING_KEYS]:

@@ -113,7 +113,7 @@ def _word_columns(*titles: str) -> list[Column[Sequence[str]]]:
 
 def _fates(comparison: Comparison) -> Iterator[tuple[Entry, str, str]]:
     for _, new in comparison.began_to_fail:
-        reason = next(result.reason or "" for result in new.results if failure_of(result)).partition("\n")[0]
+        reason = next(result.shown().reason or "" for result in new.results if failure_of(result)).partition("\n")[0]
         yield new, _BEGAN_TO_FAIL, f"{failures(new)}{f': {reason:.120}' * bool(reason)}"
     yield from ((new, "not compared", "one side lacks the metric") for _, new in comparison.uncompared)
     yield from ((point, "vanished", "only in BASE") for point in comparison.vanished)

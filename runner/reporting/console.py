@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 from runner.core.metrics import metric_of
+from runner.core.secrets import blanked_override
 
 
 class _Console(Console):
@@ -100,8 +101,8 @@ def outcome(status: str, reason: str, name: str = "") -> Text:
 
 
 def command(argv: Sequence[str]) -> str:
-    """As it can be pasted into a shell."""
-    return printable(shlex.join(["python", "-m", "runner", *argv]))
+    """As it can be pasted into a shell. Overrides that an earlier release stored may hold a secret."""
+    return printable(shlex.join(["python", "-m", "runner", *map(blanked_override, argv)]))
 
 
 def say(text: str, style: str | None = None) -> None:
@@ -126,7 +127,8 @@ def say_command(purpose: str, text: str) -> None:
 def labels(overrides: Sequence[Sequence[str]]) -> list[str]:
     """For each point, the overrides that not all points have."""
     shared = set.intersection(*map(set, overrides)) if len(set(map(tuple, overrides))) > 1 else set()
-    return [printable(" ".join(word for word in point if word not in shared)) or "(defaults)" for point in overrides]
+    own = ([blanked_override(word) for word in point if word not in shared] for point in overrides)
+    return [printable(" ".join(words)) or "(defaults)" for words in own]
 
 
 def printable(text: str) -> str:

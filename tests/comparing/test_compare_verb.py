@@ -60,3 +60,15 @@ def test_a_threshold_that_would_pass_everything_is_refused(in_process, capsys, t
     with pytest.raises(SystemExit, match="2"):
         in_process("compare", "a", "b", "--threshold", threshold)
     assert "Write it as 5% or 0.05" in capsys.readouterr().err
+
+
+def test_a_secret_that_an_earlier_release_stored_is_not_shown(in_process, tmp_path):
+    secrets = {side: f"{side * 6}0123456789abcdef" for side in "abc"}
+    for side, secret in secrets.items():
+        stored(
+            tmp_path / side, [made(env__WANDB_API_KEY=secret, **{"engine__hf_token": secret} if side == "c" else {})]
+        )
+    stored(tmp_path / "d", [made(engine__hf_token=secrets["a"])])
+    code, text = in_process("compare", "a", "b", "--markdown", "out.md")
+    text += (tmp_path / "out.md").read_text() + in_process("compare", "c", "d")[1]
+    assert (code, "0123456789abcdef" in text) == (0, False), text

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from runner.core.errors import BadInput
 from runner.core.result import Result
-from runner.core.secrets import blanked_override
 from runner.core.store import RESULT_FILE, write_atomically
 from runner.planning.plan import Plan
 from runner.reporting.console import console, printable
@@ -65,8 +64,7 @@ def report_results(
 
 
 def _report_plan(folder: Folder) -> None:
-    name = _name(folder.path)
-    plan = folder.plan.model_copy(update={"overrides": list(map(blanked_override, folder.plan.overrides))})
+    name, plan = _name(folder.path), folder.plan
     if isinstance(plan, Plan):
         from runner.reporting.report.of_plan import of_plan
 

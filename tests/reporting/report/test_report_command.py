@@ -126,3 +126,19 @@ def test_its_commands_ask_for_the_job_of_the_users_own_root_config(meshrunner, t
     assert printed.count("--config-name=job") == 1
     again = meshrunner(*printed, "dry_run=true", env=dict([variable.split("=")]))
     assert [point.spec["seq_len"] for point in Sweep.open(again.out).points] == [1536]
+
+
+def test_a_secret_that_an_earlier_release_stored_in_a_plan_stays_out_of_its_commands(meshrunner):
+    out, secret = meshrunner("plan", "arch=llama3-8b", "hardware=h100-80gb", "gpus=8", "env.NOTE=a").out, "q7Zk2pLw9xVb"
+    (out / "plan.json").write_text((out / "plan.json").read_text().replace("env.NOTE=a", f"env.WANDB_KEY={secret}"))
+    assert meshrunner("report", out).code == 0
+    assert not [name for name in ("report.md", "report.html") if secret in (out / name).read_text()]
+
+
+def test_the_rate_of_a_root_config_does_not_stop_the_tuning_that_a_plan_offers(meshrunner, tmp_path):
+    (tmp_path / "conf").mkdir()
+    (tmp_path / "conf" / "job.yaml").write_text("{defaults: [config, _self_], workload: serve, rate: 5}")
+    ran = meshrunner("plan", "--config-dir", "conf", "-cn", "job", "arch=llama3-8b", "hardware=h100-80gb")
+    printed = next(line for line in (ran.out / "report.md").read_text().splitlines() if " runner tune " in line)
+    again = meshrunner(*shlex.split(printed)[4:], "--config-dir", "conf", "dry_run=true")
+    assert again.code == 0, again.text

@@ -75,7 +75,7 @@ def parse_config(text: str, name: str) -> Any:
 
 
 def read_config(config: Any, name: str, zero: object = None) -> DeepSpeedConfig:
-    """`zero` is the user's, for a config that leaves its stage open. What is offloaded depends on the stage."""
+    """`zero` is the user's, which takes the place of the config's. What is offloaded depends on the stage."""
     if not isinstance(config, Mapping):
         raise BadInput(f"{name} is not a DeepSpeed config, which is a JSON object.")
     off = {key for key, part in config.items() if isinstance(part, Mapping) and part.get("enabled") is False}
@@ -86,8 +86,8 @@ def read_config(config: Any, name: str, zero: object = None) -> DeepSpeedConfig:
             read.keys[key] = value
         elif value not in (None, 0):
             read.left_open[key] = setting
-    if type(zero) is int and "zero" in read.left_open:
-        del read.left_open["zero"]
+    if type(zero) is int:
+        read.left_open.pop("zero", "")
         read.keys["zero"] = zero
     _read_precision(settings, read)
     _read_zero(settings, read)

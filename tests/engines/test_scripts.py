@@ -31,6 +31,14 @@ SCRIPTS = [
     f"source ./settings.sh; {START} $FROM_FILE",
     f'source ./settings.sh 8; {START} $ITS_FIRST "$1"',
     f"bash -c '{START} $1 $#' name 9 10",
+    "A=1; export B=2; C=3; export C; bash inner.sh -c",
+    "A=1 bash inner.sh; B=2",
+    "set -ea; A=1; set +a; B=2; declare -x C=3; bash inner.sh",
+    "export A=1 B=2; export -n B; env C=3,4 bash inner.sh",
+    f"A=1; export B=2; bash -c '{START} ${{A:-a}} $B'",
+    f"f() {{ local X; local Y=$Y; {START} ${{X:-none}} $Y; }}; X=1; Y=2; f",
+    f"X=1; X=2 & wait; declare -i Y=4; Y+=3; Y=Y*2; {START} $X $Y",
+    f"{START} --a \\\n `# a comment` \\\n --b",
     f"cat > c.txt <<EOF\n$((3 * 4)) $1\nEOF\n{START} $(cat c.txt)",
 ]
 
@@ -48,12 +56,20 @@ def origins(found, text):
 @pytest.mark.parametrize("text", SCRIPTS)
 def test_a_script_starts_what_bash_would_start(tmp_path, text):
     (tmp_path / "settings.sh").write_text("FROM_FILE=7; ITS_FIRST=$1")
+    (tmp_path / "inner.sh").write_text(f"{START} ${{A:-a}} ${{B:-b}} ${{C:-c}} $#")
     found = launch(tmp_path, text, ["first one"])
     (python := tmp_path / "python").write_text('#!/bin/bash\nprintf "%s\\0" "${@:2}" >> argv')
     python.chmod(0o755)
     subprocess.run(["bash", "job.sh", "first one"], cwd=tmp_path, env={"PATH": f"{tmp_path}:{os.defpath}"}, check=True)
     words = [found.unknowns.as_unset(word) for word in found.argv if found.unknowns.as_unset(word) or not word]
     assert words == (tmp_path / "argv").read_text().split("\0")[:-1]
+
+
+def test_what_bash_might_skip_is_not_guessed(tmp_path):
+    found = launch(tmp_path, f"X=1; ((0 && (X = 2))); {START} $X")
+    assert "no integer arithmetic" in origins(found, found.argv[1])[0]
+    with pytest.raises(BadInput, match="`break` out of several loops"):
+        launch(tmp_path, f"for i in 1 2; do for j in 1 2; do break 2; done; done; {START} $i")
 
 
 def test_nothing_is_run_or_written(tmp_path, monkeypatch):

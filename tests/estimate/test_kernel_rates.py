@@ -12,7 +12,6 @@ from runner.estimate.operators import Linear
 from runner.estimate.server_step import ServerStep
 from runner.estimate.setting import Setting
 
-
 BURST = Constants(**priors().constants | {"ample_watts_per_tflops": 1e-3, "matmul_efficiency": 1.0})
 
 

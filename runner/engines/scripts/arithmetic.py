@@ -38,7 +38,9 @@ def evaluate(expression: str, read: Callable[[str], str], write: Callable[[str, 
     """`read` and `write` are for the variables that it names."""
     if MARK.search(expression):
         raise Unevaluable(expression)
-    reader = _Reader(_TOKEN.findall(expression), read, write)
+    reader = _Reader(tokens := _TOKEN.findall(expression), read, write)
+    if {"&&", "||", "?"} & set(tokens) and {*_ASSIGNMENTS, "++", "--"} & set(tokens[2:]):
+        raise Unevaluable  # both sides are worked out here, and bash would set nothing on the side that it skips
     try:
         value = reader.whole() if reader.tokens else 0
         while reader.took(","):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -19,6 +20,7 @@ from runner.engines.scripts.variables import Variables
 LARGEST_BYTES = 2**20
 DEEPEST = 20
 _SHELLS = ("bash", "sh", "zsh")
+_SCRIPT_ENDS = (".sh", ".slurm", ".sbatch")
 _SUCCEED = (
     ":",
     "true",
@@ -79,6 +81,12 @@ def script_text(path: Path) -> str:
     return MARK.sub("?", text.replace("\r\n", "\n"))
 
 
+def _settings_in(starter: Sequence[str]) -> dict[str, str]:
+    """As in `env TP=4`, `docker run -e TP=4` or `sbatch --export=ALL,TP=4`."""
+    listed = (re.split(r",(?=\w+=)", word.removeprefix("--export=")) for word in starter)
+    return {found[1]: found[2] for words in listed for word in words if (found := re.fullmatch(r"(\w+)=(.*)", word))}
+
+
 class Commands:
     def __init__(self, shell: Statements, script: Path) -> None:
         self.functions: dict[str, Callable[[], Status]] = {}
@@ -114,17 +122,21 @@ class Commands:
         finally:
             self._depth -= 1
 
-    def make_local(self, name: str) -> None:
-        if self._locals:
-            self._locals[-1].setdefault(name, self._variables.state.variables.get(name))
+    def make_local(self, name: str, *, keeps_value: bool) -> None:
+        """An assignment to it may still read the outer value."""
+        if self._locals and name not in self._locals[-1]:
+            variables = self._variables.state.variables
+            self._locals[-1][name] = variables.get(name)
+            variables |= {} if keeps_value else {name: ()}
 
-    def declare(self, words: Sequence[str]) -> None:
-        """As in `export "$setting"`."""
+    def declare(self, words: Sequence[str]) -> set[str]:
+        """As in `export "$setting"`. Gives the names."""
         for name, equals, value in (word.partition("=") for word in words):
             if MARK.search(self._variables.resolved(name)):
                 self._lose_track(f"the export on line {self._shell.line}")
             elif equals:
                 self._variables.set(name, value)
+        return {word.partition("=")[0] for word in words}
 
     def path_of(self, path: str) -> str:
         here = "" if MARK.match(path) else str(self._variables.parameter("PWD"))
@@ -154,6 +166,8 @@ class Commands:
             case "exit", _:
                 self.exits.append(shell.line)
                 raise Gone
+            case (("break" | "continue"), [loops]) if loops != "1":
+                raise shell.fault(f"has a `{name}` out of several loops, which cannot be read without running it")
             case (("return" | "break" | "continue"), _):
                 shell.left[name].append(state)
                 raise Gone
@@ -167,6 +181,8 @@ class Commands:
                 state.arguments = state.arguments[int(words[0]) if "".join(words).isdecimal() else 1 :]
             case "set", ["--", *arguments]:
                 state.arguments = tuple(arguments)
+            case "set", _ if sign := re.search(r"(?:^| )([-+])(?:[a-z]*a|[a-z]*o allexport)", " ".join(words)):
+                state.exports_all = sign[1] == "-"
             case "let", _:
                 variables.arithmetic(",".join(words))
             case "test", _:
@@ -235,17 +251,18 @@ class Commands:
         """Follows `bash -c TEXT`, `bash FILE` and `sbatch`, whatever starts them."""
         for place, word in enumerate(argv):
             program, rest = posixpath.basename(word), argv[place + 1 :]
-            text_at = next((n + 1 for n, flag in enumerate(rest[:-1]) if re.fullmatch(r"-[a-z]*c", flag)), None)
+            options = list(takewhile(lambda one: not one.endswith(_SCRIPT_ENDS), rest[:-1]))
+            text_at = next((n + 1 for n, flag in enumerate(options) if re.fullmatch(r"-[a-z]*c", flag)), None)
             if program in _SHELLS and text_at is not None:
                 self._inside(argv[:place], partial(self._run_command_text, *rest[text_at:]))
                 return True
-            if program.endswith((".sh", ".slurm", ".sbatch")) and not any(one.endswith(".py") for one in argv[:place]):
+            if program.endswith(_SCRIPT_ENDS) and not any(one.endswith(".py") for one in argv[:place]):
                 written = self._variables.state.files.get(self.path_of(word))
                 found = self._find(word) if written is None else None
                 if found and found.samefile(self._script):  # it queues its own next job
                     return True
                 if text := script_text(found) if found else written:
-                    options = argv[1:place] if argv[0] == "sbatch" else ()
+                    options = list(argv[1:place]) if argv[0] == "sbatch" else []
                     self._inside(argv[:place], lambda: self.run_script(text, str(found or word), rest, options))  # noqa: B023
                     return True
         if argv[0] == "sbatch" and given:
@@ -261,7 +278,12 @@ class Commands:
     def _inside(self, starter: Sequence[str], run: Callable[[], object]) -> None:
         outer, allocation, under_slurm = self._outer, self._allocation, self._variables.under_slurm
         self._outer, self._variables.under_slurm = [*outer, *starter], under_slurm or "srun" in starter
+
+        def in_a_new_process() -> None:
+            self._variables.start_process(_settings_in(starter))
+            run()
+
         try:
-            self._shell.subshell(run)
+            self._shell.subshell(in_a_new_process)
         finally:
             self._outer, self._allocation, self._variables.under_slurm = outer, allocation, under_slurm

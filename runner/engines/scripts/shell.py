@@ -24,6 +24,8 @@ MOST_STATEMENTS = 50_000
 MOST_TURNS = 200
 """After so many, a `while` loop is taken to go on until something outside the script ends it."""
 _PLACEHOLDER = re.compile(r"^([ \t]*(?:export )?(\w+)=)<[^>\n]*>.*", re.MULTILINE)
+_QUOTED_COMMENT = re.compile(r"(?<=\s)`#[^`\n]*`")
+"""The usual way to write a comment between continued lines."""
 _RANGE = re.compile(r"\{(\d{1,4})\.\.(\d{1,4})\}")
 Branch = Callable[[], object]
 
@@ -47,7 +49,7 @@ class Shell:
         """`where` names the file that it is. Without one, it is a text that a command runs."""
         outer = self.where, self.line, self._in_file
         self.where, self._in_file = where or self.where, where is not None
-        tree = parse(_PLACEHOLDER.sub(self._to_be_filled_in, text))
+        tree = parse(_PLACEHOLDER.sub(self._to_be_filled_in, _QUOTED_COMMENT.sub("", text)))
         for fault in faults(tree):
             self.line = fault.start_point.row + 1 if where else self.line
             raise self.fault("is not bash that can be read without running it")
@@ -84,6 +86,9 @@ class Shell:
             raise self.fault(f"is reached after over {MOST_STATEMENTS:,} statements, which no launch needs")
         if not (reader := getattr(self, f"_{node.type}", None)):
             raise self.fault(f"has a {node.type.replace('_', ' ')}, which cannot be read without running it")
+        if node.next_sibling and node.next_sibling.type == "&":
+            self.subshell(partial(reader, node))
+            return True
         status: Status = reader(node)
         return status
 
@@ -144,12 +149,16 @@ class Shell:
     def _command(self, node: Node) -> Status:
         assigned = [child for child in parts(node) if child.type == "variable_assignment"]
         others = [child for child in parts(node) if child not in assigned and not child.type.endswith("_redirect")]
-        argv, before = self._fields(others), dict(self.variables.state.variables)
+        argv, before = self._fields(others), self.variables.state.copy()
         self._all(assigned)
+        lent = {text_of(child.child_by_field_name("name")) for child in assigned if argv}
+        self.variables.state.exported |= lent
         outcome: CommandEffect = self.commands.run(argv, self._given)
-        for name in (text_of(child.child_by_field_name("name")) for child in assigned if argv):
-            self.variables.state.variables.pop(name, None)
-            self.variables.state.variables |= {name: before[name]} if name in before else {}
+        state = self.variables.state
+        state.exported -= lent - before.exported
+        for name in lent:
+            state.variables.pop(name, None)
+            state.variables |= {name: before.variables[name]} if name in before.variables else {}
         self._printed += [outcome.printed] * bool(outcome.printed)
         return outcome.status
 
@@ -163,6 +172,8 @@ class Shell:
             variables.state.variables[name] = (variables.unknowns.mark(Unknown(f"the items of ${name}")),)
         elif raw.startswith("("):
             variables.state.variables[name] = (*had, *words.fields(raw[1:-1], variables))
+        elif name in variables.state.integers:
+            variables.set(name, variables.arithmetic(f"{name} + ({raw})" if had else raw.strip("\"'")))
         else:
             variables.set(name, "".join(had[:1]) + words.joined(raw, variables))
         return True
@@ -171,16 +182,21 @@ class Shell:
         return self._all(parts(node))
 
     def _declaration_command(self, node: Node) -> Status:
-        for child in parts(node):
-            if text_of(node).startswith("local"):
-                self.commands.make_local(text_of(child).partition("=")[0])
+        keyword, state = text_of(node.children[0]), self.variables.state
+        options = "".join(text_of(child) for child in parts(node) if child.type == "word")
+        for child in (child for child in parts(node) if child.type != "word"):
+            names = {re.split(r"[+=[]", text_of(child))[0]}
+            if keyword == "local":
+                self.commands.make_local(*names, keeps_value=child.type == "variable_assignment")
+            if "i" in options:
+                state.integers |= names
             if child.type == "variable_assignment":
                 self.run(child)
-                if re.search(r"^\w+\s+-\w*i", text_of(node)):
-                    name = text_of(field(child, "name"))
-                    self.variables.set(name, self.variables.arithmetic(name))
-            elif child.type not in ("variable_name", "word"):
-                self.commands.declare(self._fields([child]))
+            elif child.type != "variable_name":
+                names = self.commands.declare(self._fields([child]))
+            state = self.variables.state
+            if keyword == "export" or "-x" in options:
+                state.exported = state.exported - names if "n" in options else state.exported | names
         return True
 
     def _unset_command(self, node: Node) -> Status:

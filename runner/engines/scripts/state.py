@@ -19,6 +19,12 @@ class State:
     """The text that it has written to each path."""
     unread: str | None = None
     """A file that it has sourced, and that is not here. That may have set any variable."""
+    exported: frozenset[str] = frozenset()
+    """The variables that another script inherits."""
+    exports_all: bool = False
+    """As after `set -a`."""
+    integers: frozenset[str] = frozenset()
+    """The variables of `declare -i`, whose assignments are arithmetic."""
 
     def copy(self) -> Self:
         return replace(self, variables=dict(self.variables), files=dict(self.files))
@@ -55,6 +61,9 @@ def merged(states: Sequence[State], cause: Unknown, unknowns: Unknowns) -> State
         # A script that writes a file only if it is absent means it to hold the same.
         files={path: text([state.files[path] for state in states if path in state.files]) for path in paths},
         unread=next(filter(None, (state.unread for state in states)), None),
+        exported=frozenset().union(*(state.exported for state in states)),
+        exports_all=any(state.exports_all for state in states),
+        integers=frozenset().union(*(state.integers for state in states)),
     )
 
 

@@ -24,7 +24,7 @@ class Variables:
     def __init__(self, given: Mapping[str, str], output: Callable[[str], str]) -> None:
         """`given` is the environment. `output` gives what some commands print."""
         self.given, self.output, self.unknowns = given, output, Unknowns()
-        self.state = State({name: (value,) for name, value in given.items()})
+        self.state = State({name: (value,) for name, value in given.items()}, exported=frozenset(given))
         self.under_slurm = False
         self.taken_as_unset: dict[str, None] = {}
         """The variables of the environment whose absence decided something."""
@@ -53,6 +53,16 @@ class Variables:
         elif (unknown := self.unknowns.whole(text)) and not unknown.way_out():
             text = self.unknowns.mark(replace(unknown, variable=name))
         self.state.variables[name] = (text, *self.state.variables.get(name, ())[1:])
+        if self.state.exports_all:
+            self.state.exported |= {name}
+
+    def start_process(self, settings: Mapping[str, str]) -> None:
+        """Keeps what a new shell inherits, with the `settings` that its starter adds."""
+        state = self.state
+        inherited = (name for name in state.variables if name in state.exported or name.startswith(("SLURM", "PWD")))
+        state.variables = {name: state.variables[name] for name in inherited}
+        state.variables |= {name: (value,) for name, value in settings.items()}
+        state.exported, state.exports_all, state.integers = frozenset(state.variables), False, frozenset()
 
     def resolved(self, text: str) -> str:
         """With what is unset taken as empty, which is then on record."""

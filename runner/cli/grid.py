@@ -133,7 +133,7 @@ def _listed(given: str, axes: Mapping[str, Axis], composer: Composer) -> Axis:
     if given.startswith("["):
         path, content = Path("the list"), given.encode()
     else:
-        path = Path(given)
+        path = Path(given).expanduser()
         content = read_at_most(path, LARGEST_POINTS_FILE_BYTES, limit_of="a file of points", key="points=")
     listed = read_yaml(content, path, _kind_in_a_point)
     if isinstance(listed, dict) and list(listed) == ["points"]:

@@ -12,7 +12,7 @@ from runner.core.errors import BadInput, either
 from runner.core.model import Model
 from runner.core.overrides import format_value
 from runner.core.recompute import has_module, recomputed
-from runner.core.rule import Rule as Rule
+from runner.core.rule import Rule
 from runner.core.software import FULL_PRECISIONS, WEIGHT_FORMAT, lacks_transformer_engine, switch
 from runner.core.spec import DEGREES, KNOBS, LAYOUT_KEYS, RunSpec
 from runner.core.stages import BALANCED, given_ends

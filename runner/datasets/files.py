@@ -89,9 +89,13 @@ class JsonLines(RowFile):
     def _index(self, first: int) -> tuple[Numbers, Numbers, Numbers]:
         """Where each line that is not blank starts, its bytes, and its number from 0."""
         ends, read, count, last = [np.array([first - 1])], 0, 0, 0
+        indented = [np.array([first])]
         with self.path.open("rb") as file:
             while block := file.read(2**22):
-                ends.append(np.flatnonzero(np.frombuffer(block, np.uint8) == ord("\n")) + read)
+                breaks = np.flatnonzero((letters := np.frombuffer(block, np.uint8)) == ord("\n"))
+                ends.append(breaks + read)
+                # Only a line that begins with a space, or with the next block, may be blank.
+                indented.append(breaks[letters.take(breaks + 1, mode="clip") <= ord(" ")] + read + 1)
                 if self._image_at is None and (found := block.find(b'"image')) >= 0:
                     self._image_at = read + found
                 read, count = read + len(block), count + len(ends[-1])
@@ -104,7 +108,7 @@ class JsonLines(RowFile):
             edges = np.concatenate([*ends, [read]])
             starts, sizes = edges[:-1] + 1, np.diff(edges) - 1
             kept = sizes > 0
-            for line in np.flatnonzero(kept & (sizes < 8)).tolist():
+            for line in np.flatnonzero(kept & np.isin(starts, np.concatenate(indented))).tolist():
                 file.seek(starts[line])
                 kept[line] = bool(file.read(sizes[line]).strip())
         return starts[kept], sizes[kept], np.flatnonzero(kept)

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 from runner.core.architecture import REORDERED
 from runner.core.errors import BadInput, Malformed, either
 from runner.core.hf.beyond_shape import checkpoint_keys, left_out, takes_stored_weights, unmodelled_keys
-from runner.core.layout import COMMON_RULES, Rule
+from runner.core.layout import COMMON_RULES
 from runner.core.model import Model
 from runner.core.overrides import format_value
 from runner.core.parameters import describe
@@ -20,6 +20,7 @@ from runner.core.plugins import load_plugin, registered
 from runner.core.presets import default_option
 from runner.core.record import Record
 from runner.core.result import Measurement, Result
+from runner.core.rule import Rule
 from runner.core.secrets import blanked_override
 from runner.core.software import Software
 from runner.core.spec import KNOBS, RunSpec

@@ -6,10 +6,10 @@ from typing import Any, Literal, Self
 from pydantic import model_validator
 
 from runner.core.errors import BadInput, either, suggest
-from runner.core.layout import Rule
 from runner.core.overrides import format_value
 from runner.core.recompute import USUAL_MODULES, recomputes
 from runner.core.record import Record
+from runner.core.rule import Rule
 from runner.core.software import switch
 from runner.core.spec import KNOBS, LAYOUT_KEYS, RunSpec
 from runner.core.workloads import WORKLOADS, Trait

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from runner.core.errors import BadInput
 from runner.core.knobs import Knob
-from runner.core.layout import Rule
+from runner.core.rule import Rule
 from runner.core.spec import KNOBS, LAYOUT_KNOBS, RunSpec
 from runner.engines.base import load_engine
 from runner.estimate.cost import Estimate, estimate

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from runner.core.layout import Rule
 from runner.core.result import Result
+from runner.core.rule import Rule
 from runner.core.spec import RunSpec
 from runner.explaining.changed import as_typed
 from runner.explaining.explanation import Edit

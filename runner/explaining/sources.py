@@ -8,10 +8,11 @@ from typing import Any
 from runner.core.errors import BadInput
 from runner.core.hardware import Hardware
 from runner.core.knobs import dotted, top_level, with_keys
-from runner.core.layout import Rule, enforce, fill_degrees, only
+from runner.core.layout import enforce, fill_degrees, only
 from runner.core.overrides import key_of
 from runner.core.record import PluginConfig
 from runner.core.result import Result
+from runner.core.rule import Rule
 from runner.core.software import Software, stands_for, switch
 from runner.core.spec import DEGREES, KNOBS, RunSpec
 from runner.engines.base import load_engine, why_unpredicted

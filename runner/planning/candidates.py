@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from runner.core.errors import BadInput
 from runner.core.knobs import Knob, top_level, with_keys
-from runner.core.layout import WHOLE_ROUNDS, Rule
+from runner.core.layout import WHOLE_ROUNDS
 from runner.core.record import PluginConfig
+from runner.core.rule import Rule
 from runner.core.spec import PLAIN_LAYOUT, SEARCHED_KNOBS, RunSpec, foreign_keys
 from runner.core.workloads import WORKLOADS
 from runner.estimate.layouts import Layouts, take

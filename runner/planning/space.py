@@ -12,11 +12,12 @@ from runner.core.errors import BadInput
 from runner.core.examples import Epoch
 from runner.core.hardware import Hardware
 from runner.core.knobs import Knob, dotted
-from runner.core.layout import ARRIVALS_AT_A_RATE, Rule
+from runner.core.layout import ARRIVALS_AT_A_RATE
 from runner.core.overrides import switched_on
 from runner.core.plugins import registered
 from runner.core.presets import default_option
 from runner.core.record import Count, Positive, Record
+from runner.core.rule import Rule
 from runner.core.secrets import refuse_secrets
 from runner.core.software import Software
 from runner.core.spec import DEGREES, LAYOUT_KEYS, SEARCHED_KNOBS, RunSpec, in_flight_key
@@ -126,8 +127,8 @@ class SearchSpace:
     @property
     def typed(self) -> list[str]:
         """The overrides that ask for this plan again."""
-        options = self.options.model_dump(exclude_unset=True).items()
-        return [*self.request.overrides, *(f"{key}={value:.15g}" for key, value in options)]
+        options = self.options.model_dump(exclude_unset=True)
+        return [*self.request.overrides_but(options), *(f"{key}={value:.15g}" for key, value in options.items())]
 
     @property
     def in_flight_key(self) -> str | None:
@@ -222,9 +223,11 @@ def _refuse_idle_options(options: PlanOptions, spec: RunSpec) -> None:
 def split_options(record: type[Options], request: Request) -> tuple[Options, Request]:
     """The top-level keys that only one verb takes, and the request without them."""
     keys = record.model_fields
-    options = record.parse({key: value for key in keys if (value := request.values.get(key)) is not None})
+    given = {key: value for key in keys if (value := request.values.get(key)) is not None}
     values = {key: value for key, value in request.values.items() if key not in keys}
-    return options, Request(request.overrides_but(keys), values)
+    # A run would refuse one that a config file sets, so the printed commands undo it.
+    undone = [f"{key}=null" for key in given if key not in request.explicit_keys or request.has_own_root]
+    return record.parse(given), Request([*request.overrides_but(given), *undone], values)
 
 
 def measuring_engines(workload: str) -> list[str]:

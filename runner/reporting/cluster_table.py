@@ -13,12 +13,13 @@ def verdict(plan: Plan) -> tuple[str, str]:
     """What the first cluster is, and its name."""
     best, days = plan.best[0], plan.deadline_days
     lead = "Cheapest" if best.cost else "Fewest GPU-hours"
+    deadline = f"{days or 0:g} day{'s' * (days != 1)}"
     if plan.is_late(best):
-        lead = f"No cluster keeps the deadline of {days:g} days. The quickest"
+        lead = f"No cluster keeps the deadline of {deadline}. The quickest"
     elif days and any(_cost(other) < _cost(best) for other, _ in _cheaper_sizes(plan)):
-        lead = f"Of the smallest clusters that finish within {days:g} days, the best"
+        lead = f"Of the smallest clusters that finish within {deadline}, the best"
     elif days:
-        lead = f"{lead} within {days:g} days"
+        lead = f"{lead} within {deadline}"
     return lead, cluster_name(best)
 
 

@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from runner.core.errors import BadInput
-from runner.core.layout import COMMON_RULES, Rule, enforce, fill_degrees
+from runner.core.layout import COMMON_RULES, enforce, fill_degrees
 from runner.core.recompute import ALTERNATE, USUAL_MODULES, modules_to_try
+from runner.core.rule import Rule
 from runner.core.software import switch
 from runner.core.spec import DEGREES, KNOBS, RunSpec, foreign_keys
 from runner.core.stages import is_even

@@ -81,7 +81,8 @@ class RateTuner:
             (path := self.folder / "calibrations" / "after-0.json").parent.mkdir(parents=True, exist_ok=True)
             self.space.base.write(path)
         replaced = {*top_level(values), "gpus", "dp"}
-        request = Request([*asked.overrides_but(replaced), *format_overrides(values)], asked.values)
+        undone = ["gpus=null", "dp=null"] * asked.has_own_root
+        request = Request([*asked.overrides_but(replaced), *undone, *format_overrides(values)], asked.values)
         return request.with_values(
             dict.fromkeys(replaced) | values | {"calibration": path and str(path)} | dict(unstated)
         )

@@ -180,6 +180,7 @@ def test_bad_input_is_told_by_its_place(tmp_path, name, content, told):
         ("a.csv", '\ufeff\r\nid;"Length"\r\n1; 5 \r\n\r\n2;7.0\r\n;\r\n'),
         ("a.csv", "length\n5\n  \n\t\n7\n"),
         ("a.csv", "id, length\n1, 5\n , \n2, 7\n"),
+        ("a.jsonl", f'{" " * 20}\n {{"length": 5}}\n{" " * 20}\n{{"length": 7}}\n\t\t{" " * 20}'),
         ("a.tsv", "num tokens\tid\n5\ta,b\n7\tc"),
         ("a.jsonl", '\ufeff{"length": 5}\r\n  \r\n{"length": "7"}'),
     ],

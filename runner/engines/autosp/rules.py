@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from runner.core.layout import Rule, given, only
+from runner.core.layout import given, only
+from runner.core.rule import Rule
 from runner.core.software import switch
 
 

@@ -6,9 +6,10 @@ from typing import Any
 
 from runner.core.errors import BadInput, Malformed, suggest
 from runner.core.flops import step_flops
-from runner.core.layout import COMMON_RULES, Rule
+from runner.core.layout import COMMON_RULES
 from runner.core.model import Model
 from runner.core.result import Measurement
+from runner.core.rule import Rule
 from runner.core.spec import KNOBS, RunSpec
 from runner.engines.base import Command, Engine, Resources, SweepPoint, interpreter, untouched_default_arch
 from runner.engines.collect import machine_of, with_throughput

@@ -4,7 +4,8 @@ from collections.abc import Collection, Mapping
 from typing import Any, get_args
 
 from runner.core.errors import BadInput, suggest
-from runner.core.layout import RING_NEEDS_TRANSFORMER_ENGINE, Rule
+from runner.core.layout import RING_NEEDS_TRANSFORMER_ENGINE
+from runner.core.rule import Rule
 from runner.core.software import Precision, Software
 from runner.core.spec import KNOBS, RunSpec
 from runner.core.workloads import WORKLOADS

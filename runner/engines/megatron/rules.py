@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from runner.core.layout import RING_NEEDS_TRANSFORMER_ENGINE, WHOLE_ROUNDS, Rule, expert_tp, shard_copies
+from runner.core.layout import RING_NEEDS_TRANSFORMER_ENGINE, WHOLE_ROUNDS, expert_tp, shard_copies
 from runner.core.recompute import ALTERNATE, recomputes
+from runner.core.rule import Rule
 from runner.core.software import KERNELS_OFF, lacks_transformer_engine
 from runner.core.spec import KNOBS
 from runner.core.stages import BALANCED, given_ends, is_even

@@ -8,9 +8,9 @@ from typing import Any, get_args
 
 from runner.core.architecture import REORDERED
 from runner.core.errors import BadInput, either
-from runner.core.layout import Rule
 from runner.core.quantisation import QUANTISED
 from runner.core.result import Measurement, Result
+from runner.core.rule import Rule
 from runner.core.software import Precision
 from runner.core.spec import DATASET_KEYS, WORKLOAD_KEYS, RunSpec
 from runner.core.workloads import FEWEST_REQUESTS, TURNS

@@ -7,9 +7,9 @@ from typing import Any
 
 from runner.core.errors import BadInput
 from runner.core.hf.unquantised import layer_matrices
-from runner.core.layout import Rule
 from runner.core.model import ATTENDING, Model
 from runner.core.quantisation import Scheme
+from runner.core.rule import Rule
 from runner.core.spec import RunSpec
 from runner.engines.vllm.capacity import Demand, over_limits
 from runner.engines.vllm.options import VllmOptions

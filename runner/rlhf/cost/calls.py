@@ -8,9 +8,10 @@ import numpy as np
 from runner.core.call_graph import Call
 from runner.core.errors import BadInput
 from runner.core.knobs import with_keys
-from runner.core.layout import COMMON_RULES, Rule
+from runner.core.layout import COMMON_RULES
 from runner.core.record import PluginConfig
 from runner.core.rlhf import CALL_WORKLOADS
+from runner.core.rule import Rule
 from runner.core.spec import LAYOUT_KEYS, PLACED_KEYS, SCHEDULER_KEYS, RunSpec
 from runner.core.training import FULL
 from runner.estimate.constants import Calibration

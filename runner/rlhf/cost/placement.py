@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from runner.core.errors import BadInput
-from runner.core.layout import COMMON_RULES, Rule, enforce
+from runner.core.layout import COMMON_RULES, enforce
 from runner.core.rlhf import PLACEMENT_KEYS
+from runner.core.rule import Rule
 from runner.core.spec import DEGREES, PLACED_KEYS, PLACED_KNOBS, PLAIN_LAYOUT, RunSpec
 from runner.estimate.generation_memory import server_context_bytes
 from runner.estimate.layouts import Layouts

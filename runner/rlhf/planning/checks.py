@@ -75,7 +75,7 @@ def check(space: SearchSpace, work: CallWork, placed: Placed) -> MeasuringComman
 def _against_files(iteration: Request, alone: Request, overrides: Sequence[str]) -> list[str]:
     """Leaving an override out does not undo what a config file says of the iteration, so these do."""
     settled = {"arch", "engine", *by_key(overrides)}
-    if not settled & {"--config-name", "parallelism"}:
+    if not (iteration.has_own_root or "parallelism" in settled):
         return []
     keys = [key for key, value in iteration.values.items() if value not in (None, alone.values.get(key))]
     return format_overrides({key: alone.values.get(key) or "null" for key in keys if key not in settled})

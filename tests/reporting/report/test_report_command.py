@@ -120,7 +120,8 @@ def test_its_commands_find_the_users_own_configs(meshrunner, tmp_path, words):
 @pytest.mark.parametrize("words", [("-m", "engine=estimator", "zero=1,3"), ("plan",)], ids=["sweep", "plan"])
 def test_its_commands_ask_for_the_job_of_the_users_own_root_config(meshrunner, tmp_path, words):
     (own := tmp_path / "conf").mkdir()
-    (own / "job.yaml").write_text("{defaults: [config, _self_], seq_len: 1536}")
+    of_a_plan = ", price_per_gpu_hour: 2" * ("plan" in words)
+    (own / "job.yaml").write_text(f"{{defaults: [config, _self_], seq_len: 1536{of_a_plan}}}")
     ran = meshrunner(*words, "--config-dir", "conf", "-cn", "job", "arch=llama3-8b", "hardware=h100-80gb", "gpus=8")
     variable, _, _, _, *printed = shlex.split((ran.out / "report.md").read_text().split("```sh\n")[1].splitlines()[0])
     assert printed.count("--config-name=job") == 1

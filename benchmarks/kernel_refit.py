@@ -89,12 +89,12 @@ STARTS: dict[type, dict[str, tuple[float, float, float]]] = {
         "chain_s": (5e-8, 1e-9, 2e-6),
     },
 }
+"""Each parameter's start, and the least and the most that physics allows."""
 STARTS[ExpertRates] = STARTS[GemmRates] | {
     "traffic": (1, 0.05, 4),
     "launches": (1, 0.05, 4),
     "foreign_passes": (1, 0.01, 8),
 }
-"""Each parameter's start, and the least and the most that physics allows."""
 
 
 def find_timings(given: Path | None) -> Path:

@@ -14,6 +14,11 @@ def without_flags(overrides: Iterable[str]) -> list[str]:
     return [override for override in overrides if not override.startswith("--")]
 
 
+def has_own_root(overrides: Iterable[str]) -> bool:
+    """Whether they name a root config of the user's, which may set a key whose override is left out."""
+    return "--config-name" in by_key(overrides)
+
+
 def by_key(overrides: Iterable[str]) -> dict[str, str]:
     """Each key's value, as it was written."""
     return {key_of(override): override.partition("=")[2] for override in overrides}

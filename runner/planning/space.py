@@ -13,7 +13,7 @@ from runner.core.examples import Epoch
 from runner.core.hardware import Hardware
 from runner.core.knobs import Knob, dotted
 from runner.core.layout import ARRIVALS_AT_A_RATE
-from runner.core.overrides import switched_on
+from runner.core.overrides import has_own_root, switched_on
 from runner.core.plugins import registered
 from runner.core.presets import default_option
 from runner.core.record import Count, Positive, Record
@@ -225,8 +225,9 @@ def split_options(record: type[Options], request: Request) -> tuple[Options, Req
     keys = record.model_fields
     given = {key: value for key in keys if (value := request.values.get(key)) is not None}
     values = {key: value for key, value in request.values.items() if key not in keys}
+    own_root = has_own_root(request.overrides)
     # A run would refuse one that a config file sets, so the printed commands undo it.
-    undone = [f"{key}=null" for key in given if key not in request.explicit_keys or request.has_own_root]
+    undone = [f"{key}=null" for key in given if key not in request.explicit_keys or own_root]
     return record.parse(given), Request([*request.overrides_but(given), *undone], values)
 
 

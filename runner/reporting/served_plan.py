@@ -5,7 +5,7 @@ from typing import Any
 
 from runner.comparing.entries import Entry, engine_of
 from runner.core.limits import LatencyLimits
-from runner.core.overrides import by_key, format_overrides
+from runner.core.overrides import format_overrides, has_own_root
 from runner.planning.plan import Candidate, Plan
 from runner.reporting.columns import COSTS, metric_column
 from runner.reporting.console import figure, quantity, seconds
@@ -76,7 +76,7 @@ def tuning_overrides(plan: Plan) -> list[str] | None:
     open_keys = ("rate=",) if plan.spec["max_seqs"] else ("rate=", "max_seqs=")
     overrides = [override for override in best.overrides if not override.startswith(open_keys)]
     # A root config may be what gave the rate.
-    return overrides + ["rate=null"] * ("--config-name" in by_key(overrides))
+    return overrides + ["rate=null"] * has_own_root(overrides)
 
 
 def waits_words(plan: Plan, candidate: Candidate) -> str:

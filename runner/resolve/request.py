@@ -28,11 +28,6 @@ class Request:
         """The dotted keys that the user typed."""
         return frozenset(map(key_of, without_flags(self.overrides)))
 
-    @property
-    def has_own_root(self) -> bool:
-        """Whether a root config of the user's may set a key whose override is left out."""
-        return "--config-name" in by_key(self.overrides)
-
     def overrides_but(self, keys: Collection[str]) -> list[str]:
         """Without those of these keys, or of any key under one."""
         under = tuple(f"{key}." for key in keys)

@@ -14,7 +14,7 @@ from runner.calibration.observations import of_result
 from runner.core.errors import BadInput
 from runner.core.knobs import top_level
 from runner.core.limits import LatencyLimits
-from runner.core.overrides import format_overrides
+from runner.core.overrides import format_overrides, has_own_root
 from runner.core.point import Point, write_point
 from runner.core.rate_search import bracket, next_rate
 from runner.core.result import Result
@@ -81,7 +81,7 @@ class RateTuner:
             (path := self.folder / "calibrations" / "after-0.json").parent.mkdir(parents=True, exist_ok=True)
             self.space.base.write(path)
         replaced = {*top_level(values), "gpus", "dp"}
-        undone = ["gpus=null", "dp=null"] * asked.has_own_root
+        undone = ["gpus=null", "dp=null"] * has_own_root(asked.overrides)
         request = Request([*asked.overrides_but(replaced), *undone, *format_overrides(values)], asked.values)
         return request.with_values(
             dict.fromkeys(replaced) | values | {"calibration": path and str(path)} | dict(unstated)

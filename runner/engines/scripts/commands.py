@@ -81,6 +81,12 @@ def script_text(path: Path) -> str:
     return MARK.sub("?", text.replace("\r\n", "\n"))
 
 
+def _command_text_at(words: Sequence[str]) -> int | None:
+    """The place after a shell's own `-c`. One that follows a script's name is the script's."""
+    options = takewhile(lambda word: not word.endswith(_SCRIPT_ENDS), words[:-1])
+    return next((place for place, flag in enumerate(options, 1) if re.fullmatch(r"-[a-z]*c", flag)), None)
+
+
 def _settings_in(starter: Sequence[str]) -> dict[str, str]:
     """As in `env TP=4`, `docker run -e TP=4` or `sbatch --export=ALL,TP=4`."""
     listed = (re.split(r",(?=\w+=)", word.removeprefix("--export=")) for word in starter)
@@ -251,9 +257,7 @@ class Commands:
         """Follows `bash -c TEXT`, `bash FILE` and `sbatch`, whatever starts them."""
         for place, word in enumerate(argv):
             program, rest = posixpath.basename(word), argv[place + 1 :]
-            options = list(takewhile(lambda one: not one.endswith(_SCRIPT_ENDS), rest[:-1]))
-            text_at = next((n + 1 for n, flag in enumerate(options) if re.fullmatch(r"-[a-z]*c", flag)), None)
-            if program in _SHELLS and text_at is not None:
+            if program in _SHELLS and (text_at := _command_text_at(rest)):
                 self._inside(argv[:place], partial(self._run_command_text, *rest[text_at:]))
                 return True
             if program.endswith(_SCRIPT_ENDS) and not any(one.endswith(".py") for one in argv[:place]):
@@ -262,7 +266,7 @@ class Commands:
                 if found and found.samefile(self._script):  # it queues its own next job
                     return True
                 if text := script_text(found) if found else written:
-                    options = list(argv[1:place]) if argv[0] == "sbatch" else []
+                    options = argv[1:place] if argv[0] == "sbatch" else ()
                     self._inside(argv[:place], lambda: self.run_script(text, str(found or word), rest, options))  # noqa: B023
                     return True
         if argv[0] == "sbatch" and given:

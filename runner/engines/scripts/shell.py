@@ -182,20 +182,20 @@ class Shell:
         return self._all(parts(node))
 
     def _declaration_command(self, node: Node) -> Status:
-        keyword, state = text_of(node.children[0]), self.variables.state
+        keyword = text_of(node.children[0])
         options = "".join(text_of(child) for child in parts(node) if child.type == "word")
         for child in (child for child in parts(node) if child.type != "word"):
             names = {re.split(r"[+=[]", text_of(child))[0]}
             if keyword == "local":
                 self.commands.make_local(*names, keeps_value=child.type == "variable_assignment")
             if "i" in options:
-                state.integers |= names
+                self.variables.state.integers |= names
             if child.type == "variable_assignment":
                 self.run(child)
             elif child.type != "variable_name":
                 names = self.commands.declare(self._fields([child]))
-            state = self.variables.state
             if keyword == "export" or "-x" in options:
+                state = self.variables.state
                 state.exported = state.exported - names if "n" in options else state.exported | names
         return True
 

@@ -50,17 +50,12 @@ class _Curve(dict[int, float]):
         return value
 
 
-_Terms = tuple[float, float, float, float]
-"""Of a step, but for its chunks' attention: the device's seconds, those for each cached token, and the host's two."""
-
-
 class StepTable:
     def __init__(self, step: ServerStep, limits: Limits, traffic: Traffic) -> None:
         """It holds for any lower limits too."""
         framework, longest = step.framework, traffic.longest
         self._sharers, self._stages = round(step.sharers), round(step.layouts.pp)
-        self._known: dict[tuple[int, int, int], _Terms] = {}
-        self._decoding_terms = cache(lambda decodes: self._terms(decodes, decodes, 0))
+        self._terms = cache(self._terms_of)
         most_tokens = min(limits.max_batched_tokens, limits.max_seqs * longest)
         most_tokens = most_tokens if framework.chunks_prompts else most_tokens + longest
         tokens, seqs = _grid(most_tokens, framework.piecewise_tokens), _grid(limits.max_seqs, framework.graph_requests)
@@ -130,24 +125,22 @@ class StepTable:
         tokens, chunks_s = decodes, self._first_chunk_s[chunks[0][1]] if chunks else 0.0
         for _, new, before in chunks:
             tokens, chunks_s = tokens + new, chunks_s + self._chunk_s[new] + self._earlier_token_s[new] * before
-        sizes = decodes, tokens, len(chunks)
-        device_s, token_s, beside_s, before_s = self._known.get(sizes) or self._terms(*sizes)
+        device_s, token_s, beside_s, before_s = self._terms(decodes, tokens, len(chunks))
         return device_s + token_s * context + chunks_s, tokens, beside_s, before_s
 
-    def _terms(self, decodes: int, tokens: int, prompts: int) -> _Terms:
+    def _terms_of(self, decodes: int, tokens: int, prompts: int) -> tuple[float, float, float, float]:
+        """But for the chunks' attention: the device's seconds, those for each cached token, and the host's two."""
         mixed, more = decodes > 0, decodes + prompts - 1 - (decodes > 0)
         beside_s, before_s = (
             by_tokens[tokens] + mixed * mix_s + more * request_s if prompts else by_requests[decodes]
             for by_requests, by_tokens, mix_s, request_s in self._host
         )
         device_s = self._reads_s[decodes] + self._body_s[tokens] + self._head_s[decodes + prompts]
-        terms = self._known[decodes, tokens, prompts] = device_s, self._cached_token_s[decodes], beside_s, before_s
-        return terms
+        return device_s, self._cached_token_s[decodes], beside_s, before_s
 
     def timer(self, decoding: float = 1.0, prefilling: float = 1.0) -> Timer:
         """With a factor on the steps that only decode, and one on those that have a prompt."""
-        step, experts_s, sharers = self._step, self._experts_s, self._sharers
-        decoding_terms = self._decoding_terms
+        step, terms, experts_s, sharers = self._step, self._terms, self._experts_s, self._sharers
 
         def of_one(ranks: Sequence[Scheduler], steps: int) -> float:
             rank = ranks[0]
@@ -155,7 +148,7 @@ class StepTable:
             if chunks:
                 device_s, _, beside_s, before_s = step(decodes, decodes and rank.context, chunks)
             else:  # most steps, so it is spelt out
-                device_s, token_s, beside_s, before_s = decoding_terms(decodes)
+                device_s, token_s, beside_s, before_s = terms(decodes, decodes, 0)
                 device_s += token_s * (rank.context + decodes * (steps - 1) / 2)
             seconds: float = (smooth_maximum(device_s, beside_s) + before_s) * (prefilling if chunks else decoding)
             return seconds

@@ -7,7 +7,7 @@ from typing import Any
 
 from runner.core.errors import BadInput
 from runner.core.knobs import dotted, with_keys
-from runner.core.overrides import by_key, format_overrides
+from runner.core.overrides import by_key, format_overrides, has_own_root
 from runner.core.spec import KNOBS, PLACED_KEYS, PLACED_KNOBS, RLHF_KEYS, SCHEDULER_KEYS
 from runner.core.training import FULL, TRAINING_KEYS
 from runner.core.workloads import WORKLOADS
@@ -75,7 +75,7 @@ def check(space: SearchSpace, work: CallWork, placed: Placed) -> MeasuringComman
 def _against_files(iteration: Request, alone: Request, overrides: Sequence[str]) -> list[str]:
     """Leaving an override out does not undo what a config file says of the iteration, so these do."""
     settled = {"arch", "engine", *by_key(overrides)}
-    if not (iteration.has_own_root or "parallelism" in settled):
+    if not (has_own_root(iteration.overrides) or "parallelism" in settled):
         return []
     keys = [key for key, value in iteration.values.items() if value not in (None, alone.values.get(key))]
     return format_overrides({key: alone.values.get(key) or "null" for key in keys if key not in settled})
